@@ -1,0 +1,3 @@
+from checkpoint_convert.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,105 @@
+"""The command line of `python -m checkpoint_convert` and `mindrl convert`."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from checkpoint_convert import target_flags
+from checkpoint_convert.errors import CheckpointError, VerificationError
+from checkpoint_convert.model_config import read_model_config
+from checkpoint_convert.model_files import find_model
+
+if TYPE_CHECKING:
+    from checkpoint_convert.verify import MegatronLogits
+
+DESCRIPTION = "Convert a model between Hugging Face and any Megatron-Core layout."
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, numbers = parser.add_argument, target_flags.number_list
+    add("source", metavar="SRC", nargs="?", help="a Hugging Face name or folder, or a Megatron checkpoint")
+    add("destination", metavar="DST", nargs="?", help="the folder to create")
+    add("--to", choices=("mcore", "hf"), help="default: hf from a Megatron source when no layout is given, else mcore")
+    add("--format", choices=("mp_rank", "torch_dist"), help="of an mcore result (default: mp_rank)")
+    add("--tp", "--target-tensor-parallel-size", type=int, metavar="N", help="tensor parallel size")
+    add("--pp", "--target-pipeline-parallel-size", type=int, metavar="N", help="pipeline parallel size")
+    add("--vpp", type=int, metavar="N", help="virtual stages on each pipeline rank")
+    add("--ep", type=int, metavar="N", help="shards of the experts")
+    add("--etp", type=int, metavar="N", help="tensor parallel size within an expert (default: 1)")
+    add("--layers", "--num-layer-list", type=numbers, metavar="7,7,8", help="layers in each of the pp x vpp stages")
+    add("--dtype", "--params-dtype", type=lambda name: _DTYPES.get(name, name), choices=_DTYPES.values())
+    add("--verify", action="store_true", help="read the result back, and compare it with the source")
+    add("--overwrite", action="store_true", help="replace a checkpoint at DST")
+    add("--config", "--hf-cfg-dir", metavar="MODEL", help="where config.json and the tokenizer are, if not in SRC")
+    add("--drop", action="append", default=[], metavar="PATTERN", help="leave out unexpected tensors that match")
+    add("--source-etp", type=int, metavar="N", help="expert TP of a source that does not record it")
+    target_flags.add_arguments(parser)
+
+
+def _convert(args: argparse.Namespace, megatron: MegatronLogits | None) -> None:
+    source_name, destination = target_flags.paths(args)
+    folder = find_model(source_name)
+    model_files = _model_files(args, folder)
+    model = read_model_config(model_files)
+
+    import torch
+
+    from checkpoint_convert.conversion import convert
+    from checkpoint_convert.formats.detect import open_checkpoint
+    from checkpoint_convert.verify import verify_logits, verify_tensors
+
+    source = open_checkpoint(folder, model, args.drop, etp=args.source_etp)
+    target, notes = target_flags.read_target(args, source)
+    print(f"{source_name}: {model.family.model_type}, {source.description}")
+    for note in source.notes + notes:
+        print(f"note: {note}")
+
+    def verify(written: Path) -> None:
+        result, dtype = open_checkpoint(written, read_model_config(written)), args.dtype and getattr(torch, args.dtype)
+        print("verified:", verify_tensors(source, result, dtype))
+        print(verify_logits(source, result, dtype, megatron))
+
+    convert(source, model_files, destination, target, args.overwrite, verify if args.verify else None)
+    print(f"wrote {destination}: {target.format}" + (f", {target.layout}" if target.format == "mp_rank" else ""))
+
+
+def _model_files(args: argparse.Namespace, folder: Path) -> Path:
+    if args.config:
+        return find_model(args.config, weights=False)
+    candidates = [folder, *([folder.parent] if folder.name.startswith(("iter_", "release")) else [])]
+    if args.tokenizer_model:
+        candidates += [Path(args.tokenizer_model), Path(args.tokenizer_model).parent]
+    for candidate in candidates:
+        if (candidate / "config.json").exists():
+            return candidate
+    raise CheckpointError(f"{folder} has no config.json; pass --config with the model's Hugging Face name or folder")
+
+
+def run(args: argparse.Namespace, megatron: MegatronLogits | None = None) -> int:
+    # As an exception, SIGTERM removes the partial result on its way out.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _convert(args, megatron)
+        return 0
+    except CheckpointError as error:
+        message, code = str(error), 2
+    except KeyboardInterrupt:
+        message, code = "interrupted; nothing was written", 1
+    except (OSError, VerificationError) as error:
+        message, code = f"{error}; nothing was written", 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    print(f"error: {message}", file=sys.stderr)
+    return code
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m checkpoint_convert", description=DESCRIPTION)
+    add_arguments(parser)
+    return run(parser.parse_args(argv))

@@ -1,0 +1,124 @@
+"""One checkpoint to another, a tensor at a time."""
+
+import errno
+import math
+import shutil
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from checkpoint_convert.destination import whole_or_nothing
+from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.files.safetensors import write_safetensors
+from checkpoint_convert.files.stored import PlannedTensor
+from checkpoint_convert.formats.hf import CARRIED_FILE, write_hf
+from checkpoint_convert.formats.megatron_folder import new_iteration_folder
+from checkpoint_convert.formats.mp_rank_writer import megatron_arguments, rank_folder_name, write_rank_file
+from checkpoint_convert.formats.torch_dist import write_torch_dist
+from checkpoint_convert.model_files import write_model_files
+from checkpoint_convert.shards import Shard, cut, stage_shards
+from checkpoint_convert.source import Source
+from checkpoint_convert.target import Target
+from checkpoint_convert.weights import plain
+
+
+class _Planner:
+    """Plans tensors that are read from a source into one reused buffer."""
+
+    def __init__(self, source: Source, dtype: torch.dtype | None, progress: tqdm) -> None:
+        self.source, self.dtype, self.progress = source, dtype, progress
+        self.buffer = torch.empty(0, dtype=torch.uint8)
+
+    def shard(self, shard: Shard) -> PlannedTensor:
+        dtype = self.source.shard_dtype(shard, self.dtype)
+        return PlannedTensor(shard.shape, dtype, partial(self._make, shard, dtype))
+
+    def hf_tensors(self, names: Iterable[str]) -> dict[str, PlannedTensor]:
+        return {name: self.shard(cut(plain(name, name, *self.source.shape(name)), 0, 1)) for name in names}
+
+    def _make(self, shard: Shard, dtype: torch.dtype) -> Tensor:
+        size = math.prod(shard.shape) * dtype.itemsize
+        self.progress.update(size)
+        if (mapped := self.source.mapped(shard, dtype)) is not None:
+            return mapped
+        if self.buffer.numel() < size:
+            self.buffer = torch.empty(size, dtype=torch.uint8)
+        out = self.buffer[:size].view(dtype).view(shard.shape)
+        self.source.fill(out, shard)
+        return out
+
+
+def _size(tensors: Iterable[dict[str, PlannedTensor]]) -> int:
+    return sum(tensor.size for group in tensors for tensor in group.values())
+
+
+def _plan(source: Source, target: Target, planner: _Planner) -> tuple[int, Callable[[Path], None]]:
+    """The bytes to write, and the function that writes them into a folder."""
+    model, layout = source.model, target.layout
+    tensors, carried = planner.hf_tensors(model.tensor_shapes), planner.hf_tensors(source.carried)
+    if target.format == "hf":
+        return _size([tensors, carried]), lambda folder: write_hf(folder, tensors | carried)
+
+    layout.check(model.shape, len(target.dialect.noop_layers))
+    arguments = megatron_arguments(model.shape, layout, target.dialect)
+    files = {
+        rank_folder_name(layout, rank, target.tp_extends_ep): [
+            {shard.name: planner.shard(shard) for shard in stage_shards(model, layout, rank, chunk, target.dialect)}
+            for chunk in range(layout.vpp)
+        ]
+        for rank in (layout.ranks() if target.format == "mp_rank" else ())
+    }
+
+    def write(folder: Path) -> None:
+        iteration = new_iteration_folder(folder, 1)
+        if target.format == "torch_dist":
+            common = {"checkpoint_version": 3.0, "iteration": 1, "args": Namespace(**arguments)}
+            write_torch_dist(iteration, model, planner.shard, common)
+        for name, chunks in files.items():
+            write_rank_file(iteration / name, chunks, arguments, 1)
+        if carried:
+            write_safetensors(folder / CARRIED_FILE, carried)
+
+    return _size([carried, *([chunk for chunks in files.values() for chunk in chunks] or [tensors])]), write
+
+
+def _check_destination(destination: Path, inputs: Iterable[Path], overwrite: bool) -> None:
+    for folder in inputs:
+        if folder.resolve().is_relative_to(destination.resolve()):
+            raise CheckpointError(f"{destination} is or holds the input {folder}; choose another destination")
+    if destination.exists() and not destination.is_dir():
+        raise CheckpointError(f"{destination} is a file; the destination is a folder")
+    if destination.exists() and any(destination.iterdir()):
+        if not overwrite:
+            raise CheckpointError(f"{destination} already exists; choose another, or pass --overwrite")
+        if not any((destination / name).exists() for name in ("config.json", "latest_checkpointed_iteration.txt")):
+            raise CheckpointError(f"{destination} is not a checkpoint, so --overwrite will not replace it")
+
+
+def convert(
+    source: Source,
+    model_files: Path,
+    destination: Path,
+    target: Target,
+    overwrite: bool = False,
+    check: Callable[[Path], None] | None = None,
+) -> None:
+    """Write `source`, with the tokenizer in `model_files`. `check` sees the result before it takes its name."""
+    _check_destination(destination, (source.folder, model_files), overwrite)
+    with tqdm(desc="converting", unit="B", unit_scale=True, disable=None, leave=False) as progress:
+        planner = _Planner(source, getattr(torch, target.dtype) if target.dtype else None, progress)
+        size, write = _plan(source, target, planner)
+        progress.reset(size)
+        with whole_or_nothing(destination) as folder:
+            if size > (free := shutil.disk_usage(folder).free):
+                raise OSError(errno.ENOSPC, f"No space left on device: {size:,} bytes are needed and {free:,} are free")
+            write(folder)
+            write_model_files(model_files, folder, source.model, target.dtype, bool(source.carried))
+            progress.close()
+            if check:
+                check(folder)

@@ -1,0 +1,15 @@
+from checkpoint_convert.family import Config, Family, decoder_shape, qwen_window
+from checkpoint_convert.shape import ModelShape
+
+
+def _shape(config: Config) -> ModelShape:
+    return decoder_shape(config, qk_norm=True, window=qwen_window(config))
+
+
+FAMILY = Family(
+    "qwen3",
+    "Qwen3",
+    _shape,
+    defaults={"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
+    fixed={"dual_chunk_attention_config": None},
+)

@@ -1,0 +1,82 @@
+"""What a model family declares. Each module of `families/` holds one, named FAMILY."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from checkpoint_convert import families
+from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.rope import read_rope
+from checkpoint_convert.shape import ModelShape
+from checkpoint_convert.weights import Weight, standard_layer
+
+Config = Mapping[str, Any]
+
+COMMON_DEFAULTS: Config = {
+    "head_dim": None,
+    "num_key_value_heads": None,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+}
+COMMON_FIXED: Config = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "is_causal": True}
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    class_prefix: str
+    read_shape: Callable[[Config], ModelShape]
+    # What transformers assumes when config.json leaves a field out.
+    defaults: Config
+    # Fields that change the maths, each with the one value that is implemented.
+    fixed: Config = field(default_factory=dict)
+    layer_weights: Callable[[ModelShape, int], list[Weight]] = standard_layer
+    # Other spellings of parts of Hugging Face tensor names.
+    hf_spellings: Mapping[str, str] = field(default_factory=dict)
+
+
+@cache
+def known_families() -> dict[str, Family]:
+    modules = (
+        importlib.import_module(f"{families.__name__}.{m.name}") for m in pkgutil.iter_modules(families.__path__)
+    )
+    return {module.FAMILY.model_type: module.FAMILY for module in modules}
+
+
+def size(config: Config, key: str) -> int:
+    value = config.get(key)
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise CheckpointError(f"{key} must be a positive whole number, not {value!r}")
+    return value
+
+
+def decoder_shape(config: Config, **particulars: Any) -> ModelShape:
+    """The fields that all families spell alike, with a family's `particulars` on top."""
+    heads = size(config, "num_attention_heads")
+    kv_heads = size(config, "num_key_value_heads") if config["num_key_value_heads"] else heads
+    if heads % kv_heads:
+        raise CheckpointError(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
+    size(config, "max_position_embeddings")
+    scalar_head = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+    common = {
+        "layers": size(config, "num_hidden_layers"),
+        "hidden_size": size(config, "hidden_size"),
+        "ffn_size": size(config, "intermediate_size"),
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_size": size(config, "head_dim") if config["head_dim"] else config["hidden_size"] // heads,
+        "vocab_size": size(config, "vocab_size"),
+        "norm_eps": float(config["rms_norm_eps"]),
+        "rope": read_rope(config),
+        "tied": bool(config["tie_word_embeddings"]) and not scalar_head,
+        "scalar_head": scalar_head,
+    }
+    return ModelShape(**{**common, **particulars})
+
+
+def qwen_window(config: Config) -> int | None:
+    return config.get("sliding_window", 4096) if config.get("use_sliding_window") else None

@@ -1,0 +1,1 @@
+"""Tensor files, read by mapping them and written one tensor at a time."""

@@ -1,0 +1,157 @@
+"""`torch.save` files: a zip of one pickle and one record per storage."""
+
+import io
+import pickle
+import struct
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import torch
+
+from checkpoint_convert.files.pickles import Inert, InertUnpickler
+from checkpoint_convert.files.stored import PlannedTensor, StoredTensor, damaged, raw_bytes
+
+_STORAGES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+}
+_STORAGE_NAMES = {dtype: name for name, dtype in _STORAGES.items()}
+_LOCAL_HEADER = 30
+_ALIGNMENT = 64
+
+
+class _Storage(NamedTuple):
+    key: str
+    dtype: Any
+
+
+class _Reader(InertUnpickler):
+    def __init__(self, path: Path, content: bytes, records: dict[str, range]) -> None:
+        super().__init__(io.BytesIO(content))
+        self.path, self.records = path, records
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name in _STORAGES:
+            return _STORAGES[name]
+        if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            return lambda *arguments: self._locate(*arguments)
+        if module == "torch._utils" and name.startswith("_rebuild_parameter"):
+            return lambda tensor, *ignored: tensor
+        if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
+            return lambda rebuild, kind, arguments, state: rebuild(*arguments)
+        return super().find_class(module, name)
+
+    def persistent_load(self, identity: Any) -> _Storage:
+        return _Storage(identity[2], identity[1])
+
+    def _locate(self, storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> StoredTensor | Inert:
+        dtype = next((item for item in (storage.dtype, *rest) if isinstance(item, torch.dtype)), None)
+        if dtype is None:  # integers, such as RNG state
+            return Inert()
+        record = self.records[f"data/{storage.key}"]
+        tensor = StoredTensor(self.path, record.start + offset * dtype.itemsize, dtype, tuple(shape), tuple(strides))
+        if min(offset, *shape, *strides, 0) < 0 or tensor.offset + tensor.span > record.stop:
+            raise ValueError("a tensor overruns its storage")
+        return tensor
+
+
+class _Window(io.RawIOBase):
+    """A stretch of a file, as a file."""
+
+    def __init__(self, file: IO[bytes], span: range) -> None:
+        self.file, self.span = file, span
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        origin = (0, self.tell(), len(self.span))[whence]
+        return self.file.seek(self.span.start + max(origin + offset, 0)) - self.span.start
+
+    def tell(self) -> int:
+        return self.file.tell() - self.span.start
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(len(self.span) - self.tell(), 0)
+        return self.file.read(left if size < 0 else min(size, left))
+
+
+def read_torch_file(path: Path, span: range | None = None) -> Any:
+    """What was saved in `path`, or in `span` of it, with a `StoredTensor` for each tensor. Runs none of its code."""
+    try:
+        with open(path, "rb") as file:
+            span = span or range(path.stat().st_size)
+            records = {}
+            for entry in zipfile.ZipFile(_Window(file, span)).infolist():
+                if entry.compress_type != zipfile.ZIP_STORED:
+                    raise ValueError("it was recompressed")
+                file.seek(span.start + entry.header_offset + _LOCAL_HEADER - 4)
+                start = span.start + entry.header_offset + _LOCAL_HEADER + sum(struct.unpack("<HH", file.read(4)))
+                if start + entry.file_size > span.stop:
+                    raise ValueError(f"{entry.filename} does not fit in it")
+                records[entry.filename.partition("/")[2]] = range(start, start + entry.file_size)
+            file.seek(records["data.pkl"].start)
+            return _Reader(path, file.read(len(records["data.pkl"])), records).load()
+    except Exception as error:  # a damaged pickle can raise anything
+        raise damaged(path, error) from None
+
+
+class _Writer(pickle.Pickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, protocol=2)
+        self.tensors: list[PlannedTensor] = []
+
+    def reducer_override(self, item: Any) -> Any:
+        if not isinstance(item, PlannedTensor):
+            return NotImplemented
+        self.tensors.append(item)
+        storage = _Storage(str(len(self.tensors) - 1), item.dtype)
+        strides = torch.empty(item.shape, device="meta").stride()
+        return torch._utils._rebuild_tensor_v2, (storage, 0, item.shape, strides, False, OrderedDict())
+
+    def persistent_id(self, item: Any) -> Any:
+        if not isinstance(item, _Storage):
+            return None
+        count = self.tensors[int(item.key)].size // item.dtype.itemsize
+        return "storage", getattr(torch, _STORAGE_NAMES[item.dtype]), item.key, "cpu", count
+
+
+def write_torch_file(file: IO[bytes], content: Any) -> None:
+    """Append what `torch.save(content)` would write, making each `PlannedTensor` only when its turn comes."""
+    pickled = io.BytesIO()
+    writer = _Writer(pickled)
+    writer.dump(content)
+    with zipfile.ZipFile(_Appender(file), "w") as archive:
+        _write_record(archive, "data.pkl", pickled.getbuffer())
+        _write_record(archive, "byteorder", memoryview(b"little"))
+        for key, tensor in enumerate(writer.tensors):
+            _write_record(archive, f"data/{key}", raw_bytes(tensor.make()))
+        _write_record(archive, "version", memoryview(b"3\n"))
+
+
+class _Appender(io.RawIOBase):
+    """The end of a file as a new file, so that the zip's offsets count from its own start."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.start = file, file.tell()
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self.file.seek(self.start + offset) - self.start
+
+    def tell(self) -> int:
+        return self.file.tell() - self.start
+
+    def write(self, data: Any) -> int:
+        return self.file.write(data)
+
+
+def _write_record(archive: zipfile.ZipFile, name: str, data: memoryview) -> None:
+    assert archive.fp
+    entry = zipfile.ZipInfo(f"archive/{name}")
+    zip64_field, padding_header = 20, 4
+    data_start = archive.fp.tell() + _LOCAL_HEADER + len(entry.filename) + zip64_field + padding_header
+    padding = -data_start % _ALIGNMENT  # torch.load(mmap=True) needs aligned records
+    entry.extra = b"FB" + struct.pack("<H", padding) + b"Z" * padding
+    with archive.open(entry, "w", force_zip64=True) as record:
+        record.write(data)

@@ -1,0 +1,1 @@
+"""Checkpoint formats. Each reads into a `Source` and writes from one."""

@@ -1,0 +1,160 @@
+"""Hugging Face folders."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.files.safetensors import read_safetensors, write_safetensors
+from checkpoint_convert.files.stored import PlannedTensor, StoredTensor
+from checkpoint_convert.files.torch_file import read_torch_file
+from checkpoint_convert.formats.leftovers import refuse_unexpected
+from checkpoint_convert.model_config import ModelConfig, read_json
+from checkpoint_convert.regions import full
+from checkpoint_convert.source import Piece, Source
+from checkpoint_convert.weights import EMBEDDING, OUTPUT_HEAD
+
+_ENTRY_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+CARRIED_FILE = "prediction_layers.safetensors"
+_SCALE = "_scale_inv"
+_FILE_SIZE = 5 * 10**9
+
+
+def has_hf_weights(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _ENTRY_FILES)
+
+
+def _stored_tensors(folder: Path, whole: bool) -> dict[str, StoredTensor]:
+    entry = next(folder / name for name in _ENTRY_FILES if (folder / name).exists())
+    paths = [entry]
+    if entry.suffix == ".json":
+        listed = read_json(entry).get("weight_map")
+        if not isinstance(listed, dict) or any(Path(str(name)).name != name for name in listed.values()):
+            raise CheckpointError(f"{entry}: weight_map must map each tensor to a file in the same folder")
+        paths = [folder / name for name in sorted(set(listed.values())) if whole or (folder / name).exists()]
+    tensors: dict[str, StoredTensor] = {}
+    for path in paths:
+        content = read_safetensors(path) if path.suffix == ".safetensors" else read_torch_file(path)
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{path} does not hold a state dict")
+        tensors.update({name: item for name, item in content.items() if isinstance(item, StoredTensor)})
+    return tensors
+
+
+def _dequantize(weight: StoredTensor, scale: StoredTensor, block: Sequence[int]) -> Tensor:
+    values, scales = weight.load().float(), scale.load().float()
+    for dim, size in zip((-2, -1), block, strict=True):
+        scales = scales.repeat_interleave(size, dim).narrow(dim, 0, values.shape[dim])
+    return values.mul_(scales).bfloat16()
+
+
+def _piece(name: str, stored: Mapping[str, StoredTensor], model: ModelConfig) -> Piece:
+    tensor = stored[name]
+    if tensor.dtype.itemsize > 1:
+        return Piece(full(tensor.shape), tensor.dtype, tensor.load)
+    scale = stored.get(name + _SCALE)
+    block = (model.fields.get("quantization_config") or {}).get("weight_block_size") or (128, 128)
+    grid = (*tensor.shape[:-2], *(-(-size // step) for size, step in zip(tensor.shape[-2:], block, strict=False)))
+    if scale is None or scale.shape != grid:
+        raise CheckpointError(f"{tensor.path}: {name} is FP8, but has no block scales {name + _SCALE} of shape {grid}")
+    return Piece(full(tensor.shape), torch.bfloat16, partial(_dequantize, tensor, scale, block))
+
+
+def _select(load: Callable[[], Tensor], expert: int, rows: slice) -> Tensor:
+    return load()[expert, rows]
+
+
+def _unstack(name: str, piece: Piece) -> Iterator[tuple[str, Piece]]:
+    """Stacked experts as one tensor per expert and projection; any other tensor as it is."""
+    match = re.fullmatch(r"(.*\.experts)\.(gate_up|gate|up|down)_proj", name)
+    if not match or len(piece.region) != 3:
+        yield name, piece
+        return
+    experts, rows, columns = piece.region
+    roles = match[2].split("_")
+    size = len(rows) // len(roles)
+    for expert in experts:
+        for index, role in enumerate(roles):
+            load = partial(_select, piece.load, expert, slice(index * size, (index + 1) * size))
+            yield f"{match[1]}.{expert}.{role}_proj.weight", Piece((range(size), columns), piece.dtype, load)
+
+
+def _named_pieces(stored: Mapping[str, StoredTensor], model: ModelConfig) -> dict[str, Piece]:
+    pieces = {}
+    for stored_name in stored:
+        if stored_name.endswith(_SCALE) and stored_name.removesuffix(_SCALE) in stored:
+            continue
+        for name, piece in _unstack(stored_name, _piece(stored_name, stored, model)):
+            for other, usual in model.family.hf_spellings.items():
+                name = name.replace(other, usual)
+            pieces[name] = piece
+    return pieces
+
+
+def read_hf(folder: Path, model: ModelConfig, drop: Sequence[str], whole: bool) -> Source:
+    pieces = _named_pieces(_stored_tensors(folder, whole), model)
+    source = Source(folder, model, "Hugging Face")
+    if model.shape.tied and (head := pieces.pop(OUTPUT_HEAD, None)):
+        embedding = pieces.setdefault(EMBEDDING, head)
+        if whole and not torch.equal(embedding.load(), head.load()):
+            raise CheckpointError(
+                f"{folder}: tie_word_embeddings is true, but {OUTPUT_HEAD} differs from {EMBEDDING}; "
+                "set it to false in config.json to keep both"
+            )
+    left_over = []
+    for name, piece in pieces.items():
+        shape, expected = tuple(map(len, piece.region)), model.tensor_shapes.get(name)
+        if expected is not None and shape != expected:
+            raise CheckpointError(f"{folder}: {name} has the shape {shape}, but config.json implies {expected}")
+        if expected is None and not _is_prediction_layer(name, model):
+            left_over.append(name)
+            continue
+        if expected is None:
+            source.carried[name] = shape
+        source.add(name, piece)
+    refuse_unexpected(source, left_over, drop)
+    return source
+
+
+def _is_prediction_layer(name: str, model: ModelConfig) -> bool:
+    match = re.match(r"model\.layers\.(\d+)\.", name)
+    declared = model.fields.get("num_nextn_predict_layers") or 0
+    return match is not None and 0 <= int(match[1]) - model.shape.layers < declared
+
+
+def read_carried(folder: Path, source: Source) -> None:
+    if (folder / CARRIED_FILE).exists():
+        for name, tensor in read_safetensors(folder / CARRIED_FILE).items():
+            source.carried[name] = tensor.shape
+            source.add(name, Piece(full(tensor.shape), tensor.dtype, tensor.load))
+
+
+def write_hf(folder: Path, tensors: Mapping[str, PlannedTensor], file_size: int = _FILE_SIZE) -> None:
+    files: list[dict[str, PlannedTensor]] = [{}]
+    used = 0
+    for name, tensor in tensors.items():
+        if used and used + tensor.size > file_size:
+            files.append({})
+            used = 0
+        files[-1][name] = tensor
+        used += tensor.size
+    if len(files) == 1:
+        write_safetensors(folder / "model.safetensors", tensors)
+        return
+    weight_map: dict[str, str] = {}
+    for number, content in enumerate(files, 1):
+        file_name = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        write_safetensors(folder / file_name, content)
+        weight_map.update(dict.fromkeys(content, file_name))
+    index = {"metadata": {"total_size": sum(tensor.size for tensor in tensors.values())}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

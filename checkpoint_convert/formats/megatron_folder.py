@@ -1,0 +1,55 @@
+"""What Megatron's two formats share: the folder structure, and the names of tensors."""
+
+import json
+import re
+from pathlib import Path
+
+from checkpoint_convert.dialect import FUSED_NORM_NAMES
+from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.model_config import read_json
+
+_TRACKER = "latest_checkpointed_iteration.txt"
+_STAMP = "mindrl_format.json"
+FORMAT_VERSION = 1
+# Older MindSpeed names of latent attention's parts.
+_RENAMED = {".linear_qb.": ".linear_q_up_proj.", ".linear_kvb.": ".linear_kv_up_proj."}
+
+
+def iteration_name(iteration: int) -> str:
+    return f"iter_{iteration:07d}"
+
+
+def iteration_folder(folder: Path) -> Path | None:
+    """The folder with the weights, given it or its parent; None if neither is a Megatron checkpoint."""
+    if (folder / _STAMP).exists() and (version := read_json(folder / _STAMP).get("version")) != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{folder} has format version {version}; this release reads {FORMAT_VERSION}: upgrade mindrl"
+        )
+    if not (folder / _TRACKER).exists():
+        return folder if (folder / ".metadata").exists() or any(folder.glob("mp_rank_*")) else None
+    text = (folder / _TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
+    if text != "release" and not (text.isascii() and text.isdigit()):
+        raise CheckpointError(f"{folder / _TRACKER} must hold a number or 'release', not {text[:40]!r}")
+    iteration = folder / (text if text == "release" else iteration_name(int(text)))
+    if not iteration.is_dir():
+        raise CheckpointError(f"{iteration} is missing, though {_TRACKER} names it")
+    return iteration
+
+
+def new_iteration_folder(folder: Path, iteration: int) -> Path:
+    path = folder / iteration_name(iteration)
+    path.mkdir(parents=True, exist_ok=True)
+    (folder / _TRACKER).write_text(str(iteration))
+    (folder / _STAMP).write_text(json.dumps({"version": FORMAT_VERSION}))
+    return path
+
+
+def standard_name(name: str, latent: bool) -> str:
+    """A stored tensor's name as Megatron's local layer spec has it."""
+    for local, fused in FUSED_NORM_NAMES.items():
+        if name.endswith(fused):
+            return name.removesuffix(fused) + local
+    if latent:
+        for old, new in {**_RENAMED, ".k_layernorm.": ".kv_layernorm."}.items():
+            name = name.replace(old, new)
+    return re.sub(r"experts\.(linear_fc\d)\.weight(\d+)$", r"experts.local_experts.\2.\1.weight", name)

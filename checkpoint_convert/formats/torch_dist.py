@@ -1,0 +1,211 @@
+"""Megatron's `torch_dist` format: whole-model tensors, stored in chunks by torch's distributed checkpoint.
+
+Layers (when all are alike) and experts are leading dimensions of those tensors.
+"""
+
+import json
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from checkpoint_convert import weights
+from checkpoint_convert.dialect import FUSED_NORM_NAMES
+from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.files.pickles import InertUnpickler
+from checkpoint_convert.files.stored import PlannedTensor, StoredTensor, damaged
+from checkpoint_convert.files.torch_file import read_torch_file, write_torch_file
+from checkpoint_convert.formats.leftovers import refuse_unexpected
+from checkpoint_convert.formats.megatron_folder import standard_name
+from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.regions import Region, area, overlap, within
+from checkpoint_convert.shards import Shard, cut
+from checkpoint_convert.source import Piece, Source
+
+_FILE_SIZE = 5 * 10**9
+
+
+class _Slice(NamedTuple):
+    """One layer's, or one expert's, unsharded tensor within a whole-model tensor."""
+
+    key: str
+    index: tuple[int, ...]
+    leading_shape: tuple[int, ...]
+    shard: Shard
+
+
+def _slices(model: ModelConfig, stacked_layers: bool) -> Iterator[_Slice]:
+    shape = model.shape
+    ends = [weights.embedding(shape), weights.final_norm(shape)] + [weights.head(shape)] * (not shape.tied)
+    for weight in ends:
+        yield _Slice(weight.name, (), (), cut(weight, 0, 1))
+    for layer in range(shape.layers):
+        prefix = "decoder.layers." if stacked_layers else f"decoder.layers.{layer}."
+        index, leading = ((layer,), (shape.layers,)) if stacked_layers else ((), ())
+        for weight in model.family.layer_weights(shape, layer):
+            if weight.per_expert and shape.experts:
+                key = prefix + weight.name.replace(".experts.", ".experts.experts.")
+                for expert in range(shape.experts.count):
+                    shard = cut(weight, 0, 1, f"model.layers.{layer}.", expert)
+                    yield _Slice(key, (*index, expert), (*leading, shape.experts.count), shard)
+            else:
+                yield _Slice(prefix + weight.name, index, leading, cut(weight, 0, 1, f"model.layers.{layer}."))
+
+
+class _Chunk(NamedTuple):
+    region: Region
+    path: Path
+    span: range
+
+
+class _Whole(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    chunks: list[_Chunk]
+
+
+def _read_metadata(folder: Path) -> dict[str, _Whole]:
+    try:
+        with open(folder / ".metadata", "rb") as file:
+            metadata = InertUnpickler(file).load().state
+        places = {}
+        for index, place in metadata["storage_data"].items():
+            start = place.state["offset"]
+            where = folder / Path(place.state["relative_path"]).name, range(start, start + place.state["length"])
+            places[index.state["fqn"], index.state.get("offset")] = where
+        tensors = {}
+        for key, entry in metadata["state_dict_metadata"].items():
+            if not entry.state or "chunks" not in entry.state:
+                continue
+            chunks = []
+            for chunk in (item.state for item in entry.state["chunks"]):
+                region = tuple(range(at, at + n) for at, n in zip(chunk["offsets"], chunk["sizes"], strict=True))
+                chunks.append(_Chunk(region, *places[key, chunk["offsets"]]))
+            tensors[key] = _Whole(entry.state["size"], entry.state["properties"].state[0], chunks)
+        return tensors
+    except Exception as error:  # a damaged pickle can raise anything
+        raise damaged(folder / ".metadata", repr(error)) from None
+
+
+def _check_files(tensors: Mapping[str, _Whole]) -> None:
+    needed: dict[Path, int] = defaultdict(int)
+    for chunk in (chunk for whole in tensors.values() for chunk in whole.chunks):
+        needed[chunk.path] = max(needed[chunk.path], chunk.span.stop)
+    for path, size in needed.items():
+        if not path.exists() or path.stat().st_size < size:
+            raise damaged(path, f"it should have {size} bytes")
+
+
+def _load(chunk: _Chunk, wanted: Region, leading: int) -> Tensor:
+    stored = read_torch_file(chunk.path, chunk.span)
+    sizes = tuple(map(len, chunk.region))
+    if not isinstance(stored, StoredTensor) or area(chunk.region) != stored.load().numel():
+        raise damaged(chunk.path, "a chunk is not the tensor that .metadata describes")
+    return stored.load().reshape(sizes)[within(wanted, chunk.region)][(0,) * leading]
+
+
+def _index_slice(source: Source, item: _Slice, whole: _Whole, chunks: list[_Chunk]) -> None:
+    leading = tuple(range(at, at + 1) for at in item.index)
+    for block in item.shard.blocks:
+        rows = block.region[0]
+        place = (*leading, range(block.first_row, block.first_row + len(rows)), *block.region[1:])
+        for chunk in chunks:
+            if area(shared := overlap(place, chunk.region)):
+                region = (rows[within(shared, place)[len(leading)]], *shared[len(leading) + 1 :])
+                source.add(block.name, Piece(region, whole.dtype, partial(_load, chunk, shared, len(leading))))
+
+
+def read_torch_dist(folder: Path, model: ModelConfig, drop: Sequence[str]) -> Source:
+    latent = model.shape.latent is not None
+    tensors = {
+        standard_name(key, latent): whole
+        for key, whole in _read_metadata(folder).items()
+        if not key.startswith(("optimizer.", "chained_", "rng_state", "rerun_state"))
+    }
+    _check_files(tensors)
+    source = Source(folder, model, "torch_dist")
+    # Chunks by their first dimension, so that a layer or expert does not search all the others.
+    by_first: dict[tuple[str, int], list[_Chunk]] = defaultdict(list)
+    used = set()
+    for item in _slices(model, stacked_layers="decoder.layers.input_layernorm.weight" in tensors):
+        whole, expected = tensors.get(item.key), (*item.leading_shape, *item.shard.shape)
+        if whole is None:
+            raise CheckpointError(f"{folder} lacks the tensor {item.key}")
+        padded = item.shard.weight.split is weights.Split.VOCAB and whole.shape[1:] == expected[1:]
+        if whole.shape != expected and not (padded and whole.shape[0] > expected[0]):
+            raise CheckpointError(
+                f"{folder}: {item.key} has the shape {whole.shape}, but config.json implies {expected}"
+            )
+        if item.index and item.key not in used:
+            for chunk in whole.chunks:
+                for first in chunk.region[0]:
+                    by_first[item.key, first].append(chunk)
+        used.add(item.key)
+        _index_slice(source, item, whole, by_first[item.key, item.index[0]] if item.index else whole.chunks)
+    refuse_unexpected(source, tensors.keys() - used, drop)
+    return source
+
+
+def _stored_key(item: _Slice, model: ModelConfig) -> str:
+    """Megatron's layer specs store norms under Transformer Engine's names, wherever it fuses them."""
+    name = item.shard.name
+    if name == "input_layernorm.weight":
+        fused = model.shape.latent is None
+    elif name == "pre_mlp_layernorm.weight":
+        fused = not model.shape.has_experts(item.shard.layer or 0)
+    else:
+        fused = name in FUSED_NORM_NAMES and model.shape.latent is not None
+    return item.key.removesuffix(name) + FUSED_NORM_NAMES[name] if fused else item.key
+
+
+def stacks_layers(model: ModelConfig) -> bool:
+    experts = model.shape.experts
+    return experts is None or len(experts.layers) == model.shape.layers
+
+
+def write_torch_dist(
+    folder: Path, model: ModelConfig, plan: Callable[[Shard], PlannedTensor], common: Mapping[str, Any]
+) -> None:
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    entries: dict[str, Any] = {}
+    places: dict[Any, Any] = {}
+    number = 0
+
+    def append(content: Any) -> Any:
+        nonlocal number
+        path = folder / f"__0_{number}.distcp"
+        with open(path, "r+b" if path.exists() else "wb") as file:
+            start = file.seek(0, 2)
+            write_torch_file(file, content)
+            number += file.tell() > _FILE_SIZE
+            return _StorageInfo(path.name, start, file.tell() - start)
+
+    for item in _slices(model, stacks_layers(model)):
+        key, tensor = _stored_key(item, model), plan(item.shard)
+        sizes = (*(1 for _ in item.index), *tensor.shape)
+        offsets = torch.Size((*item.index, *(0 for _ in tensor.shape)))
+        shape = torch.Size((*item.leading_shape, *tensor.shape))
+        entry = entries.setdefault(key, dcp.TensorStorageMetadata(dcp.TensorProperties(tensor.dtype), shape, []))
+        places[dcp.MetadataIndex(key, offsets, len(entry.chunks))] = append(tensor._replace(shape=sizes))
+        entry.chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(sizes)))
+        module, _, kind = item.key.rpartition(".")
+        if kind == "weight" and module.rpartition(".")[2].startswith("linear_"):
+            # Megatron asks for each linear layer's extra state, though it is empty.
+            where, total = (".".join(map(str, part)) for part in (item.index or (0,), item.leading_shape or (1,)))
+            name = f"{module}._extra_state/shard_{where}_{total}"
+            entries[name] = dcp.BytesStorageMetadata()
+            places[dcp.MetadataIndex(name)] = append([None])
+
+    with open(folder / "common.pt", "wb") as file:
+        write_torch_file(file, dict(common))
+    (folder / ".metadata").write_bytes(pickle.dumps(dcp.Metadata(entries, planner_data={}, storage_data=places)))
+    backends = {"sharded_backend": "torch_dist", "common_backend": "torch"}
+    versions = {f"{name}_version": 1 for name in backends}
+    (folder / "metadata.json").write_text(json.dumps({**backends, **versions}))

@@ -1,0 +1,91 @@
+"""Rotary settings, from transformers 4 (`rope_scaling`) and 5 (`rope_parameters`) configs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from checkpoint_convert.errors import CheckpointError
+
+_ORIGINAL = "original_max_position_embeddings"
+_REQUIRED = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor",),
+}
+_OPTIONAL = {
+    "yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+}
+# `finetuned` is a note left by the YaRN authors' code; transformers ignores it too.
+_COMMON = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL, "finetuned")
+
+
+@dataclass(frozen=True)
+class Rope:
+    kind: str
+    base: float
+    context: int
+    original_context: int
+    factor: float = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    attention_factor: float | None = None
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+
+def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(settings, Mapping):
+        raise CheckpointError(f"the rope settings must be a mapping, not {settings!r}")
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def read_rope(config: Mapping[str, Any]) -> Rope:
+    settings = _settings(config)
+    kind = settings.get("rope_type", settings.get("type", "default"))
+    if not isinstance(kind, str) or kind not in _REQUIRED:
+        raise CheckpointError(f"rope type {kind!r} is not supported; use one of {', '.join(_REQUIRED)}")
+    if settings.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+        raise CheckpointError("partial_rotary_factor other than 1 is not supported")
+    own = _REQUIRED[kind] + _OPTIONAL.get(kind, ())
+    for key in _REQUIRED[kind]:
+        if key not in settings:
+            raise CheckpointError(f"rope type {kind!r} needs the field {key!r}")
+    for key, value in settings.items():
+        if key not in own + _COMMON:
+            raise CheckpointError(f"rope field {key!r} is not supported with rope type {kind!r}")
+        if key not in ("rope_type", "type") and not (isinstance(value, int | float) and value >= 0):
+            raise CheckpointError(f"rope field {key!r} must be a number of 0 or more, not {value!r}")
+    if settings.get("factor", 1) < 1:
+        raise CheckpointError(f"rope field 'factor' must be 1 or more, not {settings['factor']}")
+
+    declared = config["max_position_embeddings"]
+    original = config.get(_ORIGINAL) or settings.get(_ORIGINAL, declared)
+    # Configs differ on whether max_position_embeddings is the length before or after scaling.
+    # llama3's factor applies to frequencies only, and says nothing of length.
+    stretched = int(original * settings["factor"]) if kind in ("linear", "yarn") else 0
+    return Rope(
+        kind=kind,
+        base=float(settings.get("rope_theta", config["rope_theta"])),
+        context=max(declared, stretched),
+        original_context=original,
+        **{key: settings[key] for key in own if key in settings},
+    )
+
+
+def with_rope_scaling(config: Mapping[str, Any], scaling: Mapping[str, Any]) -> dict[str, Any]:
+    """The config with its scaling replaced, in the form (4 or 5) that it came in."""
+    result = dict(config)
+    if not ({"rope_type", "type"} & scaling.keys()):
+        raise CheckpointError("rope_scaling needs a rope_type: linear, llama3, yarn or default")
+    if config.get("rope_parameters"):
+        base = {key: value for key, value in _settings(config).items() if key == "rope_theta"}
+        result.pop("rope_scaling", None)
+        result["rope_parameters"] = {**base, **scaling}
+    else:
+        result["rope_scaling"] = dict(scaling)
+    return result

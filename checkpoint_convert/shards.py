@@ -1,0 +1,121 @@
+"""The weight map applied to one rank: which block of which Hugging Face tensor sits where."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from checkpoint_convert import weights
+from checkpoint_convert.dialect import Dialect
+from checkpoint_convert.layout import Layout, Rank
+from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.regions import Region, full, share
+from checkpoint_convert.weights import Split, Weight
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Block(NamedTuple):
+    name: str
+    region: Region
+    first_row: int
+    slot: int = 0  # which of a grouped tensor's experts
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One tensor of a rank's state dict."""
+
+    name: str
+    shape: tuple[int, ...]
+    blocks: tuple[Block, ...]
+    weight: Weight
+    # A grouped tensor is really [experts, inputs, outputs], stored with two dimensions.
+    grouped_shape: tuple[int, int, int] | None = None
+
+    @property
+    def layer(self) -> int | None:
+        """Its layer's number in the whole model. In `name`, each stage counts from 0."""
+        match = re.match(r"model\.layers\.(\d+)", self.blocks[0].name) if self.blocks else None
+        return int(match[1]) if match else None
+
+    def view(self, tensor: Tensor, block: Block) -> Tensor:
+        """The part of this shard's `tensor` that holds `block`."""
+        if self.grouped_shape:
+            tensor = tensor.reshape(self.grouped_shape)[block.slot].T
+        return tensor[block.first_row : block.first_row + len(block.region[0])]
+
+
+def padded_vocab_size(vocab_size: int, multiple: int) -> int:
+    return -(-vocab_size // multiple) * multiple
+
+
+def cut(weight: Weight, index: int, count: int, hf_prefix: str = "", expert: int = 0, vocab_multiple: int = 1) -> Shard:
+    """Shard `index` of `count` of a weight."""
+    rest = full(weight.parts[0].shape[1:])
+    spans = [part.rows for part in weight.parts]
+    if weight.split is Split.EACH_PART:
+        spans = [share(span, index, count) for span in spans]
+    elif weight.split is Split.COLUMNS:
+        rest = (share(rest[0], index, count),)
+
+    kept = range(sum(map(len, spans)))
+    if weight.split is Split.VOCAB:
+        kept = range(padded_vocab_size(len(kept), count * vocab_multiple))
+    if weight.split in (Split.ROWS, Split.VOCAB):
+        kept = share(kept, index, count)
+
+    blocks, start = [], 0
+    for part, span in zip(weight.parts, spans, strict=True):
+        if rows := span[max(kept.start - start, 0) : max(kept.stop - start, 0)]:
+            blocks.append(Block(hf_prefix + part.name.format(expert=expert), (rows, *rest), max(start - kept.start, 0)))
+        start += len(span)
+    return Shard(weight.name, (len(kept), *map(len, rest)), tuple(blocks), weight)
+
+
+def stage_shards(model: ModelConfig, layout: Layout, rank: Rank, chunk: int, dialect: Dialect) -> list[Shard]:
+    """The state dict of virtual stage `chunk` of a rank."""
+    shape, stage = model.shape, chunk * layout.pp + rank.pp
+
+    def outside_layers(*listed: Weight) -> list[Shard]:
+        adapted = dialect.adapt(list(listed), shape)
+        return [cut(weight, rank.tp, layout.tp, vocab_multiple=dialect.vocab_multiple) for weight in adapted]
+
+    shards = outside_layers(weights.embedding(shape)) if stage == 0 else []
+    for local, slot in enumerate(layout.stage_layers(shape.layers + len(dialect.noop_layers), stage)):
+        if slot not in dialect.noop_layers:
+            layer = slot - sum(noop < slot for noop in dialect.noop_layers)
+            for shard in _layer_shards(model, layout, rank, layer, dialect):
+                shards.append(replace(shard, name=f"decoder.layers.{local}.{shard.name}"))
+    if stage == layout.stages - 1:
+        shards += outside_layers(weights.final_norm(shape))
+        # Under PP the last stage keeps its own copy of a tied embedding.
+        if not shape.tied or stage > 0:
+            shards += outside_layers(weights.head(shape))
+    return shards
+
+
+def _layer_shards(model: ModelConfig, layout: Layout, rank: Rank, layer: int, dialect: Dialect) -> Iterator[Shard]:
+    shape, prefix = model.shape, f"model.layers.{layer}."
+    for weight in dialect.adapt(model.family.layer_weights(shape, layer), shape):
+        if not (weight.per_expert and shape.experts):
+            yield cut(weight, rank.tp, layout.tp, prefix)
+            continue
+        held = share(range(shape.experts.count), rank.ep, layout.ep)
+        experts = [cut(weight, rank.tp % layout.etp, layout.etp, prefix, expert) for expert in held]
+        if dialect.grouped_experts:
+            yield _grouped(experts)
+        else:
+            for slot, shard in enumerate(experts):
+                yield replace(shard, name=shard.name.replace(".experts.", f".experts.local_experts.{slot}."))
+
+
+def _grouped(experts: list[Shard]) -> Shard:
+    (outputs, inputs), count, weight = experts[0].shape, len(experts), experts[0].weight
+    blocks = tuple(block._replace(slot=slot) for slot, shard in enumerate(experts) for block in shard.blocks)
+    if weight.split is Split.COLUMNS:
+        return Shard("mlp.experts.weight2", (count * inputs, outputs), blocks, weight, (count, inputs, outputs))
+    return Shard("mlp.experts.weight1", (inputs, count * outputs), blocks, weight, (count, inputs, outputs))

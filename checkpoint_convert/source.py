@@ -1,0 +1,108 @@
+"""A checkpoint of any format, seen as the Hugging Face tensors it holds."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.regions import Region, area, full, overlap, within
+from checkpoint_convert.shards import Shard
+
+
+class Piece(NamedTuple):
+    """A stored rectangle of a Hugging Face tensor. `load` maps it; nothing is read until it is used."""
+
+    region: Region
+    dtype: torch.dtype
+    load: Callable[[], Tensor]
+
+
+def name_some(names: Iterable[str]) -> str:
+    listed = list(names)
+    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+
+
+class Source:
+    def __init__(self, folder: Path, model: ModelConfig, description: str) -> None:
+        self.folder = folder
+        self.model = model
+        self.description = description
+        self.notes: list[str] = []
+        # Tensors that are carried through a conversion but are not part of the trained model.
+        self.carried: dict[str, tuple[int, ...]] = {}
+        self._pieces: dict[str, dict[Region, list[Piece]]] = defaultdict(lambda: defaultdict(list))
+
+    def add(self, name: str, piece: Piece) -> None:
+        self._pieces[name][piece.region].append(piece)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._pieces
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.carried[name] if name in self.carried else self.model.tensor_shapes[name]
+
+    def dtype(self, name: str, wanted: torch.dtype | None = None) -> torch.dtype:
+        """The type in which to write a tensor: as stored, or as `wanted` unless it must stay fp32."""
+        stored = next(iter(self._pieces[name].values()))[0].dtype
+        if wanted is None or (name in self.carried and stored == torch.float32):
+            return stored
+        return torch.float32 if name in self.model.fp32_tensors else wanted
+
+    def shard_dtype(self, shard: Shard, wanted: torch.dtype | None = None) -> torch.dtype:
+        # A vocabulary shard may hold nothing but padding, and so no block.
+        names = {block.name for block in shard.blocks} or {shard.weight.parts[0].name}
+        dtypes = {self.dtype(name, wanted) for name in names}
+        return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+    def check_complete(self) -> None:
+        missing = [
+            name
+            for name, shape in self.model.tensor_shapes.items()
+            if sum(map(area, self._pieces.get(name, ()))) != area(full(shape))
+        ]
+        if missing:
+            raise CheckpointError(f"{self.folder} lacks all or part of {name_some(missing)}")
+
+    def read_into(self, out: Tensor, name: str, region: Region) -> None:
+        filled = 0
+        for stored, copies in self._pieces.get(name, {}).items():
+            shared = overlap(stored, region)
+            if size := area(shared):
+                out[within(shared, region)].copy_(copies[0].load()[within(shared, stored)])
+                filled += size
+        if filled != area(region):
+            raise CheckpointError(f"{self.folder} lacks all or part of {name}")
+
+    def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        region, dtype = full(self.shape(name)), self.dtype(name, dtype)
+        if copies := self._pieces[name].get(region):
+            return copies[0].load().to(dtype)
+        out = torch.empty(self.shape(name), dtype=dtype)
+        self.read_into(out, name, region)
+        return out
+
+    def mapped(self, shard: Shard, dtype: torch.dtype) -> Tensor | None:
+        """The shard with no copy, if it is stored just so."""
+        if len(shard.blocks) == 1 and not shard.grouped_shape:
+            name, region = shard.blocks[0].name, shard.blocks[0].region
+            for stored, (piece, *_) in self._pieces[name].items():
+                if piece.dtype == dtype and overlap(stored, region) == region:
+                    tensor = piece.load()[within(region, stored)]
+                    return tensor if tensor.shape == shard.shape and tensor.is_contiguous() else None
+        return None
+
+    @torch.no_grad()
+    def fill(self, out: Tensor, shard: Shard) -> None:
+        for block in shard.blocks:
+            self.read_into(shard.view(out, block), block.name, block.region)
+        if not shard.grouped_shape:
+            out[sum(len(block.region[0]) for block in shard.blocks) :].zero_()
+
+    def pieces(self, name: str) -> list[Piece]:
+        """Every stored piece of a tensor, each rank's copy included."""
+        return [piece for copies in self._pieces[name].values() for piece in copies]

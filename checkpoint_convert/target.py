@@ -1,0 +1,16 @@
+from dataclasses import dataclass, field
+from typing import Literal
+
+from checkpoint_convert.dialect import Dialect
+from checkpoint_convert.layout import Layout
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a conversion writes."""
+
+    format: Literal["hf", "mp_rank", "torch_dist"] = "mp_rank"
+    layout: Layout = field(default_factory=Layout)
+    dialect: Dialect = field(default_factory=lambda: Dialect(grouped_experts=False))
+    tp_extends_ep: bool = False
+    dtype: str | None = None

@@ -1,0 +1,136 @@
+"""Turns the command line into a `Target`, and holds the flags that only MindSpeed's converter has."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from checkpoint_convert.dialect import Dialect
+from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.layout import Layout
+from checkpoint_convert.shape import ModelShape
+from checkpoint_convert.target import Target
+
+if TYPE_CHECKING:
+    from checkpoint_convert.source import Source
+
+_NO_EFFECT = {
+    "load_model_type": "the source's format is detected",
+    "model_type": "config.json names the model",
+    "model_type_hf": "config.json names the model",
+    "use_mcore_models": "every Megatron result is an mcore model",
+}
+_LORA = ("lora_load", "lora_r", "lora_alpha", "lora_target_modules")
+_LAYOUT = (
+    *("tp", "pp", "vpp", "ep", "etp", "layers", "target_expert_parallel_size", "moe_tp_extend_ep"),
+    *("num_layers_per_virtual_pipeline_stage", "noop_layers"),
+)
+_STORAGE = ("moe_grouped_gemm", "mla_mm_split", "make_vocab_size_divisible_by")
+
+
+def number_list(text: str) -> tuple[int, ...]:
+    return tuple(int(item) for item in text.split(","))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("MindSpeed's flags").add_argument
+    add("--load-dir", metavar="SRC")
+    add("--save-dir", metavar="DST")
+    add("--save-model-type", choices=("hf", "mg"))
+    add("--tokenizer-model", metavar="PATH", help="its folder supplies config.json and the tokenizer if SRC has none")
+    add("--target-expert-parallel-size", type=int, metavar="N", help="--ep N --etp TP, unless --moe-tp-extend-ep")
+    add("--moe-tp-extend-ep", action="store_true", help="give the TP ranks whole experts of their own")
+    add("--num-layers-per-virtual-pipeline-stage", type=int, metavar="N")
+    add("--noop-layers", type=number_list, metavar="61,62,63", help="numbers of empty layers that even out the stages")
+    add("--moe-grouped-gemm", action="store_true", help="store a layer's experts as weight1 and weight2")
+    add("--mla-mm-split", action="store_true", help="store latent attention's up projections in halves")
+    add(
+        "--make-vocab-size-divisible-by", type=int, metavar="N", help="pad each TP shard of the vocabulary (default: 1)"
+    )
+    add("--add-qkv-bias", action="store_true", help="checked against config.json")
+    add("--orm", action="store_true", help="checked against config.json")
+    add("--use-mcore-models", action="store_true", help="no effect")
+    for name in ("load_model_type", "model_type", "model_type_hf"):
+        add(_flag(name), metavar="NAME", help="no effect")
+    for name in _LORA:
+        add(_flag(name), nargs="+", help=argparse.SUPPRESS)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _given(args: argparse.Namespace, names: Any) -> list[str]:
+    return [name for name in names if getattr(args, name) is not None and getattr(args, name) is not False]
+
+
+def paths(args: argparse.Namespace) -> tuple[str, Path]:
+    given = [path for path in (args.load_dir, args.source, args.destination, args.save_dir) if path]
+    if len(given) != 2:
+        raise CheckpointError("give one source and one destination: SRC DST, or --load-dir and --save-dir")
+    return given[0], Path(given[1]).expanduser()
+
+
+def _check_against_model(args: argparse.Namespace, shape: ModelShape) -> None:
+    if lora := _given(args, _LORA):
+        raise CheckpointError(f"{_flag(lora[0])}: LoRA checkpoints are not supported; merge the adapter first")
+    for name, needed, what in (
+        ("add_qkv_bias", shape.qkv_bias, "QKV bias"),
+        ("orm", shape.scalar_head, "scalar head (its architecture must end in ForSequenceClassification)"),
+        ("mla_mm_split", shape.latent, "latent attention"),
+        ("moe_grouped_gemm", shape.experts, "experts"),
+    ):
+        if getattr(args, name) and not needed:
+            raise CheckpointError(f"{_flag(name)} was given, but config.json describes a model with no {what}")
+    for name in _given(args, (*_LAYOUT, "make_vocab_size_divisible_by")):
+        if type(value := getattr(args, name)) is int and value < 1:
+            raise CheckpointError(f"{_flag(name)} must be 1 or more")
+
+
+def _layout(args: argparse.Namespace, shape: ModelShape) -> Layout:
+    tp, pp, vpp, ep, etp = (getattr(args, name) or 1 for name in ("tp", "pp", "vpp", "ep", "etp"))
+    if args.target_expert_parallel_size or args.moe_tp_extend_ep:
+        if args.ep or args.etp:
+            raise CheckpointError("give either --ep and --etp, or --target-expert-parallel-size and --moe-tp-extend-ep")
+        ep = args.target_expert_parallel_size or 1
+        ep, etp = (ep * tp, 1) if args.moe_tp_extend_ep else (ep, tp if shape.experts else 1)
+    elif args.load_dir and shape.experts and not (args.ep or args.etp):
+        etp = tp
+    noop = args.noop_layers or ()
+    total = shape.layers + len(noop)
+    if len(set(noop)) != len(noop) or not all(0 <= layer < total for layer in noop):
+        raise CheckpointError(f"--noop-layers must be distinct numbers below {total}")
+    if each := args.num_layers_per_virtual_pipeline_stage:
+        if args.vpp or total % (pp * each):
+            raise CheckpointError(
+                f"--num-layers-per-virtual-pipeline-stage {each} replaces --vpp, and times pp={pp} must divide {total}"
+            )
+        vpp = total // (pp * each)
+    return Layout(tp, pp, ep, etp, vpp, args.layers)
+
+
+def read_target(args: argparse.Namespace, source: Source) -> tuple[Target, list[str]]:
+    """The target, and a note for each flag that has no effect on it."""
+    shape = source.model.shape
+    _check_against_model(args, shape)
+    notes = [f"{_flag(name)} has no effect: {_NO_EFFECT[name]}" for name in _given(args, _NO_EFFECT)]
+    shaping = _given(args, (*_LAYOUT, *_STORAGE))
+    to = args.to or {"hf": "hf", "mg": "mcore"}.get(args.save_model_type)
+    if to is None:
+        to = "mcore" if shaping or args.format or source.description == "Hugging Face" else "hf"
+    if to == "hf" or args.format == "torch_dist":
+        ignored = shaping + ["format"] * bool(to == "hf" and args.format)
+        notes += [f"{_flag(name)} has no effect: the result loads under any layout" for name in ignored]
+        return Target("hf" if to == "hf" else "torch_dist", dtype=args.dtype), notes
+
+    # A command in MindSpeed's words gets tensors in MindSpeed's names.
+    mindspeed = args.save_model_type == "mg"
+    dialect = Dialect(
+        grouped_experts=args.moe_grouped_gemm,
+        latent_names="mindspeed-split" if args.mla_mm_split else "mindspeed" if mindspeed else "mcore",
+        split_scalar_head=mindspeed,
+        vocab_multiple=args.make_vocab_size_divisible_by or 1,
+        noop_layers=args.noop_layers or (),
+    )
+    return Target("mp_rank", _layout(args, shape), dialect, args.moe_tp_extend_ep, args.dtype), notes

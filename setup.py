@@ -1,0 +1,37 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="mindrl",
+    version="0.1.0",
+    description="RL post-training of language models on Megatron-Core",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=find_packages(include=["mindrl*", "patches*", "checkpoint_convert*"]),
+    package_data={"mindrl": ["recipes/*.yaml"]},
+    entry_points={"console_scripts": ["mindrl=mindrl.cli:main"]},
+    install_requires=[
+        "torch>=2.10",
+        "megatron-core==0.16.1",
+        "transformers>=5.5",
+        "huggingface-hub",
+        "hydra-core>=1.3",
+        "jinja2",
+        "math-verify>=0.9",
+        "numpy",
+        "protobuf",  # with sentencepiece, for models that ship only tokenizer.model
+        "psutil",
+        "pydantic>=2.7",
+        "pyyaml",
+        "ray>=2.48",
+        "sentencepiece",
+        "tqdm",
+    ],
+    extras_require={
+        "bench": ["trl==1.20.*"],
+        "dev": ["hypothesis", "mypy==2.5.*", "pytest", "ruff==0.17.*", "types-PyYAML"],
+    },
+)
