@@ -1,0 +1,73 @@
+"""Tree attention on CPU, in memory linear in the tokens.
+
+SDPA builds a quadratic mask for bottom-right alignment here. So each run of keys is attended to
+once, by all the queries that see it, and the partial results are merged by their log-sum-exp.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patches.segment_tree import Call, SegmentTree
+
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def _options(call: Call, dtype: torch.dtype, scale: float) -> dict[str, Any]:
+    mask = None if call.mask is None else call.mask.to(dtype)
+    return {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask, "scale": scale}
+
+
+class _MergedAttention(torch.autograd.Function):
+    """Tensors are [1, heads, tokens, size]."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[Call], scale: float) -> Tensor:
+        output = torch.empty_like(query, dtype=torch.float32)
+        logsumexp = output.new_empty(query.shape[:3])
+        for call in calls:
+            rows, columns = call.queries, call.keys
+            part, part_lse = _flash(
+                query[:, :, rows], key[:, :, columns], value[:, :, columns], **_options(call, query.dtype, scale)
+            )
+            if call.has_ancestors:
+                output[:, :, rows].lerp_(part.float(), torch.sigmoid(part_lse - logsumexp[:, :, rows])[..., None])
+                part_lse = torch.logaddexp(part_lse, logsumexp[:, :, rows])
+            else:
+                output[:, :, rows] = part
+            logsumexp[:, :, rows] = part_lse
+        output = output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, logsumexp)
+        ctx.calls, ctx.scale = calls, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, logsumexp = ctx.saved_tensors
+        query_grad = torch.zeros_like(query, dtype=torch.float32)
+        key_grad, value_grad = torch.empty_like(key), torch.empty_like(value)
+        for call in ctx.calls:
+            rows, columns = call.queries, call.keys
+            # Given the merged output and log-sum-exp, the kernel yields this call's exact share.
+            query_part, key_grad[:, :, columns], value_grad[:, :, columns] = _flash_backward(
+                output_grad[:, :, rows],
+                query[:, :, rows],
+                key[:, :, columns],
+                value[:, :, columns],
+                output[:, :, rows],
+                logsumexp[:, :, rows],
+                **_options(call, query.dtype, ctx.scale),
+            )
+            query_grad[:, :, rows] += query_part
+        return query_grad.to(query.dtype), key_grad, value_grad, None, None
+
+
+def merged_tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float) -> Tensor:
+    value_size, size = value.shape[-1], max(key.shape[-1], value.shape[-1])
+    # The kernel wants one size for keys and values.
+    padded = (F.pad(t, (0, size - t.shape[-1])) if t.shape[-1] < size else t.contiguous() for t in (query, key, value))
+    output = _MergedAttention.apply(*(tensor.transpose(0, 1)[None] for tensor in padded), tree.calls, scale)
+    return output[0].transpose(0, 1)[..., :value_size]
