@@ -1,0 +1,7 @@
+"""RL post-training of language models on Megatron-Core. Importing this package does not import torch."""
+
+from mindrl.api import evaluate, gather, train
+from mindrl.errors import InputError, RunError, Stopped
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "RunError", "Stopped", "evaluate", "gather", "train"]

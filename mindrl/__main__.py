@@ -1,0 +1,3 @@
+from mindrl.cli import main
+
+raise SystemExit(main())

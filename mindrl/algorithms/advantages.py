@@ -1,0 +1,112 @@
+"""Advantage estimators: `(episodes, config)` to one value per sample [N], or per live token [N, T]."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from mindrl.config.schema import Algorithm
+
+
+@dataclass
+class Episodes:
+    """A step's N samples. Token dimensions hold live tokens only, so masked tokens are never stepped through."""
+
+    scores: Tensor
+    # The number, from 0, of each sample's group.
+    groups: Tensor
+    lengths: Tensor
+    penalties: Sequence[Tensor] | None = None
+    token_values: Sequence[Tensor] | None = None
+
+    @cached_property
+    def rewards(self) -> Tensor:
+        """[N]: the score, less the KL penalty where that is part of the reward."""
+        return self.scores if self.penalties is None else self.scores - self._padded(self.penalties).sum(1)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        return torch.arange(int(self.lengths.max())) < self.lengths[:, None]
+
+    @cached_property
+    def token_rewards(self) -> Tensor:
+        """[N, T]: the score on the last token, less each token's KL penalty."""
+        rewards = (torch.arange(self.mask.shape[1]) == self.lengths[:, None] - 1) * self.scores[:, None]
+        return rewards if self.penalties is None else rewards - self._padded(self.penalties)
+
+    @cached_property
+    def values(self) -> Tensor:
+        """[N, T]: the critic's value before each token."""
+        assert self.token_values is not None, "only ray_ppo has values"
+        return self._padded(self.token_values)
+
+    def _padded(self, rows: Sequence[Tensor]) -> Tensor:
+        return pad_sequence(list(rows), batch_first=True).to(self.scores.dtype)
+
+
+def _over_group(values: Tensor, groups: Tensor, reduction: str) -> Tensor:
+    return torch.zeros_like(values).scatter_reduce(0, groups, values, reduction, include_self=False)[groups]
+
+
+def _centred(episodes: Episodes) -> tuple[Tensor, Tensor]:
+    """Rewards less their group's mean, and the number of other samples in the group (at least 1)."""
+    rewards, groups = episodes.rewards, episodes.groups
+    # The mean of equal numbers may be off by a rounding step, and a flat group must give exactly 0.
+    flat = _over_group(rewards, groups, "amax") == _over_group(rewards, groups, "amin")
+    others = (_over_group(torch.ones_like(rewards), groups, "sum") - 1).clamp(min=1)
+    return torch.where(flat, 0, rewards - _over_group(rewards, groups, "mean")), others
+
+
+def grpo(episodes: Episodes, config: Algorithm) -> Tensor:
+    centred, others = _centred(episodes)
+    if not config.normalize_by_std:
+        return centred
+    return centred / ((_over_group(centred.square(), episodes.groups, "sum") / others).sqrt() + 1e-6)
+
+
+def dr_grpo(episodes: Episodes, config: Algorithm) -> Tensor:
+    return _centred(episodes)[0]
+
+
+def rloo(episodes: Episodes, config: Algorithm) -> Tensor:
+    centred, others = _centred(episodes)
+    return centred * (others + 1) / others
+
+
+def _discounted_sums(terms: Tensor, discount: float) -> Tensor:
+    sums = terms.T.contiguous()
+    for position in reversed(range(len(sums) - 1)):
+        sums[position].add_(sums[position + 1], alpha=discount)
+    return sums.T
+
+
+def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
+    """Zero mean and unit (n - 1) variance. Fewer than two live tokens are left as they are."""
+    live = advantages[mask]
+    if len(live) < 2:
+        return advantages * mask
+    return (advantages - live.mean()) * (live.var() + 1e-8).rsqrt() * mask
+
+
+def reinforce_plus_plus(episodes: Episodes, config: Algorithm) -> Tensor:
+    returns = _discounted_sums(episodes.token_rewards.clone(), config.gamma)
+    return whiten(returns, episodes.mask) if config.whiten_advantages else returns
+
+
+def _raw_gae(episodes: Episodes, config: Algorithm) -> Tensor:
+    next_values = torch.cat([episodes.values[:, 1:], torch.zeros_like(episodes.values[:, :1])], 1)
+    surprises = episodes.token_rewards + config.gamma * next_values - episodes.values
+    return _discounted_sums(surprises, config.gamma * config.lam)
+
+
+def gae(episodes: Episodes, config: Algorithm) -> Tensor:
+    advantages = _raw_gae(episodes, config)
+    return whiten(advantages, episodes.mask) if config.whiten_advantages else advantages
+
+
+def lambda_returns(episodes: Episodes, config: Algorithm) -> Tensor:
+    """[N, T]: what the critic learns to predict."""
+    return _raw_gae(episodes, config) + episodes.values

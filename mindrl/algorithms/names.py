@@ -1,0 +1,12 @@
+"""The built-in estimators and losses, by the names that recipes use. This module does not import torch."""
+
+_ADVANTAGES, _LOSSES = "mindrl.algorithms.advantages", "mindrl.algorithms.policy_losses"
+
+ESTIMATORS = {
+    "grpo": f"{_ADVANTAGES}:grpo",
+    "dr_grpo": f"{_ADVANTAGES}:dr_grpo",
+    "rloo": f"{_ADVANTAGES}:rloo",
+    "reinforce++": f"{_ADVANTAGES}:reinforce_plus_plus",
+    "gae": f"{_ADVANTAGES}:gae",
+}
+POLICY_LOSSES = {name: f"{_LOSSES}:{name}" for name in ("ppo", "gspo", "cispo")}

@@ -1,0 +1,65 @@
+"""What an update minimises. An objective runs on workers, on the live tokens of one micro-batch.
+
+It reads the model's outputs and the samples' columns by name. It returns the loss, and statistics
+that add up over micro-batches and ranks.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from mindrl.algorithms.importance import importance_weights
+from mindrl.algorithms.kl import kl_estimate
+from mindrl.algorithms.policy_losses import PolicyTokens, bounded_exp, clip_ratio
+from mindrl.config.schema import Algorithm
+from mindrl.errors import InputError
+from mindrl.user_code import NamedFunction
+
+
+class Objective(Protocol):
+    def __call__(self, tokens: Mapping[str, Tensor], /) -> tuple[Tensor, dict[str, Tensor]]: ...
+
+
+@dataclass
+class PolicyObjective:
+    config: Algorithm
+    policy_loss: NamedFunction
+    # 0 when KL is part of the reward.
+    kl_coef: float
+
+    def __call__(self, tokens: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        config, logprobs, weights = self.config, tokens["logprobs"], tokens["weights"]
+        # Before the step's first update, the old policy is this one.
+        old_logprobs = tokens.get("old_logprobs", logprobs.detach())
+        policy = PolicyTokens(logprobs, old_logprobs, tokens["advantages"], tokens["samples"])
+        losses = self.policy_loss.load()(policy, config)
+        if not isinstance(losses, Tensor) or losses.shape != logprobs.shape:
+            raise InputError(f"algorithm.policy_loss: {self.policy_loss.name} must return one loss per token")
+        if config.importance.correction != "none":
+            losses = losses * importance_weights(policy, tokens["sampler_logprobs"], config.importance)
+
+        ratio = bounded_exp(policy.log_ratio.detach())
+        statistics = {"policy_loss": losses @ weights, "clipped_tokens": (clip_ratio(ratio, config) != ratio).sum()}
+        if self.kl_coef:
+            losses = losses + self.kl_coef * kl_estimate(logprobs, tokens["reference_logprobs"], config.kl_estimator)
+        if config.entropy_coef:
+            losses = losses - config.entropy_coef * tokens["entropy"]
+        return losses @ weights, statistics
+
+
+def value_losses(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
+    clipped = values if clip is None else values.clamp(old_values - clip, old_values + clip)
+    return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
+
+
+@dataclass
+class ValueObjective:
+    clip: float | None
+
+    def __call__(self, tokens: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        return value_losses(tokens["values"], tokens["old_values"], tokens["returns"], self.clip) @ tokens[
+            "weights"
+        ], {}

@@ -1,0 +1,128 @@
+"""The `mindrl` command, and the Hydra-style command line of `ray_gpt.py`."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import mindrl
+from checkpoint_convert import CheckpointError
+from checkpoint_convert import cli as converter
+from mindrl.errors import InputError, RunError, Stopped
+
+
+def _overrides(args: argparse.Namespace) -> dict[str, Any]:
+    from mindrl.config.loading import parse_overrides
+
+    return parse_overrides(args.overrides)
+
+
+def _train(args: argparse.Namespace) -> int:
+    mindrl.train(args.recipe, **_overrides(args))
+    return 0
+
+
+def _evaluate(args: argparse.Namespace) -> int:
+    for key, value in mindrl.evaluate(args.recipe, **_overrides(args)).items():
+        print(f"{key}: {value:.6g}")
+    return 0
+
+
+def _gather(args: argparse.Namespace) -> int:
+    print(f"{mindrl.gather(args.recipe, **_overrides(args))} is whole on this node")
+    return 0
+
+
+def _convert(args: argparse.Namespace) -> int:
+    def megatron_logits(source: Any, tokens: Any) -> Any:
+        from mindrl.cluster.probe import checkpoint_logits
+
+        return checkpoint_logits(source, tokens)
+
+    return converter.run(args, megatron_logits)
+
+
+def _check(args: argparse.Namespace) -> int:
+    from mindrl.reporting import check
+    from mindrl.reporting.curves import read_curves
+
+    if not (args.baseline or (args.conditions and not args.record)):
+        raise InputError("give --baseline FILE.json" + ("" if args.record else ", or a condition to check"))
+    curves = read_curves(args.run)
+    if args.record:
+        check.record_baseline(args.baseline, curves)
+    findings = check.compare_baseline(args.baseline, curves, args.tolerance) if args.baseline else []
+    findings += [check.check_condition(condition, curves) for condition in args.conditions]
+    if all(finding.status == "skipped" for finding in findings):
+        findings.append(check.Finding("FAIL", "nothing was compared"))
+    for finding in findings:
+        print(f"{finding.status:8}{finding.text}")
+    return int(any(finding.status == "FAIL" for finding in findings))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mindrl", description="RL post-training of language models on Megatron-Core.")
+    parser.add_argument("--version", action="version", version=f"mindrl {mindrl.__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    def command(name: str, action: Callable[[argparse.Namespace], int], text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=text)
+        added.set_defaults(action=action)
+        return added
+
+    for added in (
+        command("train", _train, "Train a model, or continue a run."),
+        command("eval", _evaluate, "Evaluate model.path on data.eval."),
+        command("gather", _gather, "Bring a checkpoint's files from all nodes to this one."),
+    ):
+        added.add_argument("recipe", metavar="RECIPE", help="a YAML path or a bundled name")
+        added.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="any key of docs/recipe.md")
+    converter.add_arguments(command("convert", _convert, converter.DESCRIPTION))
+
+    added = command("check", _check, "Compare a run with a baseline, and test conditions on its metrics.")
+    added.add_argument("run", metavar="RUN_OR_LOG", type=Path)
+    added.add_argument("conditions", nargs="*", default=[], help="such as 'mean(reward/mean[-5:]) >= 0.7'")
+    added.add_argument("--baseline", metavar="FILE.json", type=Path)
+    added.add_argument("--tolerance", type=float, default=0.02, help="relative, at each step (default: 0.02)")
+    added.add_argument("--record", action="store_true", help="write the baseline from this run")
+    return parser
+
+
+def _exit_code(action: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
+    try:
+        return action(args)
+    except (InputError, CheckpointError) as error:
+        message, code = f"error: {error}", 2
+    except (RunError, OSError) as error:
+        message, code = f"error: {error}", 1
+    except Stopped as stopped:
+        message, code = str(stopped), 128 + stopped.signal_number
+    except KeyboardInterrupt:
+        message, code = "interrupted", 130
+    print(message, file=sys.stderr)
+    return code
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    # argparse leaves over the positional arguments that follow an option.
+    if args.action is _check and not any(item.startswith("--") for item in rest):
+        args.conditions = [*args.conditions, *rest]
+    elif args.action is _convert and len(rest) == 1 and args.destination is None and not rest[0].startswith("-"):
+        args.destination = rest[0]
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return _exit_code(args.action, args)
+
+
+def hydra_main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ray_gpt.py", description="Train from a Hydra config.")
+    parser.add_argument("--config-dir", "--config-path", "-cd", "-cp", type=Path, help="default: the bundled recipes")
+    parser.add_argument("--config-name", "-cn", required=True)
+    parser.add_argument("overrides", metavar="key=value", nargs="*", default=[])
+    args = parser.parse_intermixed_args(argv)
+    name = args.config_name if args.config_name.endswith((".yaml", ".yml")) else f"{args.config_name}.yaml"
+    args.recipe = args.config_dir / name if args.config_dir else args.config_name
+    return _exit_code(_train, args)

@@ -1,0 +1,1 @@
+"""Worker groups: in this process, or on Ray."""

@@ -1,0 +1,38 @@
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+
+from mindrl.cluster.interface import Cluster
+from mindrl.cluster.local import LocalCluster
+from mindrl.cluster.ray_runtime import attach_to_ray, prepare_private_ray
+from mindrl.config.loading import refuse
+from mindrl.config.placement import Pool, plan_pools, pool_problems
+from mindrl.config.schema import Recipe, Role
+from mindrl.errors import InputError
+from patches import Device, get_device
+
+
+def connect(recipe: Recipe, roles: Mapping[str, Role], stack: ExitStack) -> tuple[Cluster, Device, list[Pool]]:
+    """The cluster that the recipe asks for, with no worker started yet. `stack` closes it."""
+    settings = recipe.cluster
+    if settings.address:
+        resources = stack.enter_context(attach_to_ray(settings.address))
+        device = get_device(settings.device if settings.device != "auto" else "cuda" if "GPU" in resources else "cpu")
+        visible = int(resources.get(device.ray_resource, 0)) if device.ray_resource else None
+    else:
+        device = get_device(settings.device)
+        visible = device.count() if device.ray_resource else None
+    if visible == 0:
+        raise InputError(f"cluster.device is {device.name}, but no such device is visible")
+    pools = plan_pools(recipe, roles, visible)
+    refuse("the layout does not fit the devices", pool_problems(recipe, pools, visible))
+    return stack.enter_context(closing(_cluster(recipe, device, pools))), device, pools
+
+
+def _cluster(recipe: Recipe, device: Device, pools: list[Pool]) -> Cluster:
+    if not recipe.cluster.address and sum(pool.devices for pool in pools) == 1:
+        return LocalCluster(device.name)
+    if not recipe.cluster.address:
+        prepare_private_ray()
+    from mindrl.cluster.ray_cluster import RayCluster
+
+    return RayCluster(recipe.cluster, device)

@@ -1,0 +1,72 @@
+"""What the driver needs of a cluster, whether that is this process or many nodes."""
+
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from mindrl.config.placement import Pool
+from mindrl.config.schema import Parallel
+
+
+class Pending(Protocol):
+    def result(self) -> list[Any]:
+        """Each rank's result, once all have one."""
+
+    def handles(self) -> list[Any]:
+        """Stand-ins for the results, to pass to another call without fetching them."""
+
+
+class WorkerGroup(Protocol):
+    size: int
+
+    def submit(self, role: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> Pending:
+        """Call a method of a role's engine, or with no role of the worker, with each rank's arguments."""
+
+
+def by_layout(pool: Pool) -> list[tuple[Parallel, list[str]]]:
+    """The roles that can share processes: Megatron's parallel state is global to a process."""
+    groups: dict[tuple[int, ...], tuple[Parallel, list[str]]] = {}
+    for name, role in pool.roles.items():
+        sizes = tuple(getattr(role.parallel, kind) for kind in ("tp", "pp", "cp", "ep", "etp", "vpp"))
+        groups.setdefault(sizes, (role.parallel, []))[1].append(name)
+    return list(groups.values())
+
+
+def remove_tree(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def move_tree(source: Path, destination: Path) -> None:
+    if source.exists():
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(destination)
+
+
+class Cluster(ABC):
+    """The file methods act on every node. As written here, they suit nodes that share the driver's storage."""
+
+    shares_storage = True
+
+    @abstractmethod
+    def start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:
+        """Workers for each role, joined in their process groups."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def path_for_workers(self, path: Path) -> Path:
+        return path.resolve() if self.shares_storage else path
+
+    def remove(self, path: Path) -> None:
+        remove_tree(path)
+
+    def move(self, source: Path, destination: Path) -> None:
+        move_tree(source, destination)
+
+    def provide(self, folder: Path, workers: WorkerGroup, patterns: Sequence[str]) -> None:  # noqa: B027
+        """Bring to each rank's node the files in `folder` that match that rank's pattern."""
+
+    def gather(self, folder: Path, patterns: Sequence[str]) -> None:  # noqa: B027
+        """Bring to the driver the files in `folder` that match."""

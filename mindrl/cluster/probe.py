@@ -1,0 +1,23 @@
+"""A checkpoint's logits from the Megatron model, in this process."""
+
+from contextlib import closing
+
+import torch
+from torch import Tensor
+
+from checkpoint_convert.source import Source
+from mindrl.cluster.worker import Worker
+from mindrl.config.schema import Parallel, Role
+from mindrl.data.packing import pack
+from mindrl.models.network import Network
+from mindrl.models.stream import TreeStream
+
+
+def checkpoint_logits(source: Source, tokens: Tensor) -> Tensor:
+    with closing(Worker()) as worker:
+        worker.join(0, 1, None, "cpu", 0, Parallel())
+        network = Network(source.model, Role(), torch.float32, worker.device, lambda: None)
+        network.load(source)
+        logits = network.logits(TreeStream(network.config, pack([tokens.numpy()])), torch.arange(len(tokens)))
+        assert logits is not None
+        return logits

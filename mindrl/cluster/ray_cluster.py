@@ -1,0 +1,101 @@
+"""Worker groups on Ray."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import ray
+
+from mindrl.cluster import node_files
+from mindrl.cluster.interface import Cluster, WorkerGroup, by_layout, move_tree, remove_tree
+from mindrl.cluster.ray_placement import Slot, reserve
+from mindrl.cluster.ray_runtime import private_ray
+from mindrl.cluster.ray_workers import RayGroup, RayWorker
+from mindrl.config import schema
+from mindrl.config.placement import Pool
+from mindrl.host import usable_cores
+from patches import Device
+
+
+class RayCluster(Cluster):
+    def __init__(self, settings: schema.Cluster, device: Device) -> None:
+        self.settings, self.device = settings, device
+        self.shares_storage = not (settings.address and settings.no_shared_storage)
+        self.groups: list[RayGroup] = []
+        self.cleanup = ExitStack()
+
+    def _environment(self, slot: Slot, devices: int) -> dict[str, str]:
+        environment = {}
+        if not self.settings.address:
+            environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(usable_cores() // devices, 1)))
+        if self.device.visible_devices_variable:
+            environment[self.device.visible_devices_variable] = ",".join(slot.device_ids)
+        return {**environment, **self.settings.env}
+
+    def start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:
+        devices = sum(pool.devices for pool in pools)
+        if not self.settings.address:
+            self.cleanup.enter_context(private_ray(devices))
+        joining = []
+        for pool in pools:
+            placement, slots = reserve(pool, self.settings, self.device.ray_resource)
+            self.cleanup.callback(ray.util.remove_placement_group, placement)
+            for parallel, roles in by_layout(pool):
+                actors = [
+                    RayWorker.options(scheduling_strategy=slot.strategy).remote(self._environment(slot, devices))  # type: ignore[attr-defined]
+                    for slot in slots
+                ]
+                group = RayGroup(roles, actors, [slot.node for slot in slots], self.groups, self.settings.hang_timeout)
+                self.groups.append(group)
+                joining.append((group, slots, parallel))
+                for actor in actors:
+                    self.cleanup.callback(ray.kill, actor)
+
+        calls = []
+        for group, slots, parallel in joining:
+            process_ids = ray.get([actor.process_id.remote() for actor in group.actors])
+            for process_id in () if self.settings.address else process_ids:
+                self.cleanup.callback(_kill, psutil.Process(process_id))  # a stuck one ignores Ray
+            address = group.submit(None, "open_store", [(rank, slot.host) for rank, slot in enumerate(slots)]).result()[
+                0
+            ]
+            arguments = [
+                (rank, len(slots), address, self.device.name, s.index, parallel) for rank, s in enumerate(slots)
+            ]
+            calls.append(group.submit(None, "join", arguments))
+        for call in calls:
+            call.result()
+        return {role: group for group in self.groups for role in group.roles}
+
+    def close(self) -> None:
+        self.cleanup.close()
+
+    def remove(self, path: Path) -> None:
+        if self.shares_storage:
+            return super().remove(path)
+        node_files.on_every_node(remove_tree, path)
+
+    def move(self, source: Path, destination: Path) -> None:
+        if self.shares_storage:
+            return super().move(source, destination)
+        node_files.on_every_node(move_tree, source, destination)
+
+    def provide(self, folder: Path, workers: WorkerGroup, patterns: Sequence[str]) -> None:
+        if not self.shares_storage:
+            assert isinstance(workers, RayGroup)
+            wanted = defaultdict(list)
+            for node, pattern in zip(workers.nodes, patterns, strict=True):
+                wanted[node].append(pattern)
+            node_files.copy_missing(folder, wanted)
+
+    def gather(self, folder: Path, patterns: Sequence[str]) -> None:
+        if not self.shares_storage:
+            node_files.copy_missing(folder, {node_files.DRIVER: patterns})
+
+
+def _kill(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process.kill()

@@ -1,0 +1,85 @@
+"""Reserving devices on Ray, in bundles that each lie on one node."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from mindrl.config.placement import Pool
+from mindrl.config.schema import Cluster
+from mindrl.errors import InputError, RunError
+
+_PATIENCE_SECONDS = 600
+
+
+@dataclass
+class Slot:
+    """Where one rank runs."""
+
+    strategy: Any
+    node: str
+    host: str
+    # The devices of its bundle, which it can all see, and which of them it uses.
+    device_ids: list[str]
+    index: int
+
+
+def bundle_sizes(pool: Pool, settings: Cluster, resource: str | None, nodes: list[dict[str, float]]) -> list[int]:
+    """Whole TP groups, so that each shares a node."""
+    tp = math.lcm(*(role.parallel.tp for role in pool.roles.values()))
+    if settings.devices_per_node != "auto":
+        size = settings.devices_per_node
+    elif resource:
+        size = min(int(node[resource]) for node in nodes if node.get(resource)) // tp * tp
+    else:
+        size = tp
+    largest = max(node.get(resource or "CPU", 0) for node in nodes)
+    if not 0 < min(size, pool.devices) <= largest:
+        raise InputError(
+            f"{max(size, tp)} ranks must share a node, but the nodes have up to {largest:g} {resource or 'CPU'}s"
+        )
+    return [min(size, pool.devices - start) for start in range(0, pool.devices, size)]
+
+
+def _describe(resource: str | None) -> tuple[str, str, list[str]]:
+    context = ray.get_runtime_context()
+    return context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids().get(resource or "", [])
+
+
+def reserve(pool: Pool, settings: Cluster, resource: str | None) -> tuple[Any, list[Slot]]:
+    """A placement group, and a slot for each of the pool's ranks. `resource` is None on CPU."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    sizes, kind = bundle_sizes(pool, settings, resource, nodes), resource or "CPU"
+    spread = bool(settings.address) and settings.devices_per_node != "auto"
+    if pool.devices > sum(node.get(kind, 0) for node in nodes) or (spread and len(sizes) > len(nodes)):
+        raise InputError(
+            f"the cluster's {len(nodes)} node(s) cannot hold {sizes} {kind}s; see cluster.devices_per_node"
+        )
+    group = ray.util.placement_group([{kind: size} for size in sizes], "STRICT_SPREAD" if spread else "PACK")
+    if not group.wait(_PATIENCE_SECONDS):
+        ray.util.remove_placement_group(group)
+        raise RunError(f"Ray found no room for {sizes} {kind}s in {_PATIENCE_SECONDS} s; is another job using them?")
+
+    # Workers ask for no resources, since roles with different layouts share devices. A task that asks
+    # for the whole bundle learns which devices it is.
+    strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(len(sizes))]
+    asks = [
+        {"num_gpus": size} if resource == "GPU" else {"resources": {resource: size}} if resource else {}
+        for size in sizes
+    ]
+    probe = ray.remote(_describe)
+    found = ray.get(
+        [
+            probe.options(num_cpus=0, scheduling_strategy=s, **ask).remote(resource)
+            for s, ask in zip(strategies, asks, strict=True)
+        ]
+    )
+    slots = [
+        Slot(strategy, node, host, device_ids, index)
+        for strategy, size, (node, host, device_ids) in zip(strategies, sizes, found, strict=True)
+        for index in range(size)
+    ]
+    # By address, so that ranks land on the same nodes in every run.
+    return group, sorted(slots, key=lambda slot: (slot.host, slot.node))

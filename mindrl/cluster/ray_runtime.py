@@ -1,0 +1,87 @@
+"""Starting and joining Ray without its calls to the outside.
+
+By default Ray finds its address by routing towards a public DNS server, and its dashboard process
+asks the cloud-metadata addresses where it is, even with usage statistics and the dashboard off.
+Ray reads its settings as it is imported, so no module may import it before `import_ray`.
+"""
+
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+from mindrl.errors import InputError, RunError
+
+
+def is_loopback(host: str) -> bool:
+    return host == "localhost" or host.startswith("127.")
+
+
+def import_ray(loopback: bool) -> ModuleType:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+    if loopback:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    import ray
+    from ray._private import ray_constants
+
+    if loopback:
+        ray_constants.ENABLE_RAY_CLUSTER = False  # in case the caller's program had imported Ray already
+    return ray
+
+
+def without_dashboard() -> Any:
+    return mock.patch("ray._private.node.Node.start_api_server")
+
+
+@contextmanager
+def _session(ray: ModuleType, **options: Any) -> Iterator[None]:
+    if ray.is_initialized():
+        yield  # the caller's own, which is theirs to shut down
+        return
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with without_dashboard():
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray's would exit without saving
+        yield
+    finally:
+        ray.shutdown()
+
+
+def prepare_private_ray() -> ModuleType:
+    """Import Ray for a cluster of this run's own, on loopback. A token keeps the machine's other users out."""
+    if "ray" not in sys.modules and "RAY_AUTH_MODE" not in os.environ:
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    return import_ray(loopback=True)
+
+
+@contextmanager
+def private_ray(cpus: int) -> Iterator[None]:
+    with _session(prepare_private_ray(), address="local", num_cpus=cpus, include_dashboard=False):
+        yield
+
+
+@contextmanager
+def attach_to_ray(address: str) -> Iterator[dict[str, float]]:
+    """Join a cluster, and yield its resources."""
+    host, _, port = address.rpartition(":")
+    if address != "auto":
+        if not (host and port.isdigit()) or "/" in host:
+            raise InputError(f"cluster.address must be HOST:PORT or auto, not {address!r}")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()  # Ray would retry for minutes
+        except (OSError, OverflowError) as error:
+            raise RunError(f"no Ray cluster answers at cluster.address={address}: {error}") from None
+    ray = import_ray(loopback=is_loopback(host))
+    with _session(ray, address=address):
+        yield ray.cluster_resources()

@@ -1,0 +1,173 @@
+"""Workers as Ray actors, and the watch kept on them while a call is out."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ray
+
+from checkpoint_convert import CheckpointError
+from mindrl.cluster.worker import Worker
+from mindrl.errors import InputError, WorkerError
+
+# After one rank fails, its peers fail on their next collective. This long is allowed for the first cause to arrive.
+_GRACE_SECONDS = 3.0
+
+
+class _Failure(Exception):
+    """(time, summary, traceback, whether the input was at fault)"""
+
+
+class _Status(NamedTuple):
+    progress: int
+    location: str
+    waits_for_peers: bool
+
+
+@ray.remote(num_cpus=0, concurrency_groups={"watch": 1})
+class RayWorker:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        os.environ.update(environment)
+        self.worker, self.thread = Worker(), 0
+
+    def call(self, role: str | None, method: str, *arguments: Any) -> Any:
+        self.thread = threading.get_ident()
+        try:
+            return self.worker.call(role, method, *arguments)
+        except Exception as error:
+            bad_input = isinstance(error, InputError | CheckpointError)
+            summary = str(error) if bad_input else f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise _Failure(time.time(), summary, traceback.format_exc(), bad_input) from None
+
+    @ray.method(concurrency_group="watch")
+    def status(self) -> _Status:
+        frame = sys._current_frames().get(self.thread)
+        top = traceback.extract_stack(frame, 1)[0] if frame else traceback.FrameSummary("", 0, "")
+        waits = (
+            f"torch{os.sep}distributed" in top.filename or ".wait()" in (top.line or "") or "run_backward" in top.name
+        )
+        # Importing is progress too: it is most of a worker's first minute.
+        progress = self.worker.progress + len(sys.modules)
+        return _Status(progress, f"{top.name} ({os.path.basename(top.filename)}:{top.lineno})", waits)
+
+    @ray.method(concurrency_group="watch")
+    def process_id(self) -> int:
+        return os.getpid()
+
+
+@dataclass
+class RayGroup:
+    roles: list[str]
+    actors: list[Any]
+    # The Ray node of each rank.
+    nodes: list[str]
+    # All of the run's groups: one may be waiting for another's results.
+    peers: list["RayGroup"]
+    hang_timeout: float
+
+    @property
+    def size(self) -> int:
+        return len(self.actors)
+
+    def submit(self, role: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> "RayCall":
+        stored: dict[int, Any] = {}
+
+        def once(argument: Any) -> Any:
+            # The ranks of a replica get the same list, which is then serialised once.
+            if isinstance(argument, list) and id(argument) not in stored:
+                stored[id(argument)] = ray.put(argument)
+            return stored.get(id(argument), argument)
+
+        references = [
+            actor.call.remote(role, method, *map(once, own)) for actor, own in zip(self.actors, arguments, strict=True)
+        ]
+        return RayCall(self, f"{role or ' and '.join(self.roles)} rank {{}}", method, references)
+
+    def statuses(self, patience: float) -> list[_Status | None]:
+        asked = [actor.status.remote() for actor in self.actors]
+        answered = set(ray.wait(asked, num_returns=len(asked), timeout=patience)[0])
+        found = (_outcome(reference) if reference in answered else None for reference in asked)
+        return [status if isinstance(status, _Status) else None for status in found]
+
+
+def _outcome(reference: Any) -> Any:
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayError as error:
+        return error
+
+
+@dataclass
+class RayCall:
+    group: RayGroup
+    # Names a rank.
+    label: str
+    method: str
+    references: list[Any]
+
+    def handles(self) -> list[Any]:
+        return self.references
+
+    def result(self) -> list[Any]:
+        poll = min(self.group.hang_timeout / 4, 2.0)
+        results: dict[Any, Any] = {}
+        progress: dict[tuple[int, int], int] = {}
+        deadline = time.monotonic() + self.group.hang_timeout
+        while waiting := [reference for reference in self.references if reference not in results]:
+            ready, late = ray.wait(waiting, num_returns=len(waiting), timeout=poll)
+            results.update({reference: _outcome(reference) for reference in ready})
+            if any(isinstance(results[reference], ray.exceptions.RayError) for reference in ready):
+                raise self._first_cause()
+            if late:
+                before = dict(progress)
+                for index, group in enumerate(self.group.peers):
+                    progress.update({(index, rank): s.progress for rank, s in enumerate(group.statuses(poll)) if s})
+                if progress != before:
+                    deadline = time.monotonic() + self.group.hang_timeout
+                elif time.monotonic() > deadline:
+                    raise self._hang([self.references.index(reference) for reference in late])
+        return [results[reference] for reference in self.references]
+
+    def _first_cause(self) -> Exception:
+        ready, _ = ray.wait(self.references, num_returns=len(self.references), timeout=_GRACE_SECONDS)
+        outcomes = {self.references.index(reference): _outcome(reference) for reference in ready}
+        failures = []
+        for rank, outcome in sorted(outcomes.items()):
+            if isinstance(cause := getattr(outcome, "cause", None), _Failure):
+                when, summary, *rest = cause.args
+                failures.append(("Connection" in summary or "NCCL" in summary, when, rank, summary, *rest))
+            elif isinstance(outcome, ray.exceptions.RayError):
+                error = WorkerError(f"{self.label.format(rank)} died during {self.method}: {_reason_of_death(outcome)}")
+                error.details = str(outcome)
+                return error
+        _, _, rank, summary, details, bad_input = min(failures)
+        if bad_input:
+            return InputError(f"{self.label.format(rank)}: {summary}")
+        error = WorkerError(f"{self.label.format(rank)} failed during {self.method}: {summary}")
+        error.details = details
+        return error
+
+    def _hang(self, late: list[int]) -> WorkerError:
+        statuses = self.group.statuses(_GRACE_SECONDS)
+        rank = min(late, key=lambda rank: 0 if (status := statuses[rank]) is None else 1 + status.waits_for_peers)
+        where = f"is in {status.location}" if (status := statuses[rank]) else "does not answer"
+        return WorkerError(
+            f"{self.label.format(rank)} hung during {self.method}: it {where}, and no rank has made progress "
+            f"for {self.group.hang_timeout:g} s (cluster.hang_timeout)"
+        )
+
+
+def _reason_of_death(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, ray.exceptions.OutOfMemoryError):
+        return "its node ran out of memory"
+    if "node has died" in text or "node was terminated" in text:
+        return "its node was lost"
+    if isinstance(error, ray.exceptions.RayActorError):
+        return "its process was killed or crashed; running out of memory is a common cause"
+    return text.strip().splitlines()[-1]

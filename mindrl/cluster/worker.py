@@ -1,0 +1,110 @@
+"""One rank: its device, its process groups, and the engines of the roles that share it.
+
+torch is imported late, so that a new process can set its environment first.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mindrl.config.schema import Parallel
+    from mindrl.training.spec import EngineSpec
+
+# The driver watches for hangs, and can tell a slow rank from a stuck one. A collective's own limit cannot.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
+_LOOPBACK = "127.0.0.1"
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.progress = 0
+        self.engines: dict[str, Any] = {}
+        self.store: Any = None
+
+    def call(self, role: str | None, method: str, *arguments: Any) -> Any:
+        self._advance()
+        try:
+            return getattr(self.engines[role] if role else self, method)(*arguments)
+        finally:
+            self._advance()
+
+    def _advance(self) -> None:
+        self.progress += 1
+
+    def open_store(self, rank: int, host: str) -> tuple[str, int] | None:
+        """On rank 0: where the other ranks find it. Left to itself, torch would listen on every interface."""
+        import torch.distributed as dist
+
+        if rank:
+            return None
+        listener = socket.create_server((host, 0))
+        port = listener.getsockname()[1]
+        self.store = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return host, port
+
+    def join(
+        self, rank: int, size: int, address: tuple[str, int] | None, device: str, index: int, parallel: Parallel
+    ) -> None:
+        import torch.distributed as dist
+
+        import patches
+
+        if address is None or address[0] == _LOOPBACK:
+            interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(variable, interface)
+        self.device = patches.get_device(device)
+        self.device.select(index)
+        patches.apply_patches(self.device)
+        self._advance()
+
+        from megatron.core import parallel_state, tensor_parallel
+
+        if self.store is None:
+            self.store = dist.TCPStore(*address, timeout=_COLLECTIVE_TIMEOUT) if address else dist.HashStore()
+        dist.init_process_group(
+            self.device.backend, store=self.store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
+        )
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=parallel.tp,
+            pipeline_model_parallel_size=parallel.pp,
+            virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+            context_parallel_size=parallel.cp,
+            expert_model_parallel_size=parallel.ep,
+            expert_tensor_parallel_size=parallel.etp,
+            distributed_timeout_minutes=_COLLECTIVE_TIMEOUT // timedelta(minutes=1),
+        )
+        # Nothing is random, but Megatron forks this generator around dropout and recompute.
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+    def choose_gemm(self, choice: str, hidden_size: int, dtype: str) -> str:
+        import torch
+
+        return self.device.choose_gemm(choice, hidden_size, getattr(torch, dtype))
+
+    def add_engine(self, role: str, spec: EngineSpec) -> None:
+        import warnings
+
+        from mindrl.training.engine import MegatronEngine
+
+        # Megatron's advice on Transformer Engine and CUDA settings, and torch's notices about Megatron's calls.
+        warnings.filterwarnings("ignore", module=r"(megatron|torch\.distributed)\.")
+        self.engines[role] = MegatronEngine(spec, self.device, self._advance)
+
+    def close(self) -> None:
+        import torch.distributed as dist
+        from megatron.core import parallel_state
+
+        import patches
+
+        self.engines.clear()
+        if dist.is_initialized():
+            parallel_state.destroy_model_parallel()
+            dist.destroy_process_group()
+        patches.undo_patches()

@@ -1,0 +1,138 @@
+"""Rules between a recipe's keys, and the settings that a recipe makes idle."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from mindrl.config.keys import changed_keys
+from mindrl.config.schema import Recipe
+
+_SAMPLING = ("prompts_per_step", "samples_per_prompt", "top_k", "top_p", "min_p", "devices")
+_TRAINING = ("optimizer.*", "recompute.*", "freeze", "moe.*", "offload.gradients", "offload.optimizer")
+
+
+def recipe_problems(recipe: Recipe, training: bool) -> list[str]:
+    rules = [*_common_rules(recipe), *(_training_rules(recipe) if training else _evaluation_rules(recipe))]
+    return [message for broken, message in rules if broken]
+
+
+def _common_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
+    template, names = recipe.data.prompt_template, [verifier.name for verifier in recipe.reward.verifiers]
+    yield template is not None and "{prompt}" not in template, "data.prompt_template must contain {prompt}"
+    yield (
+        recipe.eval_sets and not (recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens) and recipe.replays,
+        "data.eval needs eval.max_new_tokens or rollout.max_new_tokens",
+    )
+    yield not recipe.replays and not recipe.rollout.max_new_tokens, "rollout.max_new_tokens is required"
+    yield (
+        not names and not recipe.reward_model.path and (recipe.eval_sets or not recipe.replays),
+        "reward.verifiers is empty and reward_model.path is unset, so nothing would give a reward",
+    )
+    yield len(set(names)) < len(names), "reward.verifiers names a function twice; list its sources in one entry"
+
+
+def _evaluation_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
+    yield not recipe.eval_sets, "data.eval is required to evaluate"
+
+
+def _training_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
+    rollout, algorithm, reward = recipe.rollout, recipe.algorithm, recipe.reward
+    yield recipe.run.steps is None, "run.steps is required"
+    yield recipe.replays and not rollout.path, "rollout.engine=replay needs rollout.path"
+    yield not recipe.replays and not recipe.data.train, "data.train is required"
+    yield (
+        algorithm.loss_aggregation == "seq-mean-token-sum-norm" and not (algorithm.horizon or rollout.max_new_tokens),
+        "seq-mean-token-sum-norm needs algorithm.horizon or rollout.max_new_tokens",
+    )
+    samples = rollout.prompts_per_step * rollout.samples_per_prompt
+    for section, updates in (
+        ("algorithm", algorithm.updates_per_step),
+        ("critic", recipe.critic.updates_per_step or 1),
+    ):
+        yield (
+            not recipe.replays and updates > samples,
+            f"{section}.updates_per_step is {updates}, but a step has only {samples} samples",
+        )
+    yield (
+        recipe.stage == "ray_grpo" and recipe.estimator == "gae",
+        "the gae estimator needs a critic: set stage=ray_ppo",
+    )
+    yield (
+        recipe.stage == "ray_ppo" and recipe.estimator in ("grpo", "dr_grpo", "rloo", "reinforce++"),
+        f"the {recipe.estimator} estimator does not use ray_ppo's critic: set stage=ray_grpo",
+    )
+    yield (
+        algorithm.kl_target and not algorithm.kl_coef,
+        "algorithm.kl_target needs a starting algorithm.kl_coef above 0",
+    )
+    yield algorithm.importance.low >= algorithm.importance.high, "algorithm.importance.low must be below high"
+    yield (
+        rollout.max_new_tokens and (reward.overlong_buffer or 0) > (rollout.max_new_tokens or 0),
+        "reward.overlong_buffer must not exceed rollout.max_new_tokens",
+    )
+    for name in ("actor", "critic"):
+        optimizer = getattr(recipe, name).optimizer
+        yield optimizer.min_lr > optimizer.lr, f"{name}.optimizer.min_lr must not exceed lr"
+        yield (
+            optimizer.schedule != "constant"
+            and optimizer.warmup_steps >= (optimizer.decay_steps or recipe.run.steps or 1),
+            f"{name}.optimizer.warmup_steps must be below decay_steps (unset, run.steps)",
+        )
+
+
+def _idle_settings(recipe: Recipe) -> Iterator[tuple[object, tuple[str, ...], str]]:
+    """(when, patterns of keys, why they then have no effect)"""
+    algorithm, rollout, roles = recipe.algorithm, recipe.rollout, recipe.roles()
+    shaping = ("reward.truncated_reward", "reward.overlong_*", "reward.missing_eos_penalty")
+    sampling = (*(f"rollout.{key}" for key in _SAMPLING), "data.train", "data.shuffle", "algorithm.dynamic_*")
+    yield recipe.replays, (*sampling, *shaping), "rollouts and their rewards are replayed"
+    scoring = ("data.*", "reward.*", "reward_model.*", "rollout.stop_token_ids", "rollout.max_sequences")
+    yield recipe.replays and not recipe.eval_sets, scoring, "rollouts and their rewards are replayed"
+    yield not recipe.replays, ("rollout.path",), "rollout.engine is not replay"
+    yield rollout.temperature == 0, ("rollout.top_?", "rollout.min_p"), "temperature 0 is greedy"
+    yield "sampler" not in roles, ("rollout.parallel.*",), "without rollout.devices, sampling runs in the actor"
+    yield "reference" not in roles, ("reference.*", "algorithm.kl_*"), "algorithm.kl_coef is 0"
+    yield "critic" not in roles, ("critic.*", "algorithm.lam"), "only ray_ppo has a critic"
+    yield "reward_model" not in roles, ("reward_model.*", "reward.model_weight"), "reward_model.path is unset"
+    frozen = tuple(f"{role}.{key}" for role in ("reference", "reward_model") for key in _TRAINING)
+    yield True, frozen, "this role is not trained"
+    yield not algorithm.kl_target, ("algorithm.kl_horizon",), "algorithm.kl_target is unset"
+    per_token = ("algorithm.gamma", "algorithm.whiten_advantages")
+    yield recipe.estimator in ("grpo", "dr_grpo", "rloo"), per_token, f"the estimator is {recipe.estimator}"
+    by_std = recipe.estimator == "grpo" or ":" in recipe.estimator
+    yield not by_std, ("algorithm.normalize_by_std",), f"the estimator is {recipe.estimator}"
+    yield algorithm.policy_loss in ("gspo", "cispo"), ("algorithm.dual_clip",), f"the loss is {algorithm.policy_loss}"
+    yield algorithm.importance.correction == "none", ("algorithm.importance.*",), "its correction is none"
+    yield not algorithm.loss_aggregation.endswith("norm"), ("algorithm.horizon",), "the aggregation has no horizon"
+    yield recipe.reward.truncated_reward != "soft", ("reward.overlong_*",), "reward.truncated_reward is not soft"
+    yield not recipe.eval_sets, ("eval.*", "run.eval_interval"), "data.eval is unset"
+    drawn = ("eval.temperature", "eval.top_?", "eval.min_p")
+    yield not recipe.eval.samples_per_prompt, drawn, "eval.samples_per_prompt is 0, so evaluation is greedy"
+    yield not recipe.run.best_metric, ("run.best_mode",), "run.best_metric is unset"
+    yield not recipe.cluster.address, ("cluster.no_shared_storage",), "without cluster.address there is one node"
+    for name in ("actor", "critic"):
+        role = getattr(recipe, name)
+        decay = (f"{name}.optimizer.decay_steps", f"{name}.optimizer.min_lr")
+        yield role.optimizer.schedule == "constant", decay, "the schedule is constant"
+        yield recipe.model.dtype != "float16", (f"{name}.optimizer.initial_loss_scale",), "only float16 scales the loss"
+        whole_layers = (f"{name}.recompute.method", f"{name}.recompute.layers")
+        yield role.recompute.granularity != "full", whole_layers, "the granularity is not full"
+        yield role.recompute.granularity != "selective", (f"{name}.recompute.modules",), "it is not selective"
+
+
+def no_effect(recipe: Recipe) -> dict[str, str]:
+    """Keys that were changed from their defaults in vain, with the reason."""
+    idle = [(pattern, reason) for when, patterns, reason in _idle_settings(recipe) if when for pattern in patterns]
+    reasons = (
+        (key, next((why for pattern, why in idle if fnmatchcase(key, pattern)), "")) for key in changed_keys(recipe)
+    )
+    return {key: reason for key, reason in reasons if reason}
+
+
+def recipe_warnings(recipe: Recipe) -> list[str]:
+    algorithm, rollout, found = recipe.algorithm, recipe.rollout, []
+    if algorithm.kl_coef and algorithm.kl_estimator == "k1" and not recipe.kl_in_reward:
+        found.append("kl_estimator k1 as a loss term has zero expected gradient; k2 and k3 pull towards the reference")
+    by_group = recipe.estimator in ("grpo", "dr_grpo", "rloo")
+    if by_group and not recipe.replays and (rollout.samples_per_prompt == 1 or rollout.temperature == 0):
+        found.append("every advantage will be 0: a group needs 2 or more samples, at a temperature above 0")
+    return found

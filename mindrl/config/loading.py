@@ -1,0 +1,173 @@
+"""A YAML file and overrides, to a checked `Recipe`."""
+
+import difflib
+import re
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from mindrl.config.keys import schema_keys
+from mindrl.config.schema import Recipe, Verifier
+from mindrl.errors import InputError, nearest
+
+BUNDLED = Path(__file__).parents[1] / "recipes"
+
+
+def find_recipe(name: str) -> Path:
+    bundled = {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    if name in bundled:
+        return bundled[name]
+    raise InputError(f"the recipe {name} is neither a file nor a bundled name; {nearest(name, bundled)}")
+
+
+def _takes_text(annotation: Any) -> bool:
+    if typing.get_origin(annotation) in (list, dict):
+        return False
+    return annotation is str or any(map(_takes_text, typing.get_args(annotation)))
+
+
+def _parse_value(key: str, text: str) -> Any:
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]:
+        return text[1:-1]
+    field = schema_keys().get(key)
+    is_text = key.startswith("cluster.env.") or (field is not None and _takes_text(field.annotation))
+    if is_text and text != "null" and not (key == "data.eval" and text.startswith("{")):
+        return text
+    try:
+        return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
+    except (yaml.YAMLError, OmegaConfBaseException):
+        raise InputError(
+            f"{key}: cannot read the value {text!r}; write a list as [a,b] and a mapping as {{a: 1}}"
+        ) from None
+
+
+def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
+    """`key=value` arguments. Hydra's `+` and `++` prefixes are accepted, and never needed."""
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.lstrip("+").partition("=")
+        if not equals or not key:
+            raise InputError(f"{argument!r} is not an override; write key=value, such as run.steps=10")
+        overrides[key] = _parse_value(key, text)
+    return overrides
+
+
+def _literal(value: Any) -> Any:
+    """The value with its `${` escaped, so that text stays text."""
+    if isinstance(value, Mapping):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_literal(item) for item in value]
+    if isinstance(value, str | Path):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))
+    return value
+
+
+def _read(path: Path) -> DictConfig:
+    try:
+        # Bytes, so that YAML's own rules find a byte-order mark.
+        with open(path, "rb") as file:
+            config = OmegaConf.load(file)
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(config, DictConfig):
+        raise InputError(f"{path} must hold a mapping of keys to values")
+    return _compose(path) if "defaults" in config else config
+
+
+def _compose(path: Path) -> DictConfig:
+    import warnings
+
+    from hydra import compose, initialize_config_dir
+    from hydra.errors import HydraException
+
+    try:
+        with warnings.catch_warnings(), initialize_config_dir(str(path.parent.resolve()), version_base=None):
+            warnings.simplefilter("ignore")  # about a missing `_self_`, which Hydra then puts last
+            config = compose(path.name)
+    except (HydraException, yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path}: {str(error).strip().splitlines()[0]}") from None
+    OmegaConf.set_struct(config, False)
+    return config
+
+
+def _without_blanks(values: Any, prefix: str = "") -> Any:
+    """Drop `???`, and sections left empty, so that the schema reports or fills them."""
+    kept = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        is_section = any(known.startswith(key + ".") for known in schema_keys())
+        if is_section and (value is None or isinstance(value, dict)):
+            kept[name] = _without_blanks(value or {}, key + ".")
+        elif value != "???":
+            kept[name] = value
+    return kept
+
+
+def _nearest_key(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    if re.fullmatch(r"reward\.verifiers\.\d+", section):
+        return nearest(name, Verifier.model_fields)
+    keys = list(schema_keys())
+    keys += sorted({key.rpartition(".")[0] for key in keys} - {""})
+    same_name = [known for known in keys if known.rpartition(".")[2] == name]
+    return f"did you mean {difflib.get_close_matches(key, same_name or keys, n=1, cutoff=0)[0]}?"
+
+
+def _explain(error: ValidationError) -> list[str]:
+    problems: dict[str, str] = {}
+    for item in error.errors():
+        key = ".".join(map(str, item["loc"]))
+        if item["type"] in ("extra_forbidden", "invalid_key"):
+            value = item["input"]
+            while isinstance(value, dict) and value:
+                name, value = next(iter(value.items()))
+                key += f".{name}"
+            problems[key] = f"unknown key {key}; {_nearest_key(key)}"
+        elif item["type"] == "missing":
+            problems[key] = f"{key} is required"
+        else:
+            # A value that fits no side of a union gets one error for each, under a suffix.
+            key = next((known for known in schema_keys() if f"{key}.".startswith(f"{known}.")), key)
+            wanted = (
+                "should be a mapping of keys" if item["type"] == "model_type" else item["msg"].removeprefix("Input ")
+            )
+            problems[key] = (
+                f"{problems[key]}, or {wanted}" if key in problems else f"{key} is {item['input']!r}, but {wanted}"
+            )
+    return list(problems.values())
+
+
+def refuse(origin: object, problems: Sequence[str]) -> None:
+    if problems:
+        raise InputError(f"{origin}: " + ("\n  " if len(problems) > 1 else "") + "\n  ".join(problems))
+
+
+def load_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe:
+    config = _read(path)
+    try:
+        for key, value in overrides.items():
+            OmegaConf.update(config, key, _literal(value), merge=key not in schema_keys(), force_add=True)
+        values = OmegaConf.to_container(config, resolve=True)
+    except (OmegaConfBaseException, ValueError, TypeError) as error:
+        key = getattr(error, "full_key", None)
+        raise InputError(f"{path}: {f'{key}: ' if key else ''}{str(error).splitlines()[0]}") from None
+    try:
+        recipe = Recipe.model_validate({"model": {}, **_without_blanks(values)})
+    except ValidationError as error:
+        refuse(path, _explain(error))
+    recipe.run.dir = recipe.run.dir or f"runs/{path.stem}"
+    return recipe
+
+
+def recipe_yaml(recipe: Recipe) -> str:
+    return OmegaConf.to_yaml(_literal(recipe.model_dump()))

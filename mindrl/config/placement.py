@@ -1,0 +1,71 @@
+"""Which devices each role runs on, and whether its model fits its layout."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from checkpoint_convert.shape import ModelShape
+from mindrl.config.schema import Recipe, Role
+
+
+@dataclass(frozen=True)
+class Pool:
+    devices: int
+    roles: Mapping[str, Role]
+
+
+def section(role: str) -> str:
+    """The recipe section that configures a role."""
+    return "rollout" if role == "sampler" else role
+
+
+def plan_pools(recipe: Recipe, roles: Mapping[str, Role], visible: int | None) -> list[Pool]:
+    """The actor's pool, then those of the roles that have their own. `visible` is None on CPU."""
+    own = [Pool(role.devices, {name: role}) for name, role in roles.items() if name != "actor" and role.devices]
+    shared = {name: role for name, role in roles.items() if name == "actor" or not role.devices}
+    taken = sum(pool.devices for pool in own)
+    total = recipe.cluster.devices if recipe.cluster.devices != "auto" else visible or taken + 1
+    return [Pool(recipe.actor.devices or total - taken, shared), *own]
+
+
+def pool_problems(recipe: Recipe, pools: list[Pool], visible: int | None) -> list[str]:
+    needed, limit = sum(pool.devices for pool in pools), recipe.cluster.devices
+    if pools[0].devices < 1:
+        return ["the roles' own pools leave no device for the actor; raise cluster.devices"]
+    if limit != "auto" and needed > limit:
+        return [f"the roles' pools take {needed} devices, but cluster.devices is {limit}"]
+    if visible is not None and needed > visible:
+        return [f"the run needs {needed} devices, but {visible} are visible"]
+    found = []
+    per_node = recipe.cluster.devices_per_node
+    for pool in pools:
+        for name, role in pool.roles.items():
+            key, parallel = f"{section(name)}.parallel", role.parallel
+            if pool.devices % parallel.replica_size:
+                found.append(
+                    f"{key}: tp x pp x cp = {parallel.replica_size} does not divide its {pool.devices} device(s); "
+                    f"set {section(name) + '.devices' if role.devices else 'cluster.devices'} to a multiple"
+                )
+            elif pool.devices // parallel.pp % (parallel.ep * parallel.etp):
+                found.append(
+                    f"{key}: ep x etp = {parallel.ep * parallel.etp} does not divide "
+                    f"the {pool.devices // parallel.pp} device(s) of a pipeline stage"
+                )
+            if per_node != "auto" and min(per_node, pool.devices) % parallel.tp:
+                found.append(f"{key}: tp={parallel.tp} does not divide cluster.devices_per_node ({per_node})")
+    return found
+
+
+def model_problems(name: str, role: Role, shape: ModelShape) -> list[str]:
+    key, parallel, recompute = section(name), role.parallel, role.recompute
+    found = [f"{key}.parallel: {problem}" for problem in parallel.layout.problems(shape)]
+    if shape.experts and parallel.tp > 1 and not parallel.sequence_parallel:
+        found.append(f"{key}.parallel.sequence_parallel must be true for a model with experts and tp above 1")
+    if not found and recompute.granularity == "full" and recompute.method == "uniform":
+        counts = parallel.layout.layer_counts(shape.layers)
+        if any(count % recompute.layers for count in counts):
+            found.append(f"{key}.recompute.layers={recompute.layers} must divide the layers of every stage {counts}")
+    if role.moe.balance_loss_coef and not shape.experts:
+        found.append(f"{key}.moe.balance_loss_coef is set, but the model has no experts")
+    if role.moe.bias_update_rate and not (shape.experts and shape.experts.sigmoid):
+        found.append(f"{key}.moe.bias_update_rate is set, but the model's router has no bias")
+    return found

@@ -1,0 +1,40 @@
+"""What may differ between a checkpoint's recipe and the one that resumes it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mindrl.config.keys import flatten
+from mindrl.config.schema import Recipe
+
+_UNSOUND = {
+    "stage": "the checkpoint has other roles",
+    "model.path": "the weights come from the checkpoint",
+    "model.rope_scaling": "the weights were trained at other positions",
+    "reference.path": "KL would be measured from another model",
+    "critic.path": "the weights come from the checkpoint",
+    "actor.freeze": "the optimizer's state covers other tensors",
+    "critic.freeze": "the optimizer's state covers other tensors",
+    "run.seed": "the data order would change in mid-epoch",
+    "data.shuffle": "the data order would change in mid-epoch",
+    "rollout.engine": "the position in the data would mean something else",
+    "rollout.path": "the position in the data would mean something else",
+}
+_NOT_WORTH_SAYING = ("run.resume", "run.dir", "cluster.address")
+
+
+def changes(saved: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
+    """Each changed key, with `old -> new`."""
+    before, after = flatten(saved), flatten(recipe.model_dump())
+    return {
+        key: f"{old!r} -> {after[key]!r}"
+        for key, old in before.items()
+        if old != after[key] and key not in _NOT_WORTH_SAYING
+    }
+
+
+def unsound_changes(saved: Mapping[str, Any], recipe: Recipe) -> list[str]:
+    return [
+        f"{key} changed ({change}), but {_UNSOUND[key]}"
+        for key, change in changes(saved, recipe).items()
+        if key in _UNSOUND
+    ]

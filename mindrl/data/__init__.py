@@ -1,0 +1,1 @@
+"""Prompts in, token ids out; samples; packing and batching."""

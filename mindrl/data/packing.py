@@ -1,0 +1,43 @@
+"""Sequences as one token stream, in which every shared prefix appears once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Packed(NamedTuple):
+    """A prefix tree in depth-first order."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    # For each token, where the tokens that follow from it end.
+    subtree_stops: np.ndarray
+    # For each sequence, where its tokens are in the stream.
+    paths: list[np.ndarray]
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def pack(sequences: Sequence[np.ndarray], multiple: int = 1) -> Packed:
+    """The stream is never empty, and its length divides by `multiple`: filler that nothing sees makes it so."""
+    capacity = sum(map(len, sequences)) + multiple
+    tokens, positions, stops = (np.zeros(capacity, dtype=np.int64) for _ in range(3))
+    previous = path = np.zeros(0, dtype=np.int64)
+    paths, size = [path] * len(sequences), 0
+    # In sorted order, a sequence shares its longest prefix with the one before it.
+    for index in sorted(range(len(sequences)), key=lambda i: sequences[i].astype(np.int32).tobytes()):
+        sequence = sequences[index]
+        shared = _common_length(previous, sequence)
+        added = np.arange(size, size + len(sequence) - shared)
+        tokens[added], positions[added] = sequence[shared:], np.arange(shared, len(sequence))
+        path = paths[index] = np.concatenate([path[:shared], added])
+        previous, size = sequence, size + len(added)
+        stops[path] = size
+    total = max(-(-size // multiple), 1) * multiple
+    stops[size:total] = total
+    return Packed(tokens[:total], positions[:total], stops[:total], paths)

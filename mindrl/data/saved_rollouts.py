@@ -1,0 +1,81 @@
+"""Samples as lines of JSON."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindrl.data.sample import Sample
+from mindrl.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+def write_rollouts(path: Path, step: int, samples: Sequence[Sample]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with open(path, "w", encoding="utf-8") as file:
+        for sample in samples:
+            row = {
+                "version": FORMAT_VERSION,
+                "step": step,
+                "group": sample.group,
+                "reward": sample.reward,
+                "finish": sample.finish,
+                "prompt": sample.prompt and sample.prompt.text,
+                "response": sample.text,
+                "prompt_ids": sample.prompt_ids.tolist(),
+                "response_ids": sample.response_ids.tolist(),
+                "logprobs": None if sample.sampler_logprobs is None else sample.sampler_logprobs.tolist(),
+                "loss_mask": None if sample.loss_mask is None else sample.loss_mask.astype(int).tolist(),
+            }
+            file.write(json.dumps({key: value for key, value in row.items() if value is not None}) + "\n")
+
+
+def _numbers(row: dict[str, Any], key: str, kinds: str, where: str) -> np.ndarray:
+    try:
+        array = np.array(row[key])
+    except (ValueError, OverflowError):
+        array = np.array(None)
+    if array.ndim != 1 or (len(array) and array.dtype.kind not in kinds) or not np.isfinite(array).all():
+        raise InputError(f"{where}: {key} must be a list of {'finite' if 'f' in kinds else 'whole'} numbers")
+    if key in ("logprobs", "loss_mask") and len(array) != len(row["response_ids"]):
+        raise InputError(f"{where}: {key} has {len(array)} entries, but response_ids has {len(row['response_ids'])}")
+    return array
+
+
+def read_sample(row: dict[str, Any], where: str, vocab_size: int, context: int) -> tuple[int, Sample]:
+    """(step, sample) of a row."""
+    if row.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise InputError(f"{where} has format version {row['version']}; this release reads {FORMAT_VERSION}")
+    if missing := [key for key in ("step", "group", "prompt_ids", "response_ids", "reward") if row.get(key) is None]:
+        raise InputError(f"{where} lacks {', '.join(missing)}")
+    if type(row["step"]) is not int or type(row["group"]) not in (int, str):
+        raise InputError(f"{where}: step must be a whole number, and group a whole number or text")
+    if not isinstance(row["reward"], int | float) or not math.isfinite(row["reward"]):
+        raise InputError(f"{where}: reward must be a finite number, not {row['reward']!r}")
+    if (finish := row.get("finish") or "stop") not in ("stop", "length"):
+        raise InputError(f"{where}: finish must be stop or length, not {finish!r}")
+
+    prompt, response = (_numbers(row, key, "i", where) for key in ("prompt_ids", "response_ids"))
+    ids = np.concatenate([prompt, response])
+    if not len(prompt):
+        raise InputError(f"{where}: prompt_ids is empty")
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise InputError(f"{where} has a token id outside the model's vocabulary of {vocab_size}")
+    if len(ids) > context:
+        raise InputError(f"{where} has {len(ids)} tokens, but the model's context is {context}")
+
+    sample = Sample(row["group"], prompt.astype(np.int32), response.astype(np.int32), reward=float(row["reward"]))
+    sample.finish = finish
+    sample.text = row["response"] if isinstance(row.get("response"), str) else None
+    if row.get("logprobs") is not None:
+        sample.sampler_logprobs = _numbers(row, "logprobs", "if", where).astype(np.float32)
+    if row.get("loss_mask") is not None:
+        mask = _numbers(row, "loss_mask", "bif", where)
+        if not np.isin(mask, (0, 1)).all():
+            raise InputError(f"{where}: loss_mask must hold only 0 and 1")
+        sample.loss_mask = mask.astype(bool)
+    return row["step"], sample

@@ -1,0 +1,81 @@
+"""The model's tokenizer: rows to prompts, ids to text, and the ids that end a response."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from checkpoint_convert.model_config import read_json
+from mindrl.config.schema import Data
+from mindrl.data.rows import Message, Row
+from mindrl.data.sample import Prompt
+from mindrl.errors import InputError
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        if not has_tokenizer(folder):
+            raise InputError(f"{folder} has no tokenizer; copy the model's tokenizer files into it")
+        try:
+            self.inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except Exception as error:  # transformers raises many kinds
+            raise InputError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
+        self.stop_ids = {self.inner.eos_token_id} - {None}
+        for name in ("config.json", "generation_config.json"):
+            declared = read_json(folder / name).get("eos_token_id") if (folder / name).exists() else None
+            self.stop_ids |= set(declared if isinstance(declared, list) else [declared]) - {None}
+        # Markers such as <think> may be special tokens, and verifiers need to see them.
+        self._hidden_ids = self.stop_ids | {self.inner.bos_token_id, self.inner.pad_token_id}
+
+    def decode(self, ids: np.ndarray) -> str:
+        return self.inner.decode([token for token in ids.tolist() if token not in self._hidden_ids])
+
+    def prompts(self, rows: Sequence[Row], data: Data) -> list[Prompt]:
+        chat = data.use_chat_template and bool(self.inner.chat_template)
+        if data.chat_template_kwargs and not chat:
+            raise InputError("data.chat_template_kwargs is set, but no chat template is in use")
+        rendered = [self._render(row, data, chat) for row in rows]
+        prompts = []
+        # A chat template writes the special tokens itself.
+        for row, ids in zip(rows, self.inner(rendered, add_special_tokens=not chat)["input_ids"], strict=True):
+            if not ids:
+                raise InputError(f"{row.origin}: the prompt has no tokens")
+            messages = _as_messages(row)
+            text = messages[_last_user(messages)]["content"]
+            prompts.append(Prompt(np.array(ids, dtype=np.int32), text, row.answer, row.fields, row.origin))
+        return prompts
+
+    def _render(self, row: Row, data: Data, chat: bool) -> str:
+        messages = [dict(message) for message in _as_messages(row)]
+        if data.prompt_template:
+            last = messages[_last_user(messages)]
+            last["content"] = data.prompt_template.replace("{prompt}", last["content"])
+        if data.system_prompt is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": data.system_prompt})
+        if not chat:
+            if not isinstance(row.prompt, str):
+                raise InputError(f"{row.origin} holds messages, but no chat template is in use; give plain text")
+            return "\n\n".join(message["content"] for message in messages)
+        arguments: dict[str, Any] = {"add_generation_prompt": True, **data.chat_template_kwargs, "tokenize": False}
+        try:
+            return self.inner.apply_chat_template(messages, **arguments)
+        except Exception as error:  # a template may raise anything
+            raise InputError(f"{row.origin}: the chat template refused it: {error}") from None
+
+
+def _as_messages(row: Row) -> list[Message]:
+    return [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+
+
+def _last_user(messages: Sequence[Message]) -> int:
+    return max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)

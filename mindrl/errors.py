@@ -1,0 +1,32 @@
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """A recipe or an input is wrong. The message names the file, key or line, and the fix."""
+
+
+class RunError(Exception):
+    """A run failed for a known cause."""
+
+
+class WorkerError(RunError):
+    """A worker died, hung or raised. The run can restart from its last checkpoint."""
+
+    # For the log only.
+    details = ""
+
+
+class Stopped(Exception):
+    """A signal stopped the run after it had saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    known = list(known)
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"

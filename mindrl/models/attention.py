@@ -1,0 +1,22 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindrl.models.stream import Stream
+
+
+class CoreAttention(torch.nn.Module):
+    """The core of Megatron's SelfAttention: rotates at the stream's positions, and attends as the stream says."""
+
+    def __init__(self, layer_number: int, **unused: Any) -> None:
+        super().__init__()
+        self.layer = layer_number
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Stream, **unused: Any
+    ) -> Tensor:
+        stream = packed_seq_params
+        query, key = stream.rotate(query), stream.rotate(key)
+        stream.remember(self.layer, key, value)
+        return stream.attend(self.layer, query, key, value)

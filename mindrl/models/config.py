@@ -1,0 +1,110 @@
+"""Megatron's configuration of a role."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+
+from checkpoint_convert.shape import ModelShape
+from mindrl.config.schema import Role
+from patches import Device
+
+
+@dataclass
+class GPTConfig(TransformerConfig):
+    shape: ModelShape = None  # type: ignore[assignment]
+    device: Device = None  # type: ignore[assignment]
+
+
+def _pipeline(shape: ModelShape, role: Role) -> dict[str, Any]:
+    parallel = role.parallel
+    if parallel.pp == 1:
+        return {}
+    stages = [["decoder"] * count for count in parallel.layout.layer_counts(shape.layers)]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    interleaved = parallel.vpp > 1
+    return {
+        "pipeline_model_parallel_layout": stages,
+        "virtual_pipeline_model_parallel_size": parallel.vpp if interleaved else None,
+        "variable_seq_lengths": True,
+        # With two interleaved stages both neighbours are one peer, and batched messages, which match
+        # by order, swap activations with gradients. The overlapped path sends one direction at a time.
+        "batch_p2p_comm": not interleaved,
+        "overlap_p2p_comm": interleaved,
+    }
+
+
+def _recompute(role: Role) -> dict[str, Any]:
+    recompute = role.recompute
+    if recompute.granularity == "full":
+        return {
+            "recompute_granularity": "full",
+            "recompute_method": recompute.method,
+            "recompute_num_layers": recompute.layers,
+        }
+    if recompute.granularity == "selective":
+        return {"recompute_granularity": "selective", "recompute_modules": list(recompute.modules)}
+    return {}
+
+
+def _experts(shape: ModelShape, role: Role) -> dict[str, Any]:
+    experts = shape.experts
+    if experts is None:
+        return {}
+    return {
+        "num_moe_experts": experts.count,
+        "moe_ffn_hidden_size": experts.ffn_size,
+        "moe_shared_expert_intermediate_size": experts.shared_ffn_size or None,
+        "moe_router_topk": experts.per_token,
+        "moe_router_dtype": "fp32",
+        "moe_router_score_function": "sigmoid" if experts.sigmoid else "softmax",
+        "moe_router_pre_softmax": True,
+        "moe_router_enable_expert_bias": experts.sigmoid,
+        "moe_router_bias_update_rate": role.moe.bias_update_rate,
+        "moe_router_load_balancing_type": "aux_loss",
+        "moe_aux_loss_coeff": 0.0,  # the engine sets it for each update
+    }
+
+
+def gpt_config(shape: ModelShape, role: Role, dtype: torch.dtype, device: Device) -> GPTConfig:
+    parallel = role.parallel
+    return GPTConfig(
+        shape=shape,
+        device=device,
+        num_layers=shape.layers,
+        hidden_size=shape.hidden_size,
+        ffn_hidden_size=shape.ffn_size,
+        num_attention_heads=shape.heads,
+        num_query_groups=shape.kv_heads,
+        kv_channels=shape.head_size,
+        normalization="RMSNorm",
+        layernorm_epsilon=shape.norm_eps,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        add_qkv_bias=shape.qkv_bias,
+        # Makes Megatron sum every `q_layernorm`'s gradient over TP, which would be wrong for latent attention.
+        qk_layernorm=shape.qk_norm,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
+        perform_initialization=False,
+        # Stops Megatron from dividing by micro-batches and ranks: the loss has its denominators already.
+        calculate_per_token_loss=True,
+        tensor_model_parallel_size=parallel.tp,
+        sequence_parallel=parallel.sequence_parallel and parallel.tp > 1,
+        pipeline_model_parallel_size=parallel.pp,
+        context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=parallel.etp,
+        moe_token_dispatcher_type="alltoall",
+        **_pipeline(shape, role),
+        **_recompute(role),
+        **_experts(shape, role),
+    )

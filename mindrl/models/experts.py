@@ -1,0 +1,54 @@
+"""The router and the experts that go into Megatron's MoELayer."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe.router import TopKRouter
+from torch import Tensor
+
+from mindrl.models.config import GPTConfig
+from mindrl.models.linear import empty_parameter
+
+
+class Router(TopKRouter):
+    """Chooses as transformers does. Megatron ranks groups by another sum, and always renormalises sigmoids."""
+
+    def routing(self, logits: Tensor, padding_mask: None = None) -> tuple[Tensor, Tensor]:
+        experts = self.config.shape.experts
+        logits = logits.view(-1, experts.count)
+        scores = logits.sigmoid() if experts.sigmoid else logits.softmax(-1)
+        ranking = scores.detach() + self.expert_bias if experts.sigmoid else scores.detach()
+        if experts.groups > 1:
+            grouped = ranking.view(len(ranking), experts.groups, -1)
+            strength = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
+            closed = torch.ones_like(strength, dtype=torch.bool)
+            closed.scatter_(1, strength.topk(experts.groups_per_token).indices, False)
+            ranking = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
+        chosen = torch.zeros_like(ranking, dtype=torch.bool).scatter_(1, ranking.topk(experts.per_token).indices, True)
+
+        weights = scores * chosen
+        if experts.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        weights = weights * experts.scale
+        if self.training and torch.is_grad_enabled():
+            weights = self._apply_aux_loss(weights, scores / scores.sum(-1, keepdim=True), chosen)
+            self._apply_expert_bias(chosen)
+        return weights, chosen
+
+
+class GroupedExperts(MegatronModule):
+    """A rank's experts as two grouped products, stored as Megatron's GroupedMLP stores them."""
+
+    def __init__(self, num_local_experts: int, config: GPTConfig, **unused: Any) -> None:
+        super().__init__(config)
+        self.count, width = num_local_experts, config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
+        self.weight1 = empty_parameter(config, config.hidden_size, self.count * 2 * width)
+        self.weight2 = empty_parameter(config, self.count * width, config.hidden_size)
+
+    def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        multiply, hidden = self.config.device.grouped_matmul, self.config.hidden_size
+        gate, up = multiply(tokens, self.weight1.view(self.count, hidden, -1), counts).chunk(2, -1)
+        activated = (F.silu(gate) * up * weights[:, None]).to(tokens.dtype)
+        return multiply(activated, self.weight2.view(self.count, -1, hidden), counts), None

@@ -1,0 +1,103 @@
+"""One pipeline stage of a model: Megatron's GPTModel, built from our layer specs."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor
+
+from checkpoint_convert import Layout
+from checkpoint_convert.shape import ModelShape
+from checkpoint_convert.shards import padded_vocab_size
+from mindrl.models.attention import CoreAttention
+from mindrl.models.config import GPTConfig
+from mindrl.models.experts import GroupedExperts, Router
+from mindrl.models.latent_attention import LatentAttention
+from mindrl.models.linear import ColumnLinear, ReplicatedLinear, RowLinear
+from mindrl.models.norm import RMSNorm
+from mindrl.models.stream import Stream
+
+
+def _layer_spec(shape: ModelShape, layer: int) -> ModuleSpec:
+    head_norm = RMSNorm if shape.qk_norm else None
+    attention = ModuleSpec(
+        SelfAttention,
+        params={"attn_mask_type": AttnMaskType.causal},
+        submodules=SelfAttentionSubmodules(ColumnLinear, CoreAttention, RowLinear, head_norm, head_norm),
+    )
+    linears = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
+    experts = MoESubmodules(GroupedExperts, ModuleSpec(SharedExpertMLP, submodules=linears), Router)
+    return ModuleSpec(
+        TransformerLayer,
+        submodules=TransformerLayerSubmodules(
+            input_layernorm=RMSNorm,
+            self_attention=LatentAttention if shape.latent else attention,
+            self_attn_bda=get_bias_dropout_add,
+            pre_mlp_layernorm=RMSNorm,
+            mlp=ModuleSpec(MoELayer, submodules=experts)
+            if shape.has_experts(layer)
+            else ModuleSpec(MLP, submodules=linears),
+            mlp_bda=get_bias_dropout_add,
+        ),
+    )
+
+
+class PackedGPT(GPTModel):
+    """Takes a `Stream`, and stops at the hidden states: the caller sends only the positions it needs to the head."""
+
+    config: GPTConfig
+
+    def __init__(self, config: GPTConfig, layout: Layout, chunk: int) -> None:
+        shape, stage = config.shape, chunk * layout.pp + parallel_state.get_pipeline_model_parallel_rank()
+        layers = [_layer_spec(shape, layer) for layer in layout.stage_layers(shape.layers, stage)]
+        super().__init__(
+            config,
+            TransformerBlockSubmodules(layers, RMSNorm),
+            vocab_size=padded_vocab_size(shape.vocab_size, layout.tp),
+            max_sequence_length=shape.context,
+            pre_process=stage == 0,
+            post_process=stage == layout.stages - 1,
+            share_embeddings_and_output_weights=shape.tied,
+            position_embedding_type="none",
+            vp_stage=chunk if layout.vpp > 1 else None,
+        )
+        if self.post_process and shape.scalar_head:
+            del self.output_layer
+            self.rm_head = ReplicatedLinear(config, shape.hidden_size, 1, on_split_tokens=False)
+        self.to(config.device.torch_device)
+
+    def forward(self, stream: Stream) -> Tensor:
+        embedded = None
+        if self.pre_process:
+            embedded = self.embedding(stream.tokens[None], None)
+            if torch.is_grad_enabled() and not embedded.requires_grad:
+                # After a frozen embedding, recomputed layers would otherwise get no gradient.
+                embedded = embedded.detach().requires_grad_()
+        return super().forward(None, None, None, decoder_input=embedded, packed_seq_params=stream)
+
+    def _postprocess(self, hidden_states: Tensor, **unused: Any) -> Tensor:
+        return hidden_states
+
+    @property
+    def head_weight(self) -> Tensor:
+        """This TP rank's rows of the vocabulary."""
+        return self.shared_embedding_or_output_weight() if self.config.shape.tied else self.output_layer.weight
+
+    def select(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        """Some tokens' final hidden states, on every TP rank. A vocabulary shard gives only part of their gradient."""
+        partial_gradient = not self.config.shape.scalar_head
+        if self.config.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(hidden, partial_gradient)[:, 0].index_select(
+                0, rows
+            )
+        selected = hidden[:, 0].index_select(0, rows)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(selected) if partial_gradient else selected

@@ -1,0 +1,93 @@
+"""DeepSeek's latent attention, with the parameter names of Megatron's MLASelfAttention.
+
+Megatron's module cannot be built without Transformer Engine, and under TP it never sums the
+gradient of the rotary key that all heads share.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer.module import MegatronModule
+from torch import Tensor
+
+from mindrl.models.config import GPTConfig
+from mindrl.models.linear import ColumnLinear, ReplicatedLinear, RowLinear
+from mindrl.models.norm import RMSNorm
+from mindrl.models.stream import Stream
+
+# transformers does not pass rms_norm_eps to these two norms.
+_LATENT_NORM_EPS = 1e-6
+
+
+class LatentAttention(MegatronModule):
+    def __init__(self, config: GPTConfig, layer_number: int, **unused: Any) -> None:
+        super().__init__(config)
+        shape = config.shape
+        assert shape.latent
+        self.layer, self.sizes = layer_number, shape.latent
+        self.recompute = config.recompute_granularity == "selective" and "core_attn" in config.recompute_modules
+        sizes, hidden = self.sizes, shape.hidden_size
+        up = partial(ColumnLinear, config=config, init_method=config.init_method, bias=False)
+        down = partial(ReplicatedLinear, config, hidden, on_split_tokens=config.sequence_parallel)
+
+        if sizes.query_rank is None:
+            self.linear_q_proj = up(hidden, shape.heads * shape.head_size)
+        else:
+            self.linear_q_down_proj = down(sizes.query_rank)
+            self.q_layernorm = RMSNorm(config, sizes.query_rank, _LATENT_NORM_EPS)
+            self.linear_q_up_proj = up(sizes.query_rank, shape.heads * shape.head_size)
+        self.linear_kv_down_proj = down(sizes.kv_rank + sizes.rope_size)
+        self.kv_layernorm = RMSNorm(config, sizes.kv_rank, _LATENT_NORM_EPS)
+        self.linear_kv_up_proj = up(sizes.kv_rank, shape.heads * (sizes.plain_size + sizes.value_size))
+        self.linear_proj = RowLinear(
+            shape.heads * sizes.value_size,
+            hidden,
+            config=config,
+            init_method=config.init_method,
+            bias=False,
+            input_is_parallel=True,
+            skip_bias_add=True,
+        )
+
+    def _for_all_heads(self, tensor: Tensor) -> Tensor:
+        """All tokens of something that every TP rank's heads use, so that its gradient is summed over TP."""
+        if self.config.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(tensor)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(tensor)
+
+    def _queries(self, hidden: Tensor) -> Tensor:
+        if self.sizes.query_rank is None:
+            queries, _ = self.linear_q_proj(hidden)
+        else:
+            queries, _ = self.linear_q_up_proj(self.q_layernorm(self.linear_q_down_proj(hidden)))
+        return queries.view(len(queries), -1, self.sizes.plain_size + self.sizes.rope_size)
+
+    def forward(self, hidden: Tensor, packed_seq_params: Stream, **unused: Any) -> tuple[Tensor, None]:
+        stream, sizes = packed_seq_params, self.sizes
+        plain_query, rope_query = self._queries(hidden).split([sizes.plain_size, sizes.rope_size], -1)
+        latent, rope_key = self.linear_kv_down_proj(hidden).split([sizes.kv_rank, sizes.rope_size], -1)
+        latent = self.kv_layernorm(latent)
+        rope_query, rope_key = stream.rotate(rope_query), stream.rotate(self._for_all_heads(rope_key))
+        if stream.fills_cache:
+            compressed = torch.cat([self._for_all_heads(latent), rope_key], -1)
+            stream.remember(self.layer, compressed, None)
+
+        if stream.reads_cache:
+            # Attend within the latent space, by moving the up projection onto the query and the result.
+            up = self.linear_kv_up_proj.weight.view(plain_query.shape[1], -1, sizes.kv_rank)
+            key_up, value_up = up.split([sizes.plain_size, sizes.value_size], 1)
+            query = torch.cat([torch.einsum("thd,hdr->thr", plain_query, key_up), rope_query], -1)
+            mixed = stream.attend(self.layer, query, compressed, compressed)[..., : sizes.kv_rank]
+            output = torch.einsum("thr,hdr->thd", mixed, value_up)
+        else:
+            expanded = self.linear_kv_up_proj(latent)[0].view(*plain_query.shape[:2], -1)
+            plain_key, value = expanded.split([sizes.plain_size, sizes.value_size], -1)
+            query = torch.cat([plain_query, rope_query], -1)
+            key = torch.cat([plain_key, rope_key.expand(-1, plain_key.shape[1], -1)], -1)
+            attend = partial(stream.attend, self.layer)
+            if self.recompute and self.training:
+                attend = partial(tensor_parallel.checkpoint, attend, False)
+            output = attend(query, key, value)
+        return self.linear_proj(output.reshape(len(output), 1, -1))

@@ -1,0 +1,97 @@
+"""A rank's share of a model: its pipeline stages, and the weight map onto them."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from checkpoint_convert.dialect import Dialect
+from checkpoint_convert.layout import Rank
+from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.shards import Shard, stage_shards
+from checkpoint_convert.source import Source
+from checkpoint_convert.weights import Split
+from mindrl.config.schema import Role
+from mindrl.models.config import gpt_config
+from mindrl.models.gpt import PackedGPT
+from mindrl.models.logprobs import Head
+from mindrl.models.stream import Stream
+from patches import Device
+
+
+class Network:
+    def __init__(
+        self, model: ModelConfig, role: Role, dtype: torch.dtype, device: Device, on_progress: Callable[[], None]
+    ) -> None:
+        self.model, self.layout, self.device, self.on_progress = model, role.parallel.layout, device, on_progress
+        self.config = gpt_config(model.shape, role, dtype, device)
+        self.rank = Rank(
+            parallel_state.get_tensor_model_parallel_rank(),
+            parallel_state.get_pipeline_model_parallel_rank(),
+            parallel_state.get_expert_model_parallel_rank(),
+        )
+        self.chunks = [PackedGPT(self.config, self.layout, chunk) for chunk in range(self.layout.vpp)]
+        self.tensors: list[list[tuple[Shard, Tensor]]] = []
+        for index, chunk in enumerate(self.chunks):
+            state = {name: item for name, item in chunk.state_dict(keep_vars=True).items() if torch.is_tensor(item)}
+            shards = stage_shards(model, self.layout, self.rank, index, Dialect())
+            assert {name: item.shape for name, item in state.items()} == {s.name: s.shape for s in shards}
+            self.tensors.append([(shard, state[shard.name]) for shard in shards])
+            for layer in chunk.decoder.layers:
+                layer.register_forward_hook(lambda *unused: on_progress())
+        for shard, tensor in self.all_tensors():
+            # Megatron sets these while it initialises weights, which we skip. Experts must be reduced over their
+            # own group even at ep=1, since TP ranks see different tokens unless etp equals tp.
+            vars(tensor).update(tensor_model_parallel=shard.weight.split is not Split.NONE)
+            vars(tensor).update(allreduce=not shard.weight.per_expert)
+
+    def all_tensors(self) -> Iterator[tuple[Shard, Tensor]]:
+        return (pair for chunk in self.tensors for pair in chunk)
+
+    def load(self, source: Source) -> None:
+        for shard, tensor in self.all_tensors():
+            if shard.name == "rm_head.weight" and not source.model.shape.scalar_head:
+                tensor.detach().zero_()  # a critic's new head
+            else:
+                source.fill(tensor, shard)
+            self.on_progress()
+
+    def set_training(self, training: bool) -> None:
+        for chunk in self.chunks:
+            if chunk.training != training:
+                chunk.train(training)
+
+    def head(self, temperature: float) -> Head:
+        size = len(self.chunks[-1].head_weight)
+        token_ids = range(self.model.shape.vocab_size)[self.rank.tp * size : (self.rank.tp + 1) * size]
+        return Head(self.device, temperature, token_ids, parallel_state.get_tensor_model_parallel_group())
+
+    @torch.no_grad()
+    def logits(self, stream: Stream, rows: Tensor) -> Tensor | None:
+        """One pass through all stages. The last returns the fp32 logits, or scalars, of `rows`; the others None."""
+        self.set_training(False)
+        config, group = self.config, parallel_state.get_pipeline_model_parallel_group()
+        tokens = len(stream.tokens) // (self.layout.tp if config.sequence_parallel else 1)
+        for chunk in self.chunks:
+            if not chunk.pre_process:
+                hidden = stream.tokens.new_empty((tokens, 1, config.hidden_size), dtype=config.params_dtype)
+                dist.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank(), group)
+                chunk.set_input_tensor(hidden)
+            hidden = chunk(stream)
+            if not chunk.post_process:
+                dist.send(hidden.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank(), group)
+        if not chunk.post_process:
+            return None
+        hidden = chunk.select(hidden, rows).float()
+        if config.shape.scalar_head:
+            return chunk.rm_head(hidden)
+        # In parts, so that a half-precision head is never widened whole.
+        parts = chunk.head_weight.split(len(chunk.head_weight) if config.params_dtype == torch.float32 else 16384)
+        logits = torch.cat([self.device.linear(hidden, part.float()) for part in parts], 1)
+        if self.layout.tp > 1:
+            shards = [torch.empty_like(logits) for _ in range(self.layout.tp)]
+            dist.all_gather(shards, logits, parallel_state.get_tensor_model_parallel_group())
+            logits = torch.cat(shards, 1)
+        return logits[:, : config.shape.vocab_size]

@@ -1,0 +1,18 @@
+import torch
+from torch import Tensor
+
+from mindrl.models.config import GPTConfig
+from mindrl.models.linear import empty_parameter
+
+
+class RMSNorm(torch.nn.Module):
+    """Megatron's torch norm refuses sequence parallelism."""
+
+    def __init__(self, config: GPTConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = empty_parameter(config, hidden_size)
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.nn.functional.rms_norm(inputs, self.weight.shape, self.weight, self.eps)

@@ -1,0 +1,72 @@
+"""The input of a forward pass. Megatron hands it to every attention layer as `packed_seq_params`."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
+
+from mindrl.data.packing import Packed
+from mindrl.models.config import GPTConfig
+from mindrl.models.rope import Rotation, softmax_scale
+from patches import SegmentTree
+
+
+class Stream(ABC):
+    """This rank's tokens, and how they attend. Queries, keys and values are [tokens, heads, size]."""
+
+    qkv_format = "thd"
+    # Whether keys are stored for later tokens, and whether these tokens attend to stored keys.
+    fills_cache = False
+    reads_cache = False
+
+    def __init__(self, config: GPTConfig, tokens: np.ndarray, positions: np.ndarray) -> None:
+        self.device, self.scale = config.device, softmax_scale(config.shape)
+        self.tokens = self.to_device(tokens)
+        self.rotate = Rotation(config.shape, self.to_device(positions), config.params_dtype)
+
+    def to_device(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=self.device.torch_device)
+
+    def remember(self, layer: int, key: Tensor, value: Tensor | None) -> None:  # noqa: B027
+        """Store a layer's keys and values. With no value, the key also serves as the value."""
+
+    @abstractmethod
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
+
+
+def length_multiple(config: GPTConfig, context_parallel: bool) -> int:
+    split_by_tp = config.tensor_model_parallel_size if config.sequence_parallel else 1
+    return split_by_tp * (config.context_parallel_size if context_parallel else 1)
+
+
+class TreeStream(Stream):
+    """A prefix tree. Under context parallelism each rank holds one stretch of it, `span`."""
+
+    def __init__(self, config: GPTConfig, packed: Packed, context_parallel: bool = True) -> None:
+        self.cp = config.context_parallel_size if context_parallel else 1
+        size, rank = len(packed.tokens) // self.cp, parallel_state.get_context_parallel_rank() % self.cp
+        self.span = slice(rank * size, (rank + 1) * size)
+        super().__init__(config, packed.tokens[self.span], packed.positions[self.span])
+        self.tree = SegmentTree(packed.subtree_stops, self.device.torch_device)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.cp == 1:
+            return self.device.tree_attention(query, key, value, self.tree, self.scale)
+        # Trade this rank's tokens of all heads for all tokens of some heads: equal work whatever the tree.
+        heads, kv_heads = query.shape[1], key.shape[1]
+        if kv_heads % self.cp:
+            fewest = self.cp // kv_heads if self.cp % kv_heads == 0 and heads % self.cp == 0 else heads // kv_heads
+            key, value = key.repeat_interleave(fewest, 1), value.repeat_interleave(fewest, 1)
+        query, key, value = (self._all_tokens(tensor) for tensor in (query, key, value))
+        output = self.device.tree_attention(query, key, value, self.tree, self.scale)
+        output = tensor_parallel.all_to_all(parallel_state.get_context_parallel_group(), output)
+        return output.unflatten(0, (self.cp, -1)).transpose(0, 1).flatten(1, 2)[:, :heads]
+
+    def _all_tokens(self, tensor: Tensor) -> Tensor:
+        by_rank = F.pad(tensor, (0, 0, 0, -tensor.shape[1] % self.cp)).unflatten(1, (self.cp, -1))
+        return tensor_parallel.all_to_all(
+            parallel_state.get_context_parallel_group(), by_rank.transpose(0, 1).flatten(0, 1)
+        )

@@ -1,0 +1,101 @@
+"""What a person sees: a progress bar on a terminal, step lines in a pipe, and all of it in train.log."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from tqdm import tqdm
+
+from mindrl.data.sample import Sample
+
+log = logging.getLogger("mindrl")
+# Step lines. On a terminal the bar stands for them.
+STEP = logging.INFO - 1
+_SHOWN_CHARACTERS = 200
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno == logging.WARNING else "") + super().format(record)
+
+
+class _Console(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.INFO if sys.stdout.isatty() else STEP)
+        self.setFormatter(_Formatter())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        try:
+            tqdm.write(
+                self.format(record).encode(stream.encoding or "utf-8", "replace").decode(stream.encoding or "utf-8"),
+                stream,
+            )
+            stream.flush()
+        except OSError:
+            log.removeHandler(self)  # a closed pipe or terminal must not end the run
+
+
+@contextmanager
+def _handling(handler: logging.Handler) -> Iterator[None]:
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+
+
+@contextmanager
+def to_console() -> Iterator[None]:
+    from huggingface_hub.utils import logging as hub_logging
+
+    hub_logging.set_verbosity_error()
+    with _handling(_Console()):
+        yield
+
+
+@contextmanager
+def to_file(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="replace")
+    handler.setFormatter(_Formatter())
+    with _handling(handler):
+        try:
+            yield
+        except Exception as error:
+            log.debug("the run ended: %s\n%s", error, getattr(error, "details", ""), exc_info=True)
+            raise
+
+
+def step_line(step: int, steps: int, metrics: Mapping[str, float]) -> str:
+    fields = "".join(f" {key} : {value:.6g} |" for key, value in metrics.items())
+    return f"[{datetime.now():%Y-%m-%d %H:%M:%S}] iteration: {step} / {steps} |{fields}"
+
+
+def progress_bar(done: int, steps: int) -> tqdm:
+    return tqdm(
+        initial=done, total=steps, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True, smoothing=0.2
+    )
+
+
+def _quoted(text: str) -> str:
+    """On one line, with nothing that a terminal would act on."""
+    short = (
+        text
+        if len(text) <= _SHOWN_CHARACTERS
+        else f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
+    )
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in json.dumps(short, ensure_ascii=False))
+
+
+def show_samples(step: int, samples: Sequence[Sample]) -> None:
+    ranked = sorted((sample for sample in samples if sample.text is not None), key=lambda sample: sample.reward)
+    for label, sample in zip(("best", "worst"), ranked[-1:] + ranked[:1], strict=False):
+        prompt = f"{_quoted(sample.prompt.text)} -> " if sample.prompt else ""
+        log.info("step %d, %s (reward %.3g): %s%s", step, label, sample.reward, prompt, _quoted(sample.text or ""))

@@ -1,0 +1,64 @@
+"""The numbers that describe a step's samples."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+
+import numpy as np
+
+from mindrl.data.sample import Sample
+
+Metrics = dict[str, float]
+
+
+@contextmanager
+def timed(metrics: Metrics, phase: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    metrics[f"time/{phase}"] = metrics.get(f"time/{phase}", 0.0) + time.perf_counter() - start
+
+
+def by_group(samples: Sequence[Sample]) -> list[list[Sample]]:
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[sample.group].append(sample)
+    return list(groups.values())
+
+
+def verifier_metrics(samples: Sequence[Sample], prefix: str) -> Metrics:
+    """Each verifier's mean over the samples that it scored, and the counts of failures."""
+    values = defaultdict(list)
+    for sample in samples:
+        for key, value in sample.details.items():
+            values[key].append(value)
+    return {f"{prefix}/{key}": fmean(seen) if "/" in key else sum(seen) for key, seen in values.items()}
+
+
+def sample_metrics(samples: Sequence[Sample]) -> Metrics:
+    rewards = [sample.reward for sample in samples]
+    return {
+        "reward/mean": fmean(rewards),
+        "reward/std": float(np.std(rewards)),
+        "reward/flat_groups": fmean(len({sample.reward for sample in group}) == 1 for group in by_group(samples)),
+        **verifier_metrics(samples, "reward"),
+        "response/length": fmean(len(sample.response_ids) for sample in samples),
+        "response/truncated": fmean(sample.finish == "length" for sample in samples),
+    }
+
+
+def token_mean(arrays: Sequence[np.ndarray]) -> float:
+    return float(sum(array.sum(dtype=np.float64) for array in arrays) / max(sum(map(len, arrays)), 1))
+
+
+def policy_metrics(samples: Sequence[Sample]) -> Metrics:
+    """Over the samples that the actor scored before it was updated."""
+    scored = [sample for sample in samples if "old_logprobs" in sample.columns]
+    metrics = {"actor/entropy": token_mean([sample.columns["entropy"] for sample in scored])}
+    gaps = [s.columns["old_logprobs"] - s.live(s.sampler_logprobs) for s in scored if s.sampler_logprobs is not None]
+    if gaps:
+        metrics["token_mult_prob_error"] = token_mean(
+            [np.exp(np.abs(gap, dtype=np.float64).clip(max=80)) for gap in gaps]
+        )
+    return metrics

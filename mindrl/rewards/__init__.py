@@ -1,0 +1,1 @@
+"""Verifiers, and the pool of processes that runs them."""

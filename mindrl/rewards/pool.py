@@ -1,0 +1,112 @@
+"""Verifiers in processes of their own, so that a time limit can stop any of them, from any thread."""
+
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mindrl.config.schema import Reward
+from mindrl.errors import InputError
+from mindrl.host import usable_cores
+from mindrl.user_code import NamedFunction
+
+_LOADING_SECONDS = 600
+_SERVE = "import sys; sys.path.append(sys.argv[2]); from mindrl.rewards.process import main; main()"
+
+
+class Verdict(NamedTuple):
+    # `scored` has (score, extras); `error`, `timeout` and `invalid` have a description.
+    kind: str
+    content: Any
+
+
+class _Process:
+    def __init__(self, functions: Sequence[tuple[NamedFunction, Mapping[str, Any]]], settings: Reward) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _SERVE, str(theirs.fileno()), str(Path(__file__).parents[2])],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ},
+                # Out of reach of Ctrl-C, which must let the step finish; and its children can be ended with it.
+                start_new_session=True,
+            )
+        self.connection = Connection(ours.detach())
+        self.connection.send((sys.path, functions, settings.timeout, settings.memory_mb))
+        self.needs_answer: list[bool] | None = None
+
+    def wait_until_loaded(self) -> list[bool]:
+        if self.needs_answer is None:
+            kind, content = self._receive(_LOADING_SECONDS)
+            if kind != "ready":
+                raise InputError(f"reward.verifiers: {content}")
+            self.needs_answer = content
+        return self.needs_answer
+
+    def _receive(self, timeout: float) -> Verdict:
+        try:
+            if self.connection.poll(timeout):
+                return Verdict(*self.connection.recv())
+            self.end()
+            return Verdict("timeout", f"no result in {timeout:g} s")
+        except (EOFError, OSError):
+            self.end()
+            return Verdict("error", f"its process ended with code {self.process.returncode}")
+
+    def run(self, index: int, sample: Mapping[str, Any], timeout: float) -> Verdict:
+        self.wait_until_loaded()
+        with suppress(OSError):  # then there is no reply either
+            self.connection.send((index, sample))
+        return self._receive(timeout)
+
+    def end(self) -> None:
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+
+class VerifierPool:
+    def __init__(self, functions: Sequence[NamedFunction], settings: Reward) -> None:
+        self.settings = settings
+        self.functions = [
+            (function, entry.options) for function, entry in zip(functions, settings.verifiers, strict=True)
+        ]
+        count = min(max(usable_cores() // 2, 1), 32) if settings.workers == "auto" else settings.workers
+        self.processes = [_Process(self.functions, settings) for _ in range(count)]
+        self.idle: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for slot in range(count):
+            self.idle.put(slot)
+        self.threads = ThreadPoolExecutor(count, "verifier")
+        self.closed = False
+
+    def needs_answer(self) -> list[bool]:
+        """For each verifier. Waits for them to load, and raises if one cannot."""
+        return self.processes[0].wait_until_loaded()
+
+    def submit(self, index: int, sample: Mapping[str, Any]) -> Future[Verdict]:
+        return self.threads.submit(self._run, index, sample)
+
+    def _run(self, index: int, sample: Mapping[str, Any]) -> Verdict:
+        slot = self.idle.get()
+        try:
+            if self.processes[slot].process.poll() is not None and not self.closed:
+                self.processes[slot] = _Process(self.functions, self.settings)
+            return self.processes[slot].run(index, sample, self.settings.timeout)
+        finally:
+            self.idle.put(slot)
+
+    def close(self) -> None:
+        self.closed = True
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        for process in self.processes:
+            process.end()

@@ -1,0 +1,150 @@
+"""Continuous batching on one replica. All its ranks run this in step, and one of them draws the tokens."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count, islice
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from mindrl.data.packing import pack
+from mindrl.models.network import Network
+from mindrl.models.stream import TreeStream, length_multiple
+from mindrl.rollout.kv_cache import DecodeStream, KVStore, PrefillStream
+from mindrl.rollout.requests import Request, Response, SamplingSettings
+from mindrl.rollout.sampling import draw_tokens
+
+
+@dataclass
+class _Sequence:
+    request: Request
+    position: int
+    prompt_slot: int
+    random: np.random.Generator
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+def _free_slots(used: set[int], wanted: int) -> list[int]:
+    return list(islice((slot for slot in count() if slot not in used), wanted))
+
+
+class Decoder:
+    settings: SamplingSettings
+
+    def __init__(self, network: Network, prefill_budget: int) -> None:
+        self.network, self.prefill_budget = network, prefill_budget
+        self.prompts, self.responses = KVStore(), KVStore()
+        self.waiting: deque[Request] = deque()
+        # Sequences whose prompt is stored and whose first token is drawn, in need of a slot.
+        self.ready: deque[_Sequence] = deque()
+        self.running: dict[int, _Sequence] = {}
+        self.finished: list[Response] = []
+        self.replica = parallel_state.get_model_parallel_group()
+        self.drawing_rank = dist.get_process_group_ranks(self.replica)[-1]
+        self.draws_tokens = dist.get_rank() == self.drawing_rank
+
+    def submit(self, requests: list[Request], settings: SamplingSettings) -> None:
+        assert not (self.waiting or self.ready or self.running) or settings == self.settings
+        self.settings = settings
+        self.waiting += requests
+
+    def advance(self, passes: int) -> list[Response]:
+        """Run up to `passes` forward passes, and return the responses that they finished."""
+        for _ in range(passes):
+            if not self._any_work():
+                break
+            free = self.settings.max_sequences - len(self.running)
+            for slot in _free_slots(set(self.running), min(free, len(self.ready))):
+                self.running[slot] = self.ready.popleft()
+            if joining := self._joining():
+                self._prefill(joining)
+            elif self.running:
+                self._decode()
+            else:
+                self._idle()
+        finished, self.finished = self.finished, []
+        return finished
+
+    def _any_work(self) -> bool:
+        busy = bool(self.waiting or self.ready or self.running)
+        layout = self.network.layout
+        if layout.ep * layout.etp == 1:
+            return busy
+        # This rank's experts also serve other replicas, so it stays until all are done.
+        flag = torch.tensor(float(busy), device=self.network.device.torch_device)
+        dist.all_reduce(flag)
+        return bool(flag)
+
+    def _joining(self) -> list[Request]:
+        free = self.settings.max_sequences - len(self.running)
+        # A prefill costs a pass of its own, so wait until a quarter of the batch is free.
+        if self.ready or 4 * free < self.settings.max_sequences:
+            return []
+        joining: list[Request] = []
+        tokens = 0
+        while self.waiting and free > 0:
+            tokens += len(self.waiting[0].prompt_ids)
+            if joining and tokens > self.prefill_budget:
+                break
+            joining.append(self.waiting.popleft())
+            free -= joining[-1].count
+        return joining
+
+    def _prefill(self, requests: list[Request]) -> None:
+        slots = _free_slots({sequence.prompt_slot for sequence in self.running.values()}, len(requests))
+        stream = PrefillStream(self.network.config, self.prompts, [request.prompt_ids for request in requests], slots)
+        logits = self.network.logits(stream, stream.last_rows)
+        if logits is not None:
+            logits = logits.repeat_interleave(stream.to_device(np.array([request.count for request in requests])), 0)
+        sequences = [
+            _Sequence(request, position, slot, np.random.default_rng([*request.seed, position]))
+            for request, slot in zip(requests, slots, strict=True)
+            for position in range(request.count)
+        ]
+        going_on = self._extend(sequences, logits)
+        self.ready += [sequence for sequence, goes_on in zip(sequences, going_on, strict=True) if goes_on]
+
+    def _decode(self) -> None:
+        rows = [
+            (s.ids[-1], s.prompt_slot, len(s.request.prompt_ids), slot, len(s.ids)) for slot, s in self.running.items()
+        ]
+        stream = DecodeStream(
+            self.network.config, self.prompts, self.responses, np.array(rows), self.settings.max_new_tokens
+        )
+        going_on = self._extend(list(self.running.values()), self.network.logits(stream, stream.last_rows))
+        self.running = dict(item for item, goes_on in zip(self.running.items(), going_on, strict=True) if goes_on)
+
+    def _idle(self) -> None:
+        config = self.network.config
+        stream = TreeStream(config, pack([], length_multiple(config, context_parallel=False)), context_parallel=False)
+        self.network.logits(stream, stream.tokens[:1])
+
+    def _extend(self, sequences: list[_Sequence], logits: Tensor | None) -> list[bool]:
+        """Add a token to each sequence, and say which go on."""
+        device, settings = self.network.device.torch_device, self.settings
+        if self.draws_tokens:
+            assert logits is not None
+            uniforms = torch.tensor([sequence.random.random() for sequence in sequences], device=device)
+            tokens, logprobs = draw_tokens(logits, uniforms, settings)
+            drawn = torch.stack([tokens.float(), logprobs], 1)  # ids are exact in fp32 up to 2^24
+        else:
+            drawn = torch.empty(len(sequences), 2, device=device)
+        if self.replica.size() > 1:
+            dist.broadcast(drawn, self.drawing_rank, self.replica)
+
+        going_on = []
+        for sequence, (token, logprob) in zip(sequences, drawn.tolist(), strict=True):
+            sequence.ids.append(int(token))
+            sequence.logprobs.append(logprob)
+            stopped = int(token) in settings.stop_ids
+            going_on.append(not stopped and len(sequence.ids) < settings.max_new_tokens)
+            if not going_on[-1]:
+                arrays = np.array(sequence.ids, dtype=np.int32), np.array(sequence.logprobs, dtype=np.float32)
+                self.finished.append(
+                    Response(sequence.request.group, sequence.position, *arrays, "stop" if stopped else "length")
+                )
+        return going_on

@@ -1,0 +1,14 @@
+"""GRPO and its kin: advantages from the rewards alone."""
+
+from mindrl.data.sample import Sample
+from mindrl.stages.step import Step, assign_advantages, score, together
+from mindrl.stages.updates import control_kl, update_actor
+
+
+def learn(step: Step, samples: list[Sample]) -> None:
+    with step.phase("score"):
+        together(score(step, "reference", samples), score(step, "actor", samples, when=step.kl_in_reward))
+    assign_advantages(step, samples)
+    with step.phase("update"):
+        together(update_actor(step, samples))
+    control_kl(step, samples)

@@ -1,0 +1,111 @@
+"""Bringing the roles' models up on the cluster."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.formats.megatron_folder import iteration_name
+from checkpoint_convert.model_config import read_model_config
+from checkpoint_convert.model_files import find_model
+from mindrl.cluster.interface import Cluster, WorkerGroup
+from mindrl.config.placement import Pool
+from mindrl.stages.inputs import Inputs
+from mindrl.training.checkpoints import RunState, role_folder
+from mindrl.training.role import RoleHandle, token_budget
+from mindrl.training.spec import EngineSpec, Weights
+from patches import Device
+
+log = logging.getLogger("mindrl")
+TRAINED = ("actor", "critic")
+
+
+def _locate(weights: Weights, cluster: Cluster, remote: bool) -> Weights:
+    """Download and check the weights here, unless each node has to find its own."""
+    folder = Path(weights.location).expanduser()
+    if remote and not folder.is_dir():
+        return weights
+    if not cluster.shares_storage:
+        return replace(weights, partial=True)
+    folder = find_model(weights.location)
+    source = open_checkpoint(folder, weights.model)
+    for note in source.notes + ["its prediction layer is not trained, and will not be exported"] * bool(source.carried):
+        log.warning("%s: %s", weights.location, note)
+    return replace(weights, location=str(folder.resolve()))
+
+
+def locate_all(inputs: Inputs, cluster: Cluster, checkpoint: Path | None) -> dict[str, Weights]:
+    """The weights of the roles that get them neither from a checkpoint nor from the actor."""
+    fresh = {
+        name: w for name, w in inputs.weights.items() if name != "sampler" and not (checkpoint and name in TRAINED)
+    }
+    distinct = {weights.location: weights for weights in fresh.values()}
+    located = {key: _locate(weights, cluster, bool(inputs.recipe.cluster.address)) for key, weights in distinct.items()}
+    return {name: located[weights.location] for name, weights in fresh.items()}
+
+
+def _choose_gemm(inputs: Inputs, workers: Sequence[WorkerGroup], dtype: str, state: RunState) -> None:
+    """One rank's timing decides for all, and a resumed run keeps its choice."""
+    choice = inputs.recipe.cluster.cpu_gemm
+    if choice == "auto" and state.gemm and dtype == "float32":
+        choice = state.gemm
+    for group in (workers[0], *workers):
+        arguments = (choice, inputs.models["actor"].shape.hidden_size, dtype)
+        choice = group.submit(None, "choose_gemm", [arguments] * group.size).result()[0]
+    state.gemm = choice
+
+
+def _saved_weights(role: RoleHandle, checkpoint: Path, state: RunState, cluster: Cluster) -> Weights:
+    folder = cluster.path_for_workers(role_folder(checkpoint, role.name))
+    same_layout = state.roles[role.name]["layout"] == str(role.parallel.layout)
+    own = role.rank_folders() if same_layout else ["mp_rank_*"] * role.workers.size
+    cluster.provide(folder, role.workers, [f"*/{name}/*" for name in own])
+    return Weights(str(folder / iteration_name(state.step)), read_model_config(folder), not cluster.shares_storage)
+
+
+def start_roles(
+    inputs: Inputs,
+    cluster: Cluster,
+    device: Device,
+    pools: list[Pool],
+    weights: dict[str, Weights],
+    state: RunState,
+    checkpoint: Path | None,
+    training: bool,
+) -> dict[str, RoleHandle]:
+    recipe = inputs.recipe
+    dtype = device.default_dtype if recipe.model.dtype == "auto" else recipe.model.dtype
+    workers = cluster.start(pools)
+    _choose_gemm(inputs, list(workers.values()), dtype, state)
+    roles, loading = {}, []
+    for name, role in inputs.roles.items():
+        spec = EngineSpec(
+            role,
+            inputs.models[name],
+            weights.get(name),
+            dtype,
+            training and name in TRAINED,
+            recipe.rollout.temperature or 1.0,
+        )
+        budget = token_budget(role, spec.model.shape, device)
+        if role.max_tokens_per_micro_batch == "auto":
+            budget = state.token_budgets.setdefault(
+                f"{name} {device.name} tp={role.parallel.tp} cp={role.parallel.cp}", budget
+            )
+        handle = roles[name] = RoleHandle(name, spec, workers[name], budget)
+        if checkpoint and name in TRAINED:
+            handle.spec = replace(spec, weights=_saved_weights(handle, checkpoint, state, cluster))
+        loading.append(handle.workers.submit(None, "add_engine", [(name, handle.spec)] * handle.workers.size))
+        if checkpoint and name in TRAINED and training:
+            folder = cluster.path_for_workers(role_folder(checkpoint, name))
+            loading.append(handle.everywhere("load_optimizer", folder, state.step, state.roles[name]))
+        parallel = role.parallel
+        log.info(
+            "%s: %s, %s on %d %s (dp=%d cp=%d %s), %d tokens a micro-batch",
+            *(name, spec.model.family.model_type, dtype, handle.workers.size, device.name, handle.dp, parallel.cp),
+            *(parallel.layout, budget),
+        )
+    for pending in loading:
+        pending.result()
+    return roles

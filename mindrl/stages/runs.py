@@ -1,0 +1,132 @@
+"""Whole runs, from a checked recipe: training, evaluation, and gathering a checkpoint."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean
+
+from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.model_config import read_model_config
+from mindrl.cluster.connect import connect
+from mindrl.config.checks import no_effect, recipe_warnings
+from mindrl.config.loading import recipe_yaml
+from mindrl.config.schema import Recipe
+from mindrl.errors import InputError, WorkerError
+from mindrl.reporting import console
+from mindrl.reporting.metrics import Metrics
+from mindrl.reporting.run_folder import RunFolder
+from mindrl.stages.evaluation import evaluate_sets
+from mindrl.stages.generation import Generator
+from mindrl.stages.inputs import Inputs
+from mindrl.stages.loop import Loop
+from mindrl.stages.resuming import choose_checkpoint, clear_the_way, starting_state
+from mindrl.stages.roles import locate_all, start_roles
+from mindrl.stages.saving import Saver, export_policy
+from mindrl.training.checkpoints import RunState, complete_checkpoints, find_checkpoint, read_state, write_atomically
+
+log = logging.getLogger("mindrl")
+
+
+def _folder(recipe: Recipe) -> RunFolder:
+    return RunFolder(Path(recipe.run.dir or "").expanduser())
+
+
+def _notices(inputs: Inputs) -> list[str]:
+    notices = [f"{key} has no effect: {reason}" for key, reason in no_effect(inputs.recipe).items()]
+    if inputs.models["actor"].fields.get("attention_dropout"):
+        notices.append("the model's attention_dropout has no effect: dropout is always 0")
+    return notices + recipe_warnings(inputs.recipe)
+
+
+def _check_replay(inputs: Inputs) -> None:
+    recipe, replay = inputs.recipe, inputs.replay
+    if replay and len(replay.steps) < (recipe.run.steps or 0):
+        raise InputError(
+            f"run.steps is {recipe.run.steps}, but {recipe.rollout.path} holds {len(replay.steps)} step(s)"
+        )
+    if replay and recipe.algorithm.importance.correction != "none" and not replay.has_logprobs:
+        raise InputError(f"algorithm.importance.correction needs logprobs on every line of {recipe.rollout.path}")
+
+
+def _attempt(recipe: Recipe, resume: str, started: list[bool]) -> None:
+    """`started` gains an item once the run's folder is this run's."""
+    folder = _folder(recipe)
+    with ExitStack() as stack:
+        inputs = Inputs(recipe, True, stack)
+        cluster, device, pools = connect(recipe, inputs.roles, stack)
+        checkpoint = choose_checkpoint(folder, resume)
+        state = starting_state(inputs, checkpoint)
+        inputs.read_models()
+        inputs.read_prompts()
+        _check_replay(inputs)
+        stack.enter_context(folder.locked())
+        if checkpoint and state.step >= (recipe.run.steps or 0):
+            export_policy(checkpoint, folder.path / "hf", cluster)
+            log.info("trained nothing: %s has %d steps already; raise run.steps to continue", checkpoint, state.step)
+            return
+
+        weights = locate_all(inputs, cluster, checkpoint)
+        clear_the_way(folder, inputs, checkpoint, state.step, cluster)
+        started.append(True)
+        stack.enter_context(console.to_file(folder.path / "train.log"))
+        write_atomically(folder.path / "recipe.yaml", recipe_yaml(recipe))
+        for notice in _notices(inputs):
+            log.warning("%s", notice)
+        log.info(
+            "%s in %s, %s", recipe.stage, folder.path, f"resuming from {checkpoint}" if checkpoint else "from the start"
+        )
+        roles = start_roles(inputs, cluster, device, pools, weights, state, checkpoint, training=True)
+        Loop(inputs, roles, state, folder, Saver(folder.path, inputs, roles, cluster)).run()
+        export_policy(complete_checkpoints(folder.path)[-1], folder.path / "hf", cluster)
+
+
+def _summarize(folder: RunFolder) -> None:
+    rows = folder.metrics()
+    if rewards := [row["reward/mean"] for row in rows if "reward/mean" in row]:
+        window = min(5, len(rewards))
+        log.info("reward: %.3f in the first step, %.3f over the last %d", rewards[0], fmean(rewards[-window:]), window)
+    if len(evaluated := [row for row in rows if "eval/accuracy" in row]) > 1:
+        before, after = ((row["eval/accuracy"], row["step"]) for row in (evaluated[0], evaluated[-1]))
+        log.info("accuracy: %.3f at step %d, %.3f at step %d", *before, *after)
+    log.info("the trained model is in %s", folder.path / "hf")
+
+
+def run_training(recipe: Recipe) -> Path:
+    started: list[bool] = []
+    for restarts_left in reversed(range(recipe.run.max_restarts + 1)):
+        # `never` is about earlier runs, not about this one's own checkpoints.
+        resume = "auto" if started and recipe.run.resume == "never" else recipe.run.resume
+        try:
+            _attempt(recipe, resume, started)
+            break
+        except WorkerError as error:
+            if not restarts_left:
+                raise
+            log.warning("%s; restarting from the last checkpoint (%d more restarts allowed)", error, restarts_left - 1)
+    _summarize(_folder(recipe))
+    return _folder(recipe).path
+
+
+def run_evaluation(recipe: Recipe) -> Metrics:
+    with ExitStack() as stack:
+        inputs = Inputs(recipe, False, stack)
+        cluster, device, pools = connect(recipe, inputs.roles, stack)
+        checkpoint = (
+            None if recipe.run.resume in ("auto", "never") else find_checkpoint(Path(recipe.run.resume).expanduser())
+        )
+        inputs.read_models()
+        inputs.read_prompts()
+        log.info("evaluating %s", checkpoint or recipe.model.path)
+        state, weights = read_state(checkpoint) if checkpoint else RunState(), locate_all(inputs, cluster, checkpoint)
+        roles = start_roles(inputs, cluster, device, pools, weights, state, checkpoint, training=False)
+        return evaluate_sets(Generator(inputs, roles))
+
+
+def gather_checkpoint(recipe: Recipe) -> Path:
+    """Bring every node's files of a checkpoint to this one."""
+    chosen = _folder(recipe).path if recipe.run.resume in ("auto", "never") else Path(recipe.run.resume).expanduser()
+    checkpoint = find_checkpoint(chosen)
+    with ExitStack() as stack:
+        connect(recipe, recipe.roles(), stack)[0].gather(checkpoint, ["*"])
+    open_checkpoint(checkpoint, read_model_config(checkpoint))
+    return checkpoint

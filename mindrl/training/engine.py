@@ -1,0 +1,150 @@
+"""One rank of one role. The driver calls these methods on every rank, each with its own share of the samples."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.model_files import find_model
+from mindrl.algorithms.objectives import Objective
+from mindrl.data.sample import Sample
+from mindrl.models.network import Network
+from mindrl.rollout.decoder import Decoder
+from mindrl.rollout.requests import Request, Response, SamplingSettings
+from mindrl.rollout.weight_sync import Bucket, export_bucket, import_bucket
+from mindrl.training import rank_files
+from mindrl.training.freezing import is_frozen
+from mindrl.training.micro_batch import MicroBatch
+from mindrl.training.offload import Offloadable
+from mindrl.training.optimizer import Optimizer
+from mindrl.training.spec import EngineSpec, Outputs, UpdateResult
+from patches import Device
+
+MicroBatches = Sequence[Sequence[Sample]]
+
+
+class MegatronEngine:
+    def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
+        self.spec, self.device = spec, device
+        self.network = network = Network(spec.model, spec.role, getattr(torch, spec.dtype), device, on_progress)
+        if weights := spec.weights:
+            node_layout = network.layout if weights.partial else None
+            network.load(open_checkpoint(find_model(weights.location), weights.model, node_layout=node_layout))
+        for shard, tensor in network.all_tensors():
+            if not spec.trainable or is_frozen(shard, spec.role.freeze):
+                tensor.requires_grad_(False)
+        if spec.trainable:
+            self.optimizer = Optimizer(network, spec.role)
+        self.parameters = Offloadable((tensor for _, tensor in network.all_tensors()), spec.role.offload.parameters)
+        self.decoder: Decoder | None = None
+        # One rank of each replica answers for it; the others computed the same.
+        self.reports = (
+            network.chunks[-1].post_process and network.rank.tp == parallel_state.get_context_parallel_rank() == 0
+        )
+
+    def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
+        """Megatron's schedule over the micro-batches; forward only, without an objective."""
+        result, sums = UpdateResult(), Counter[str]()
+
+        def forward_step(iterator: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+            batch = next(iterator)
+            stream = batch.stream()
+
+            def finish(hidden: Tensor) -> tuple[Tensor, Tensor, None]:
+                outputs = batch.outputs(hidden, stream, self.spec.temperature)
+                result.outputs += batch.by_sample(outputs)
+                loss = hidden.new_zeros(())
+                if objective:
+                    loss, statistics = objective({**batch.columns(columns, stream), **outputs})
+                    sums.update({name: float(value.detach()) for name, value in {**statistics, "loss": loss}.items()})
+                return loss, torch.zeros((), dtype=torch.int), None
+
+            return model(stream), finish
+
+        self.network.set_training(objective is not None)
+        models = self.optimizer.models if objective else self.network.chunks
+        if batches:
+            get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=[iter(batches) for _ in models],
+                model=models,
+                num_microbatches=len(batches),
+                seq_length=1,  # stages tell each other their shapes
+                micro_batch_size=1,
+                forward_only=objective is None,
+            )
+        result.statistics = dict(sums)
+        return result
+
+    def _sum(self, value: float, group: dist.ProcessGroup | None = None) -> float:
+        total = torch.tensor(float(value), device=self.device.torch_device)
+        dist.all_reduce(total, group=group)
+        return float(total)
+
+    @torch.no_grad()
+    def score(self, micro_batches: MicroBatches) -> list[Outputs] | None:
+        with self.parameters.resident():
+            result = self._run([MicroBatch(samples, self.network) for samples in micro_batches], None, ())
+        return result.outputs if self.reports else None
+
+    def update(
+        self, micro_batches: MicroBatches, objective: Objective, columns: list[str], lr: float
+    ) -> UpdateResult | None:
+        batches = [MicroBatch(samples, self.network) for samples in micro_batches]
+        if coef := self.spec.role.moe.balance_loss_coef:
+            # Megatron weights this loss by each micro-batch's tokens, and leaves the division to us.
+            tokens = self._sum(
+                sum(len(batch.packed.tokens) for batch in batches), parallel_state.get_data_parallel_group()
+            )
+            self.network.config.moe_aux_loss_coeff = coef / max(tokens, 1)
+        with self.parameters.resident(changing=True), self.optimizer.accumulating():
+            result = self._run(batches, objective, columns)
+            loss_is_finite = self._sum(result.statistics.get("loss", 0.0) * 0) == 0
+            outcome, norm = self.optimizer.step(lr, loss_is_finite)
+        return replace(result, outcome=outcome, grad_norm=norm) if self.reports else None
+
+    def start_sampling(self, requests: list[Request], settings: SamplingSettings, prefill_budget: int) -> None:
+        if self.decoder is None:
+            self.parameters.acquire()
+            self.decoder = Decoder(self.network, prefill_budget)
+        self.decoder.submit(requests, settings)
+
+    def sample(self, passes: int) -> list[Response]:
+        assert self.decoder
+        responses = self.decoder.advance(passes)
+        return responses if self.decoder.draws_tokens else []
+
+    def stop_sampling(self) -> None:
+        self.decoder = None
+        self.parameters.release()
+
+    def export_weights(self, layer: int | None) -> Bucket:
+        with self.parameters.resident():
+            return export_bucket(self.network, layer) if rank_files.holds_first_copy(self.network) else []
+
+    def import_weights(self, layer: int | None, *buckets: Bucket) -> None:
+        import_bucket(self.network, layer, buckets)
+
+    def save(self, folder: Path, step: int) -> dict[str, float] | None:
+        """Returns the loss scaler's state, if there is one."""
+        with self.parameters.resident():
+            rank_files.save_rank(self.network, self.optimizer, folder, step)
+        return self.optimizer.loss_scale_state()
+
+    def load_optimizer(self, folder: Path, step: int, saved: dict[str, Any]) -> None:
+        assert self.spec.weights
+        with self.parameters.resident(changing=True):
+            rank_files.load_optimizer_state(self.network, self.optimizer, folder, step, self.spec.weights.partial)
+        self.optimizer.set_step_count(saved["applied_updates"])
+        self.optimizer.set_loss_scale_state(saved["loss_scale"])
+
+    def peak_memory(self) -> int:
+        return self.device.peak_memory()

@@ -1,0 +1,31 @@
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from checkpoint_convert.dialect import Dialect
+from checkpoint_convert.layout import Layout, Rank
+from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.shards import Shard, stage_shards
+from checkpoint_convert.weights import EMBEDDING
+
+
+def is_frozen(shard: Shard, patterns: Sequence[str]) -> bool:
+    """Whether a pattern fits a tensor's Megatron or Hugging Face name, or a run of its dotted parts."""
+    prefix, name = "", shard.name
+    if (layer := shard.layer) is not None:
+        prefix, name = f"model.layers.{layer}.", f"decoder.layers.{layer}.{name.split('.', 3)[3]}"
+    elif name == "output_layer.weight" and shard.weight.parts[0].name == EMBEDDING:
+        name = "embedding.word_embeddings.weight"  # the last stage's copy of a tied embedding
+    names = {name, *(prefix + part.name for part in shard.weight.parts)}
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names for pattern in patterns)
+
+
+def freeze_problems(key: str, patterns: Sequence[str], model: ModelConfig) -> list[str]:
+    shards = stage_shards(model, Layout(), Rank(), 0, Dialect()) if patterns else []
+    found = [
+        f"{key}: {pattern!r} matches no tensor; names look like {shards[3].name} or {shards[3].blocks[0].name}"
+        for pattern in patterns
+        if not any(is_frozen(shard, [pattern]) for shard in shards)
+    ]
+    if shards and all(is_frozen(shard, patterns) for shard in shards):
+        found.append(f"{key} leaves nothing to train")
+    return found

@@ -1,0 +1,88 @@
+"""A rank's files in a checkpoint. Each optimizer state is stored as the weights are, so it loads under any layout."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from checkpoint_convert.destination import flush_to_disk
+from checkpoint_convert.dialect import Dialect
+from checkpoint_convert.files.stored import PlannedTensor
+from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.formats.megatron_folder import iteration_name
+from checkpoint_convert.formats.mp_rank_writer import megatron_arguments, rank_folder_name, write_rank_file
+from checkpoint_convert.shards import Shard
+from mindrl.models.network import Network
+from mindrl.training.optimizer import Optimizer
+
+
+def holds_first_copy(network: Network) -> bool:
+    """Whether this is one of the ranks that, between them, hold each `mp_rank` file once."""
+    layout = network.layout
+    return dist.get_rank() % (dist.get_world_size() // layout.pp) < len(layout.ranks()) // layout.pp
+
+
+def _states(network: Network) -> list[str]:
+    return ["exp_avg", "exp_avg_sq"] + ["master"] * (network.config.params_dtype != torch.float32)
+
+
+def _whole_state(optimizer: Optimizer, kind: str, shard: Shard, tensor: Tensor) -> Tensor:
+    if not tensor.requires_grad:
+        return tensor.float() if kind == "master" else torch.zeros_like(tensor, dtype=torch.float32)
+    whole = torch.zeros(tensor.numel(), device=tensor.device)
+    with optimizer.state(tensor, kind) as held:
+        if held:
+            whole[held[0]] = held[1]
+    if optimizer.sharded and shard.weight.per_expert:
+        dist.all_reduce(whole, group=parallel_state.get_expert_data_parallel_group())
+    elif optimizer.sharded:
+        dist.all_reduce(whole, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+    return whole
+
+
+def _write(network: Network, folder: Path, step: int, make: Callable[[Shard, Tensor], Tensor], as_fp32: bool) -> None:
+    def made(shard: Shard, tensor: Tensor) -> Tensor:
+        network.on_progress()
+        return make(shard, tensor)
+
+    chunks = [
+        {
+            shard.name: PlannedTensor(
+                shard.shape, torch.float32 if as_fp32 else tensor.dtype, partial(made, shard, tensor)
+            )
+            for shard, tensor in chunk
+        }
+        for chunk in network.tensors
+    ]
+    if holds_first_copy(network):
+        path = folder / iteration_name(step) / rank_folder_name(network.layout, network.rank)
+        write_rank_file(path, chunks, megatron_arguments(network.model.shape, network.layout, Dialect()), step)
+        flush_to_disk(path)
+    else:
+        for planned in (planned for chunk in chunks for planned in chunk.values()):
+            planned.make()  # its share of a sharded state is needed
+
+
+def save_rank(network: Network, optimizer: Optimizer, folder: Path, step: int) -> None:
+    _write(network, folder, step, lambda shard, tensor: tensor, as_fp32=False)
+    with optimizer.masters.resident():
+        for kind in _states(network):
+            _write(network, folder / "optimizer" / kind, step, partial(_whole_state, optimizer, kind), as_fp32=True)
+
+
+def load_optimizer_state(network: Network, optimizer: Optimizer, folder: Path, step: int, own_files_only: bool) -> None:
+    with optimizer.masters.resident(changing=True):
+        for kind in _states(network):
+            path = folder / "optimizer" / kind / iteration_name(step)
+            source = open_checkpoint(path, network.model, node_layout=network.layout if own_files_only else None)
+            for shard, tensor in network.all_tensors():
+                with optimizer.state(tensor, kind, changing=True) as held:
+                    if held:
+                        whole = torch.empty(shard.shape)
+                        source.fill(whole, shard)
+                        held[1].copy_(whole.view(-1)[held[0]])
+                network.on_progress()

@@ -1,0 +1,83 @@
+"""The driver's handle on a role. Stages speak in samples; only this module knows which rank gets which."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from checkpoint_convert.formats.mp_rank_writer import rank_folder_name
+from checkpoint_convert.layout import Rank
+from checkpoint_convert.shape import ModelShape
+from mindrl.algorithms.objectives import Objective
+from mindrl.cluster.interface import Pending, WorkerGroup
+from mindrl.config.schema import Role
+from mindrl.data.batching import plan_micro_batches
+from mindrl.data.sample import Sample
+from mindrl.training.spec import EngineSpec, Outputs, UpdateResult
+from patches import Device
+
+
+def token_budget(role: Role, shape: ModelShape, device: Device) -> int:
+    if role.max_tokens_per_micro_batch != "auto":
+        return role.max_tokens_per_micro_batch
+    # Pipelining does not help: the first stage holds as many micro-batches as there are stages.
+    per_cp_rank = device.activation_budget * role.parallel.tp // (shape.hidden_size * shape.layers)
+    return min(max(per_cp_rank, 512), 16384) * role.parallel.cp
+
+
+class RoleHandle:
+    """Ranks are in Megatron's order: TP varies fastest, then CP, DP and PP."""
+
+    def __init__(self, name: str, spec: EngineSpec, workers: WorkerGroup, budget: int) -> None:
+        self.name, self.spec, self.workers, self.budget = name, spec, workers, budget
+        self.parallel = spec.role.parallel
+        self.dp = workers.size // self.parallel.replica_size
+
+    def everywhere(self, method: str, *arguments: Any) -> Pending:
+        return self.workers.submit(self.name, method, [arguments] * self.workers.size)
+
+    def scatter(self, method: str, shares: Sequence[Any], *arguments: Any) -> Pending:
+        """Give each replica its share. `len(shares)` replicas divide the ranks of a stage evenly."""
+        stage_size = self.workers.size // self.parallel.pp
+        of_rank = [shares[rank % stage_size * len(shares) // stage_size] for rank in range(self.workers.size)]
+        return self.workers.submit(self.name, method, [(share, *arguments) for share in of_rank])
+
+    def rank_folders(self) -> list[str]:
+        """The `mp_rank` folder that holds each rank's weights."""
+        layout, stage_size = self.parallel.layout, self.workers.size // self.parallel.pp
+        return [
+            rank_folder_name(layout, Rank(rank % layout.tp, rank // stage_size, rank // layout.etp % layout.ep))
+            for rank in range(self.workers.size)
+        ]
+
+    def _dispatch(self, method: str, samples: Sequence[Sample], *arguments: Any) -> tuple[list[int], Pending]:
+        """The call, and the order in which its outputs will come."""
+        # The interleaved schedule takes micro-batches in rounds of one per stage.
+        multiple = self.parallel.pp if self.parallel.vpp > 1 else 1
+        plan = plan_micro_batches(samples, self.dp, self.budget, self.spec.model.shape.hidden_size, multiple)
+        shares = [[[samples[index] for index in batch] for batch in batches] for batches in plan]
+        order = [index for batches in plan for batch in batches for index in batch]
+        return order, self.scatter(method, shares, *arguments)
+
+    def score(self, samples: Sequence[Sample]) -> Callable[[], list[Outputs]]:
+        """Start a forward pass. The function returned waits for it, so that roles can work at the same time."""
+        order, pending = self._dispatch("score", [sample.for_engine() for sample in samples])
+        return lambda: _in_order(order, [part for part in pending.result() if part is not None])
+
+    def update(self, samples: Sequence[Sample], objective: Objective, lr: float) -> Callable[[], UpdateResult]:
+        """Start one optimizer step. The objective sees all the samples' columns."""
+        order, pending = self._dispatch("update", samples, objective, list(samples[0].columns) if samples else [], lr)
+
+        def wait() -> UpdateResult:
+            results = [result for result in pending.result() if result is not None]
+            statistics = Counter[str]()
+            for result in results:
+                statistics.update(result.statistics)
+            outputs = _in_order(order, [result.outputs for result in results])
+            return UpdateResult(outputs, dict(statistics), results[0].grad_norm, results[0].outcome)
+
+        return wait
+
+
+def _in_order(order: list[int], by_replica: list[list[Outputs]]) -> list[Outputs]:
+    found = dict(zip(order, (outputs for replica in by_replica for outputs in replica), strict=True))
+    return [found[index] for index in range(len(order))]

@@ -1,0 +1,58 @@
+"""Functions named in a recipe: built in, `module:function` or `file.py:function`."""
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mindrl.errors import InputError, nearest
+
+
+@dataclass(frozen=True)
+class NamedFunction:
+    """A function that can be sent to a worker: a user's file travels as text, so other nodes need no copy."""
+
+    name: str
+    module: str
+    function: str
+    source: bytes | None = None
+
+    def load(self) -> Callable[..., Any]:
+        try:
+            module = _run_file(self.module, self.source) if self.source else importlib.import_module(self.module)
+        except Exception as error:
+            raise InputError(f"cannot load {self.name}: {type(error).__name__}: {error}") from None
+        function = getattr(module, self.function, None)
+        if not callable(function):
+            defined = [name for name, item in vars(module).items() if callable(item) and not name.startswith("_")]
+            raise InputError(f"{self.module} has no function {self.function}; {nearest(self.function, defined)}")
+        return function
+
+
+@cache
+def _run_file(path: str, source: bytes) -> ModuleType:
+    module = ModuleType(f"_mindrl_user_{Path(path).stem}")
+    module.__file__ = path
+    sys.modules[module.__name__] = module
+    sys.path.append(str(Path(path).parent))  # for imports of its neighbours
+    exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
+def find_function(key: str, name: str, built_in: Mapping[str, str]) -> NamedFunction:
+    """`built_in` maps short names to `module:function`; `key` is the recipe key, for messages."""
+    module, colon, function = built_in.get(name, name).rpartition(":")
+    if not colon:
+        raise InputError(
+            f"{key}: unknown name {name!r}; {nearest(name, built_in)} (your own is module:function or file.py:function)"
+        )
+    path = Path(module if module.endswith(".py") else module.replace(".", "/") + ".py").expanduser()
+    if path.is_file() and name not in built_in:
+        return NamedFunction(name, str(path.resolve()), function, path.read_bytes() or b"\n")
+    if module.endswith(".py"):
+        raise InputError(f"{key}: the file {module} does not exist")
+    return NamedFunction(name, module, function)
