@@ -74,6 +74,7 @@ def decoder_shape(config: Config, **particulars: Any) -> ModelShape:
         "rope": read_rope(config),
         "tied": bool(config["tie_word_embeddings"]) and not scalar_head,
         "scalar_head": scalar_head,
+        "padding_id": config.get("pad_token_id"),
     }
     return ModelShape(**{**common, **particulars})
 

@@ -43,6 +43,8 @@ class ModelShape:
     rope: Rope
     tied: bool
     scalar_head: bool
+    # Looking this token up gives the embedding no gradient, as in transformers.
+    padding_id: int | None = None
     window: int | None = None
     qkv_bias: bool = False
     qk_norm: bool = False

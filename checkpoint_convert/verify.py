@@ -45,12 +45,17 @@ def _transformers_logits(source: Source, tokens: Tensor, rounded_to: torch.dtype
     quantized = fields.pop("quantization_config", None)
     head = "ForSequenceClassification" if model.shape.scalar_head else "ForCausalLM"
     loader = getattr(transformers, model.family.class_prefix + head)
-    config = loader.config_class.from_dict(fields)
+    # Its grouped experts work only at some sizes.
+    options = {
+        "config": loader.config_class.from_dict(fields),
+        "dtype": torch.float32,
+        "experts_implementation": "eager",
+    }
     if has_hf_weights(source.folder) and not quantized and rounded_to is None:
-        network = loader.from_pretrained(source.folder, config=config, dtype=torch.float32)
+        network = loader.from_pretrained(source.folder, **options)
     else:
         tensors = {name: source.read(name, rounded_to).float() for name in model.tensor_shapes}
-        network = loader.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
+        network = loader.from_pretrained(None, state_dict=tensors, **options)
     with torch.no_grad():
         hidden = network.model(tokens[None]).last_hidden_state[0]
         return (network.score if model.shape.scalar_head else network.lm_head)(hidden)

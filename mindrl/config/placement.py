@@ -58,7 +58,7 @@ def pool_problems(recipe: Recipe, pools: list[Pool], visible: int | None) -> lis
 def model_problems(name: str, role: Role, shape: ModelShape) -> list[str]:
     key, parallel, recompute = section(name), role.parallel, role.recompute
     found = [f"{key}.parallel: {problem}" for problem in parallel.layout.problems(shape)]
-    if shape.experts and parallel.tp > 1 and not parallel.sequence_parallel:
+    if shape.experts and shape.experts.layers and parallel.tp > 1 and not parallel.sequence_parallel:
         found.append(f"{key}.parallel.sequence_parallel must be true for a model with experts and tp above 1")
     if not found and recompute.granularity == "full" and recompute.method == "uniform":
         counts = parallel.layout.layer_counts(shape.layers)

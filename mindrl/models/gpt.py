@@ -76,13 +76,21 @@ class PackedGPT(GPTModel):
         self.to(config.device.torch_device)
 
     def forward(self, stream: Stream) -> Tensor:
-        embedded = None
-        if self.pre_process:
-            embedded = self.embedding(stream.tokens[None], None)
-            if torch.is_grad_enabled() and not embedded.requires_grad:
-                # After a frozen embedding, recomputed layers would otherwise get no gradient.
-                embedded = embedded.detach().requires_grad_()
+        embedded = self._embed(stream.tokens) if self.pre_process else None
         return super().forward(None, None, None, decoder_input=embedded, packed_seq_params=stream)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        embedded = self.embedding(tokens[None], None)
+        if not torch.is_grad_enabled():
+            return embedded
+        if not embedded.requires_grad:
+            # After a frozen embedding, recomputed layers would otherwise get no gradient.
+            return embedded.detach().requires_grad_()
+        if self.config.shape.padding_id is None:
+            return embedded
+        if self.config.sequence_parallel:
+            tokens = tokens.view(-1, len(embedded))[parallel_state.get_tensor_model_parallel_rank()]
+        return torch.where(tokens[:, None, None] == self.config.shape.padding_id, embedded.detach(), embedded)
 
     def _postprocess(self, hidden_states: Tensor, **unused: Any) -> Tensor:
         return hidden_states

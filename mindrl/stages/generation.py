@@ -15,7 +15,7 @@ from mindrl.training.role import RoleHandle
 
 def reward_model_scores(model: RoleHandle, samples: Sequence[Sample]) -> list[float]:
     """The head's value at the last token that is not padding, as transformers takes it."""
-    padding = model.spec.model.fields.get("pad_token_id")
+    padding = model.spec.model.shape.padding_id
     queries = []
     for sample in samples:
         kept = np.flatnonzero(sample.response_ids != padding)

@@ -30,7 +30,8 @@ class Optimizer:
         self.sharded = settings.distributed and parallel_state.get_data_parallel_world_size(True) > 1
         buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=self.sharded)
         self.models = [DistributedDataParallel(config, buffers, chunk) for chunk in network.chunks]
-        self.megatron = get_megatron_optimizer(
+        # With gradients on, the distributed optimizer's fp32 shards would be views that no optimizer accepts.
+        self.megatron = torch.no_grad()(get_megatron_optimizer)(
             OptimizerConfig(
                 lr=settings.lr,
                 weight_decay=settings.weight_decay,

@@ -47,7 +47,8 @@ def _whole_state(optimizer: Optimizer, kind: str, shard: Shard, tensor: Tensor) 
 def _write(network: Network, folder: Path, step: int, make: Callable[[Shard, Tensor], Tensor], as_fp32: bool) -> None:
     def made(shard: Shard, tensor: Tensor) -> Tensor:
         network.on_progress()
-        return make(shard, tensor)
+        # Always a copy: a storage that numpy has seen can no longer be offloaded.
+        return make(shard, tensor).detach().to("cpu", copy=True)
 
     chunks = [
         {

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# From the repository: sbatch --nodes=4 --gpus-per-node=8 shell_scripts/launch_slurm.sh train RECIPE [key=value ...]
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+# Ten minutes before the time limit, the run saves and stops.
+#SBATCH --signal=TERM@600
+set -euo pipefail
+# sbatch runs a copy of this file, so its own path says nothing.
+scripts=${MINDRL_ROOT:-$SLURM_SUBMIT_DIR}/shell_scripts
+source "$scripts/environment.sh"
+mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+export NNODES=$SLURM_JOB_NUM_NODES MASTER_ADDR=${hosts[0]}
+exec srun --ntasks-per-node=1 --kill-on-bad-exit=0 \
+  bash -c 'NODE_RANK=$SLURM_NODEID exec bash "$0" "$@"' "$scripts/launch_cluster.sh" "$@"

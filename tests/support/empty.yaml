@@ -1,0 +1,1 @@
+# Tests give every setting as an override.
