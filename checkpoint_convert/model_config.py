@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -60,7 +60,14 @@ def read_model_config(folder: Path, rope_scaling: Mapping[str, Any] | None = Non
     path = folder / "config.json"
     fields = read_json(path)
     try:
-        return parse_model_config(with_rope_scaling(fields, rope_scaling) if rope_scaling else fields)
+        if not rope_scaling:
+            return parse_model_config(fields)
+        model = parse_model_config(with_rope_scaling(fields, rope_scaling))
+        # transformers' YaRN fails on the null head_dim that it saves for Mixtral.
+        explicit = (
+            {"head_dim": model.shape.head_size} if fields.get("head_dim", 0) is None and not model.shape.latent else {}
+        )
+        return replace(model, fields={**model.fields, **explicit})
     except CheckpointError as error:
         raise CheckpointError(f"{path}{' with model.rope_scaling' if rope_scaling else ''}: {error}") from None
 

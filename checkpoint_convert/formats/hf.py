@@ -139,11 +139,11 @@ def read_carried(folder: Path, source: Source) -> None:
             source.add(name, Piece(full(tensor.shape), tensor.dtype, tensor.load))
 
 
-def write_hf(folder: Path, tensors: Mapping[str, PlannedTensor], file_size: int = _FILE_SIZE) -> None:
+def write_hf(folder: Path, tensors: Mapping[str, PlannedTensor]) -> None:
     files: list[dict[str, PlannedTensor]] = [{}]
     used = 0
     for name, tensor in tensors.items():
-        if used and used + tensor.size > file_size:
+        if used and used + tensor.size > _FILE_SIZE:
             files.append({})
             used = 0
         files[-1][name] = tensor

@@ -69,7 +69,8 @@ class _Whole(NamedTuple):
     chunks: list[_Chunk]
 
 
-def _read_metadata(folder: Path) -> dict[str, _Whole]:
+def _read_metadata(folder: Path) -> tuple[dict[str, _Whole], list[tuple[Path, range]]]:
+    """The tensors, and the place of everything stored."""
     try:
         with open(folder / ".metadata", "rb") as file:
             metadata = InertUnpickler(file).load().state
@@ -87,15 +88,15 @@ def _read_metadata(folder: Path) -> dict[str, _Whole]:
                 region = tuple(range(at, at + n) for at, n in zip(chunk["offsets"], chunk["sizes"], strict=True))
                 chunks.append(_Chunk(region, *places[key, chunk["offsets"]]))
             tensors[key] = _Whole(entry.state["size"], entry.state["properties"].state[0], chunks)
-        return tensors
+        return tensors, list(places.values())
     except Exception as error:  # a damaged pickle can raise anything
         raise damaged(folder / ".metadata", repr(error)) from None
 
 
-def _check_files(tensors: Mapping[str, _Whole]) -> None:
+def _check_files(places: Sequence[tuple[Path, range]]) -> None:
     needed: dict[Path, int] = defaultdict(int)
-    for chunk in (chunk for whole in tensors.values() for chunk in whole.chunks):
-        needed[chunk.path] = max(needed[chunk.path], chunk.span.stop)
+    for path, span in places:
+        needed[path] = max(needed[path], span.stop)
     for path, size in needed.items():
         if not path.exists() or path.stat().st_size < size:
             raise damaged(path, f"it should have {size} bytes")
@@ -122,12 +123,13 @@ def _index_slice(source: Source, item: _Slice, whole: _Whole, chunks: list[_Chun
 
 def read_torch_dist(folder: Path, model: ModelConfig, drop: Sequence[str]) -> Source:
     latent = model.shape.latent is not None
+    stored, places = _read_metadata(folder)
+    _check_files(places)
     tensors = {
         standard_name(key, latent): whole
-        for key, whole in _read_metadata(folder).items()
+        for key, whole in stored.items()
         if not key.startswith(("optimizer.", "chained_", "rng_state", "rerun_state"))
     }
-    _check_files(tensors)
     source = Source(folder, model, "torch_dist")
     # Chunks by their first dimension, so that a layer or expert does not search all the others.
     by_first: dict[tuple[str, int], list[_Chunk]] = defaultdict(list)
@@ -151,19 +153,16 @@ def read_torch_dist(folder: Path, model: ModelConfig, drop: Sequence[str]) -> So
     return source
 
 
-def _stored_key(item: _Slice, model: ModelConfig) -> str:
-    """Megatron's layer specs store norms under Transformer Engine's names, wherever it fuses them."""
-    name = item.shard.name
-    if name == "input_layernorm.weight":
-        fused = model.shape.latent is None
-    elif name == "pre_mlp_layernorm.weight":
-        fused = not model.shape.has_experts(item.shard.layer or 0)
-    else:
-        fused = name in FUSED_NORM_NAMES and model.shape.latent is not None
-    return item.key.removesuffix(name) + FUSED_NORM_NAMES[name] if fused else item.key
+def _stored_keys(item: _Slice, model: ModelConfig) -> list[str]:
+    """Norms go under Transformer Engine's names. Where Megatron's two layer specs disagree, they go under both."""
+    name, shape = item.shard.name, model.shape
+    if name not in FUSED_NORM_NAMES or ("self_attention" in name and not shape.latent):
+        return [item.key]
+    disputed = shape.latent or ("mlp" in name and shape.has_experts(item.shard.layer or 0))
+    return [item.key.removesuffix(name) + FUSED_NORM_NAMES[name]] + [item.key] * bool(disputed)
 
 
-def stacks_layers(model: ModelConfig) -> bool:
+def _stacks_layers(model: ModelConfig) -> bool:
     experts = model.shape.experts
     return experts is None or len(experts.layers) == model.shape.layers
 
@@ -187,8 +186,10 @@ def write_torch_dist(
             number += file.tell() > _FILE_SIZE
             return _StorageInfo(path.name, start, file.tell() - start)
 
-    for item in _slices(model, stacks_layers(model)):
-        key, tensor = _stored_key(item, model), plan(item.shard)
+    for item, key in (
+        (item, key) for item in _slices(model, _stacks_layers(model)) for key in _stored_keys(item, model)
+    ):
+        tensor = plan(item.shard)
         sizes = (*(1 for _ in item.index), *tensor.shape)
         offsets = torch.Size((*item.index, *(0 for _ in tensor.shape)))
         shape = torch.Size((*item.leading_shape, *tensor.shape))

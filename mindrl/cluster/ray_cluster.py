@@ -1,6 +1,7 @@
 """Worker groups on Ray."""
 
 import os
+import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -12,8 +13,9 @@ import ray
 from mindrl.cluster import node_files
 from mindrl.cluster.interface import Cluster, WorkerGroup, by_layout, move_tree, remove_tree
 from mindrl.cluster.ray_placement import Slot, reserve
-from mindrl.cluster.ray_runtime import private_ray
+from mindrl.cluster.ray_runtime import is_loopback, private_ray
 from mindrl.cluster.ray_workers import RayGroup, RayWorker
+from mindrl.cluster.worker import Meeting
 from mindrl.config import schema
 from mindrl.config.placement import Pool
 from mindrl.host import usable_cores
@@ -59,16 +61,19 @@ class RayCluster(Cluster):
             process_ids = ray.get([actor.process_id.remote() for actor in group.actors])
             for process_id in () if self.settings.address else process_ids:
                 self.cleanup.callback(_kill, psutil.Process(process_id))  # a stuck one ignores Ray
-            address = group.submit(None, "open_store", [(rank, slot.host) for rank, slot in enumerate(slots)]).result()[
-                0
-            ]
+            meeting = self._meeting(group, slots)
             arguments = [
-                (rank, len(slots), address, self.device.name, s.index, parallel) for rank, s in enumerate(slots)
+                (rank, len(slots), meeting, self.device.name, s.index, parallel) for rank, s in enumerate(slots)
             ]
             calls.append(group.submit(None, "join", arguments))
         for call in calls:
             call.result()
         return {role: group for group in self.groups for role in group.roles}
+
+    def _meeting(self, group: RayGroup, slots: Sequence[Slot]) -> Meeting:
+        if all(is_loopback(slot.host) for slot in slots):
+            return os.path.join(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mindrl-")), "store")
+        return group.submit(None, "open_store", [(rank, slot.host) for rank, slot in enumerate(slots)]).result()[0]
 
     def close(self) -> None:
         self.cleanup.close()

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 # The driver watches for hangs, and can tell a slow rank from a stuck one. A collective's own limit cannot.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
-_LOOPBACK = "127.0.0.1"
+# Where ranks find each other: rank 0's host and port; a file, on one machine; or nothing, for one rank.
+# A file, because torch's TCP store asks DNS for its peer's name even on loopback.
+Meeting = tuple[str, int] | str | None
 
 
 class Worker:
@@ -48,14 +50,12 @@ class Worker:
         )
         return host, port
 
-    def join(
-        self, rank: int, size: int, address: tuple[str, int] | None, device: str, index: int, parallel: Parallel
-    ) -> None:
+    def join(self, rank: int, size: int, meeting: Meeting, device: str, index: int, parallel: Parallel) -> None:
         import torch.distributed as dist
 
         import patches
 
-        if address is None or address[0] == _LOOPBACK:
+        if not isinstance(meeting, tuple):
             interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, interface)
@@ -66,8 +66,10 @@ class Worker:
 
         from megatron.core import parallel_state, tensor_parallel
 
-        if self.store is None:
-            self.store = dist.TCPStore(*address, timeout=_COLLECTIVE_TIMEOUT) if address else dist.HashStore()
+        if isinstance(meeting, tuple):
+            self.store = self.store or dist.TCPStore(*meeting, timeout=_COLLECTIVE_TIMEOUT)
+        else:
+            self.store = dist.FileStore(meeting, size) if meeting else dist.HashStore()
         dist.init_process_group(
             self.device.backend, store=self.store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
         )

@@ -27,6 +27,10 @@ def read_jsonl(path: Path, offset: int = 0, line: int = 1) -> Generator[tuple[in
 def _parse(content: bytes, where: str) -> dict[str, Any]:
     try:
         row = json.loads(content.decode("utf-8"))
+        if b"\\ud" in content.lower():
+            json.dumps(row, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where} has half of a \\uD800-\\uDFFF pair, which is not a character; remove it") from None
     except UnicodeDecodeError:
         raise InputError(f"{where} is not UTF-8 text; save the file as UTF-8") from None
     except (ValueError, RecursionError) as error:

@@ -15,7 +15,10 @@ _OPERATOR = r"(?:\*\*|[-+*/^x\u00d7\u00f7\u2212\u00b7]|\\times|\\cdot|\\div)"
 _ARITHMETIC = re.compile(rf"(?<![\d.,]){_NUMBER}(?:[ )]*{_OPERATOR}[ (]*-?{_NUMBER})+")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _CANDIDATE = rf"\$?-?{_NUMBER}\$?"
-_ALTERNATIVES = re.compile(rf"(?<![\d.,]){_CANDIDATE}(?:(?:,? or (?:maybe |perhaps )?|[,;] (?:and )?){_CANDIDATE})+")
+_ALTERNATIVES = re.compile(
+    rf"(?<![\d.,]){_CANDIDATE}(?:(?:,? or (?:maybe |perhaps )?|[,;] (?:and )?|\s+){_CANDIDATE})+"
+)
+_ANNOUNCED = re.compile(rf"(?i)answer(?: is|:) *({_CANDIDATE})\.?(?=\s*(?:[a-z]|$))")
 
 
 def _parse(text: str) -> list[Any]:
@@ -54,13 +57,16 @@ def _hedges(response: str, answer: str) -> bool:
         return False
     if boxed := re.findall(r"\\boxed\{\s*(-?" + _NUMBER + r")\s*\}", response.strip().rpartition("\n\n")[2]):
         return len(set(boxed)) > 1
+    if len({number.strip("$") for number in _ANNOUNCED.findall(response)}) > 2:  # a second may be a correction
+        return True
     for match in _ALTERNATIVES.finditer(response):
         candidates = {float(number.replace(",", "")) for number in re.findall(_NUMBER, match[0])}
         is_last = not re.search(r"\d", response[match.end() :])
         is_announced = re.search(
             r"(?i)answers?\W*(?:\w+\W+){0,3}$", response[max(match.start() - 40, 0) : match.start()]
         )
-        if len(candidates) > (1 if " or " in match[0] else 2) and (is_last or is_announced):
+        is_one_number = re.fullmatch(r"\$?\d{1,3}( \d{3})+", match[0])
+        if not is_one_number and len(candidates) > (1 if " or " in match[0] else 2) and (is_last or is_announced):
             return True
     return False
 

@@ -8,4 +8,12 @@ VERIFIERS = {
     "multiple_choice": f"{_TEXT}:multiple_choice",
     "length": f"{_TEXT}:length",
     "format": f"{_TEXT}:think_answer_format",
+    "acc": f"{_MINDSPEED}:graded_accuracy",
+    "acc_for_dapo": f"{_MINDSPEED}:answer_line_accuracy",
+    "acc_for_ppo": f"{_MINDSPEED}:boxed_accuracy",
+    "base_acc": f"{_MINDSPEED}:formatted_accuracy",
+    "math_17k_acc": f"{_MINDSPEED}:boxed_accuracy",
+    "math_verify_reward": f"{_MINDSPEED}:formatted_accuracy",
+    "step": f"{_MINDSPEED}:steps",
+    "strict_format": f"{_MINDSPEED}:strict_format",
 }

@@ -5,6 +5,7 @@ Starting Ray and importing Megatron in each worker would cost half a minute for 
 
 import multiprocessing
 import pickle
+import tempfile
 import traceback
 from multiprocessing.connection import wait
 
@@ -55,8 +56,9 @@ class ForkedGroup:
             self.processes.append(CONTEXT.Process(target=_serve, args=(theirs,), daemon=True))
             self.processes[-1].start()
             self.connections.append(ours)
-        address = self.submit(None, "open_store", [(rank, "127.0.0.1") for rank in range(size)]).result()[0]
-        self.submit(None, "join", [(rank, size, address, "cpu", 0, parallel) for rank in range(size)]).result()
+        self.folder = tempfile.TemporaryDirectory()
+        meeting = f"{self.folder.name}/store"
+        self.submit(None, "join", [(rank, size, meeting, "cpu", 0, parallel) for rank in range(size)]).result()
 
     def submit(self, role, method, arguments):
         if self.last:
@@ -73,6 +75,7 @@ class ForkedGroup:
         for process in self.processes:
             process.kill()
             process.join()
+        self.folder.cleanup()
 
 
 class ForkedCluster(Cluster):

@@ -133,3 +133,13 @@ def assert_bit_equal(found, expected):
     assert found.keys() == expected.keys()
     for name, tensor in found.items():
         assert tensor.dtype == expected[name].dtype and torch.equal(tensor, expected[name]), name
+
+
+def read_state(run):
+    return json.loads((last_checkpoint(run) / "state.json").read_text())
+
+
+def assert_same_results(run, expected):
+    """Bit for bit, times aside."""
+    assert without_times(metrics(run)) == without_times(metrics(expected))
+    assert_bit_equal(tensors(run / "hf"), tensors(expected / "hf"))

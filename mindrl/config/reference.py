@@ -1,0 +1,48 @@
+"""Writes docs/recipe.md from the schema: `python -m mindrl.config.reference > docs/recipe.md`."""
+
+import json
+from itertools import groupby
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic_core import to_jsonable_python
+
+from mindrl.config.keys import schema_keys
+
+_INTRODUCTION = """# Recipe reference
+
+<!-- Generated from mindrl/config/schema.py: python -m mindrl.config.reference > docs/recipe.md -->
+
+A recipe is a YAML file, with Hydra's `defaults` and `${...}` interpolation. An override, `key=value`, may name any
+key below. Overrides of text keys are taken literally; `null` unsets one. Paths are relative to the working
+directory. An unknown key or a wrong value is refused, and a changed key that has no effect is reported with the reason.
+
+`reference`, `critic` and `reward_model` take all of `actor`'s keys, and `rollout.parallel` those of `actor.parallel`.
+"""
+
+
+def _is_listed_elsewhere(key: str) -> bool:
+    section, _, rest = key.partition(".")
+    return section != "actor" and f"actor.{rest}" in schema_keys() and key not in ("cluster.devices", "rollout.devices")
+
+
+def _row(key: str, field: Any) -> str:
+    default = (
+        "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(field.default, exclude_none=True))}`"
+    )
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
+    return f"| `{key}` | {default} | {field.description}{listed} |\n"
+
+
+def reference_page() -> str:
+    page = _INTRODUCTION
+    fields = ((key, field) for key, field in schema_keys().items() if not _is_listed_elsewhere(key))
+    for section, members in groupby(fields, lambda item: item[0].partition(".")[0]):
+        page += f"\n## {section}\n\n| key | default | meaning |\n|---|---|---|\n" + "".join(
+            _row(*item) for item in members
+        )
+    return page
+
+
+if __name__ == "__main__":
+    print(reference_page(), end="")

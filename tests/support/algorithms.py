@@ -1,0 +1,35 @@
+"""A user's own estimators and losses."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+
+def plain_reward(episodes, config):
+    return episodes.rewards
+
+
+def advantage_as_loss(tokens, config):
+    return tokens.advantages + 0 * tokens.logprobs
+
+
+def nan_loss(tokens, config):
+    return tokens.logprobs + float("nan")
+
+
+def nan_gradient(tokens, config):
+    return (tokens.logprobs * 0).sqrt()
+
+
+def troubled(tokens, config):
+    """On rank 1, does once what the file named by MINDRL_TEST_TROUBLE says."""
+    order = Path(os.environ["MINDRL_TEST_TROUBLE"])
+    trouble = order.read_text() if order.exists() and torch.distributed.get_rank() == 1 else ""
+    if trouble == "slow":
+        time.sleep(1.5)
+    elif trouble:
+        order.unlink()
+        {"die": lambda: os._exit(1), "hang": lambda: time.sleep(1000), "raise": lambda: 1 / 0}[trouble]()
+    return -tokens.advantages * tokens.log_ratio.exp()

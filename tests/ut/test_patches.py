@@ -1,0 +1,63 @@
+import ast
+import statistics
+from contextlib import closing
+
+import pytest
+import torch
+
+import patches
+from mindrl.config.schema import Parallel
+from patches import Patch, PatchError
+from tests.support import runs
+from tests.support.forked_cluster import ForkedGroup
+from tests.support.stock_megatron import reduce_transposed
+
+
+def test_patches_are_applied_by_a_call_and_can_be_undone():
+    from megatron.core.pipeline_parallel import schedules
+
+    type_name = torch.Tensor.type
+    assert schedules.torch is torch and not any(patch.applied for patch in patches.PATCHES)
+    patches.apply_patches(patches.get_device("cpu"))
+    try:
+        assert schedules.torch.zeros(1, device="cuda").device.type == "cpu"
+        assert torch.zeros(1).type() == "torch.FloatTensor"  # others keep the real torch
+    finally:
+        patches.undo_patches()
+    assert schedules.torch is torch and torch.Tensor.type is type_name
+
+
+def test_a_patch_checks_its_target_first():
+    mean = statistics.mean
+    for patch in (
+        Patch("statistics:mean", lambda old: None, "", (), ("values",)),
+        Patch("statistics:absent", lambda old: None, "", ()),
+    ):
+        with pytest.raises(PatchError, match=patch.target):
+            patch.apply()
+    assert statistics.mean is mean
+
+
+def test_a_gradient_that_is_not_contiguous_is_still_reduced():
+    with closing(ForkedGroup(2, Parallel(tp=2))) as ranks:
+        assert ranks.run(reduce_transposed) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("patches", {"mindrl", "checkpoint_convert", "ray"}),
+        ("checkpoint_convert", {"mindrl", "patches", "megatron", "ray"}),
+        ("mindrl/algorithms", {"megatron", "ray"}),
+        ("mindrl/stages", {"megatron", "ray"}),
+        *(
+            (f"mindrl/{name}", {"ray"})
+            for name in ("config", "data", "models", "reporting", "rewards", "rollout", "training")
+        ),
+    ],
+)
+def test_imports_keep_to_their_layers(folder, forbidden):
+    nodes = [node for path in (runs.ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert modules and not {module.split(".")[0] for module in modules} & forbidden

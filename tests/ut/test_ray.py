@@ -1,0 +1,186 @@
+"""Real Ray, on loopback."""
+
+import ipaddress
+import os
+import random
+import signal
+import socket
+import sys
+import time
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from tests.support import runs
+from tests.support.processes import Command, wait_until
+
+TWO = {"cluster.devices": 2}
+TROUBLED = {
+    "algorithm.policy_loss": f"{runs.ROOT}/tests/support/algorithms.py:troubled",
+    "algorithm.entropy_coef": 0.01,
+}
+
+
+def train(folder, name, *settings, **environment):
+    return Command.mindrl("train", *runs.as_arguments(name, *settings), folder=folder, **environment)
+
+
+def addresses(command):
+    connections = [connection for process in command.family() for connection in process.net_connections()]
+    found = [
+        ipaddress.ip_address(end.ip)
+        for connection in connections
+        for end in (connection.laddr, connection.raddr)
+        if end
+    ]
+    return [getattr(address, "ipv4_mapped", None) or address for address in found]
+
+
+def test_two_runs_at_once_stay_on_loopback_and_ctrl_c_saves(tmp_path, tiny):
+    environment = {"cluster.env": {"MINDRL_TEST_REWARD": 0.5}, "reward.verifiers": [f"{runs.REWARDS}:from_environment"]}
+    endless = runs.sampling_settings(tiny(), 10**6), TWO, environment
+    with train(tmp_path, "a", *endless) as first, train(tmp_path, "b", *endless, {"actor.parallel.pp": 2}) as second:
+        for command in (first, second):
+            command.wait_for("iteration: 2 /")
+        for command, number in ((first, signal.SIGINT), (second, signal.SIGTERM)):
+            assert len(command.workers()) == 2
+            assert (found := addresses(command)) and all(address.is_loopback for address in found)
+            # A terminal sends Ctrl-C to the whole process group.
+            (os.killpg if number == signal.SIGINT else os.kill)(command.process.pid, number)
+            assert "run again to continue" in command.finish(128 + number)
+    for run in (tmp_path / "a", tmp_path / "b"):
+        assert runs.read_state(run)["step"] == len(runs.metrics(run)) and runs.metrics(run)[0]["reward/mean"] == 0.5
+
+
+def test_failures_are_named_and_restarts_continue_exactly(tmp_path, tiny, forked, monkeypatch):
+    order = tmp_path / "trouble"
+    settings = (
+        runs.sampling_settings(tiny(), 150),
+        TWO,
+        TROUBLED,
+        {"actor.max_tokens_per_micro_batch": 1, "run.save_interval": 1},
+    )
+    watched = {"run.max_restarts": 2, "cluster.hang_timeout": 6.0, "cluster.env": {"MINDRL_TEST_TROUBLE": str(order)}}
+
+    def cause(trouble):
+        steps = command.output.count("iteration:")
+        wait_until(lambda: command.output.count("iteration:") > steps + 1)
+        order.write_text(trouble)
+
+    with train(tmp_path, "run", *settings, watched) as command:
+        cause("slow")  # several micro-batches of 1.5 s: longer than the timeout in all, but not hung
+        cause("die")
+        command.wait_for("actor rank 1 died during update")
+        assert max(row["time/step"] for row in runs.metrics(tmp_path / "run")) > 6
+        cause("hang")
+        command.wait_for("actor rank 1 hung during update: it is in <lambda> (algorithms.py")
+        cause("raise")
+        output = command.finish(1)
+    assert output.endswith("error: actor rank 1 failed during update: ZeroDivisionError: division by zero\n")
+    assert "in troubled" in (tmp_path / "run/train.log").read_text()
+
+    monkeypatch.setenv("MINDRL_TEST_TROUBLE", str(order))
+    found = runs.without_times(runs.metrics(tmp_path / "run"))
+    same = {
+        "run.steps": len(found),
+        "algorithm.policy_loss": "ppo",
+        "cluster.cpu_gemm": runs.read_state(tmp_path / "run")["gemm"],
+    }
+    expected = runs.without_times(runs.metrics(runs.train(tmp_path / "unbroken", *settings, same)))
+    assert [(row["step"], row["reward/mean"]) for row in found] == [
+        (row["step"], row["reward/mean"]) for row in expected
+    ]
+
+
+def on_two_nodes(folders, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    launcher = runs.ROOT / "shell_scripts/launch_cluster.sh"
+    common = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "NODE_CPUS": "1", "OMP_NUM_THREADS": "1"}
+    with ExitStack() as stack:
+        nodes = [
+            stack.enter_context(
+                Command(
+                    "bash", launcher, *arguments, folder=folder, NODE_RANK=str(rank), MINDRL_VENV=sys.prefix, **common
+                )
+            )
+            for rank, folder in enumerate(folders)
+        ]
+        return [node.finish() for node in nodes][0]
+
+
+def rank_files(folder, step):
+    return {path.parent.name for path in folder.glob(f"run/checkpoints/step_{step:07d}/**/*.pt")}
+
+
+def test_two_nodes_with_separate_folders_resume_swapped(tmp_path, tiny, forked):
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for folder in folders:
+        folder.mkdir()
+    layout = {
+        "actor.parallel.pp": 2,
+        "cluster.cpu_gemm": "default",
+        "run.save_interval": 1,
+        "run.keep_checkpoints": 9,
+        **TWO,
+    }
+    apart = {"cluster.no_shared_storage": True, "cluster.devices_per_node": 1}
+
+    def arguments(steps):
+        return runs.as_arguments("run", runs.sampling_settings(tiny(), steps), layout, apart)
+
+    on_two_nodes(folders, "train", *arguments(2))
+    held = [rank_files(folder, 1) for folder in folders]
+    assert sorted(map(sorted, held)) == [["mp_rank_00_000"], ["mp_rank_00_001"]]
+
+    # Each node gets the other's shards, whichever rank it runs next.
+    for path in [
+        path for folder in folders for path in folder.glob("run/checkpoints/step_0000002/optimizer/*/*/mp_rank_*")
+    ]:
+        path.rename(path.with_name("moving"))
+        other = folders[path.is_relative_to(folders[0])] / path.relative_to(path.parents[6])
+        path.with_name("moving").rename(other.with_name(f"moved-{other.name}"))
+    for path in list(tmp_path.glob("**/moved-*")):
+        path.rename(path.with_name(path.name.removeprefix("moved-")))
+    assert "resuming from" in on_two_nodes(folders, "train", *arguments(4))
+    unbroken = runs.train(tmp_path / "unbroken", runs.sampling_settings(tiny(), 4), layout)
+    runs.assert_same_results(folders[0] / "run", unbroken)
+
+    on_two_nodes(folders, "gather", *arguments(4))
+    runs.assert_bit_equal(
+        *(runs.tensors(runs.last_checkpoint(run), "exp_avg") for run in (folders[0] / "run", unbroken))
+    )
+
+
+@pytest.mark.slow
+def test_twenty_kills_never_lose_the_last_checkpoint(tmp_path, tiny):
+    settings = (
+        runs.sampling_settings(tiny("qwen3_moe"), 150),
+        TWO,
+        {"actor.parallel.ep": 2, "cluster.cpu_gemm": "default"},
+    )
+    saving = {"run.save_interval": 1, "run.keep_checkpoints": 1}
+    run, chance, saved, during_a_save = tmp_path / "run", random.Random(0), 0, 0
+
+    def unfinished_saves():
+        return [path for path in run.glob("checkpoints/*") if not (path / "state.json").exists()]
+
+    for kill in range(20):
+        with train(tmp_path, "run", *settings, saving) as command:
+            command.wait_for(f"iteration: {saved + 2} /")
+            victim = chance.choice(command.workers()) if kill % 2 else psutil.Process(command.process.pid)
+            time.sleep(chance.uniform(0, 0.4))
+            if kill % 4 < 2:
+                wait_until(unfinished_saves)
+            victim.kill()
+            command.finish(1 if kill % 2 else -signal.SIGKILL)
+        during_a_save += bool(unfinished_saves())
+        assert (step := runs.read_state(run)["step"]) > saved and step >= len(runs.metrics(run)) - 1
+        saved = step
+    print(f"{during_a_save} of 20 kills left a save unfinished")
+    assert during_a_save >= 5
+    for name in ("run", "unbroken"):
+        with train(tmp_path, name, *settings) as command:
+            command.finish()
+    runs.assert_same_results(run, tmp_path / "unbroken")
