@@ -26,7 +26,7 @@ setup(
         "psutil",
         "pydantic>=2.7",
         "pyyaml",
-        "ray>=2.48",
+        "ray>=2.52",
         "sentencepiece",
         "tqdm",
     ],

@@ -21,7 +21,8 @@ mindrl_set_up() {
     fi
   fi
 
-  if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
+  # An install with any extras serves a script that needs none.
+  if ! grep -qsxF -- "$wanted" "$venv"/.mindrl-${MINDRL_EXTRAS:-*}; then
     echo "Installing mindrl into $venv (a few minutes, once)" >&2
     local torch=torch==2.13.0
     if "$venv/bin/python" -c "$has_torch"; then

@@ -10,5 +10,6 @@ scripts=${MINDRL_ROOT:-$SLURM_SUBMIT_DIR}/shell_scripts
 source "$scripts/environment.sh"
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export NNODES=$SLURM_JOB_NUM_NODES MASTER_ADDR=${hosts[0]}
+export RAY_AUTH_TOKEN=${RAY_AUTH_TOKEN:-$(python -c 'import secrets; print(secrets.token_hex(32))')}
 exec srun --ntasks-per-node=1 --kill-on-bad-exit=0 \
   bash -c 'NODE_RANK=$SLURM_NODEID exec bash "$0" "$@"' "$scripts/launch_cluster.sh" "$@"

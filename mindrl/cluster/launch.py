@@ -1,12 +1,14 @@
 """Run on every node: forms a Ray cluster, runs a mindrl command on the first node, and takes the cluster down."""
 
 import argparse
+import os
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from mindrl.cluster.ray_runtime import attach_to_ray, import_ray, is_loopback, without_dashboard
 from mindrl.errors import RunError
@@ -39,6 +41,13 @@ def _wait(done: Callable[[], bool], seconds: float, what: str, node: subprocess.
         if time.monotonic() > deadline:
             raise RunError(f"gave up after {seconds:g} s of waiting for {what}")
         time.sleep(0.5)
+
+
+def _require_token() -> None:
+    """Whoever reaches an open Ray cluster can run code on it."""
+    given = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys() or (Path.home() / ".ray/auth_token").exists()
+    if os.environ.setdefault("RAY_AUTH_MODE", "token") == "token" and not given:
+        raise RunError("set RAY_AUTH_TOKEN to the same secret on every node, such as one from `openssl rand -hex 32`")
 
 
 def _start_node(args: argparse.Namespace, *options: str) -> subprocess.Popen:
@@ -96,6 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     node = None
     try:
+        _require_token()
         if args.node_rank == 0:
             own_address = f"--node-ip-address={socket.gethostbyname(args.host)}"
             node = _start_node(args, "--head", f"--port={args.port}", own_address, "--include-dashboard=false")

@@ -49,8 +49,11 @@ def _session(ray: ModuleType, **options: Any) -> Iterator[None]:
         return
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with without_dashboard():
-            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        try:
+            with without_dashboard():
+                ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        except (ConnectionError, ray.exceptions.RayError) as error:
+            raise RunError(f"cannot use Ray at {options['address']}: {str(error).strip().splitlines()[0]}") from None
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray's would exit without saving
         yield

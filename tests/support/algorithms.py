@@ -25,7 +25,7 @@ def nan_gradient(tokens, config):
 
 def troubled(tokens, config):
     """On rank 1, does once what the file named by MINDRL_TEST_TROUBLE says."""
-    order = Path(os.environ["MINDRL_TEST_TROUBLE"])
+    order = Path(os.environ.get("MINDRL_TEST_TROUBLE", "/absent"))
     trouble = order.read_text() if order.exists() and torch.distributed.get_rank() == 1 else ""
     if trouble == "slow":
         time.sleep(1.5)

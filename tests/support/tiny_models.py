@@ -1,5 +1,7 @@
 """Tiny random models of every family, with awkward sizes, saved by transformers itself."""
 
+import sys
+
 import numpy as np
 import torch
 import transformers
@@ -95,3 +97,8 @@ def save(folder, family, **options):
 def load(folder, scalar_head=False):
     auto = transformers.AutoModelForSequenceClassification if scalar_head else transformers.AutoModelForCausalLM
     return auto.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager").eval()
+
+
+if __name__ == "__main__":
+    save(sys.argv[1], "llama")
+    save(sys.argv[2], "llama", seed=1, scalar_head=True)

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import random
+import secrets
 import signal
 import socket
 import sys
@@ -53,7 +54,7 @@ def test_two_runs_at_once_stay_on_loopback_and_ctrl_c_saves(tmp_path, tiny):
         assert runs.read_state(run)["step"] == len(runs.metrics(run)) and runs.metrics(run)[0]["reward/mean"] == 0.5
 
 
-def test_failures_are_named_and_restarts_continue_exactly(tmp_path, tiny, forked, monkeypatch):
+def test_failures_are_named_and_restarts_continue_exactly(tmp_path, tiny, forked):
     order = tmp_path / "trouble"
     settings = (
         runs.sampling_settings(tiny(), 150),
@@ -68,7 +69,7 @@ def test_failures_are_named_and_restarts_continue_exactly(tmp_path, tiny, forked
         wait_until(lambda: command.output.count("iteration:") > steps + 1)
         order.write_text(trouble)
 
-    with train(tmp_path, "run", *settings, watched) as command:
+    with train(tmp_path, "run", *settings, watched, OMP_NUM_THREADS="1") as command:
         cause("slow")  # several micro-batches of 1.5 s: longer than the timeout in all, but not hung
         cause("die")
         command.wait_for("actor rank 1 died during update")
@@ -80,24 +81,16 @@ def test_failures_are_named_and_restarts_continue_exactly(tmp_path, tiny, forked
     assert output.endswith("error: actor rank 1 failed during update: ZeroDivisionError: division by zero\n")
     assert "in troubled" in (tmp_path / "run/train.log").read_text()
 
-    monkeypatch.setenv("MINDRL_TEST_TROUBLE", str(order))
     found = runs.without_times(runs.metrics(tmp_path / "run"))
-    same = {
-        "run.steps": len(found),
-        "algorithm.policy_loss": "ppo",
-        "cluster.cpu_gemm": runs.read_state(tmp_path / "run")["gemm"],
-    }
-    expected = runs.without_times(runs.metrics(runs.train(tmp_path / "unbroken", *settings, same)))
-    assert [(row["step"], row["reward/mean"]) for row in found] == [
-        (row["step"], row["reward/mean"]) for row in expected
-    ]
+    same = {"run.steps": len(found), "cluster.cpu_gemm": runs.read_state(tmp_path / "run")["gemm"]}
+    assert found == runs.without_times(runs.metrics(runs.train(tmp_path / "unbroken", *settings, same)))
 
 
 def on_two_nodes(folders, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     launcher = runs.ROOT / "shell_scripts/launch_cluster.sh"
-    common = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "NODE_CPUS": "1", "OMP_NUM_THREADS": "1"}
+    common = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "NODE_CPUS": "1", "OMP_NUM_THREADS": "1", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with ExitStack() as stack:
         nodes = [
             stack.enter_context(
@@ -107,7 +100,7 @@ def on_two_nodes(folders, *arguments):
             )
             for rank, folder in enumerate(folders)
         ]
-        return [node.finish() for node in nodes][0]
+        return "".join(node.finish() for node in nodes)
 
 
 def rank_files(folder, step):
@@ -134,15 +127,11 @@ def test_two_nodes_with_separate_folders_resume_swapped(tmp_path, tiny, forked):
     held = [rank_files(folder, 1) for folder in folders]
     assert sorted(map(sorted, held)) == [["mp_rank_00_000"], ["mp_rank_00_001"]]
 
-    # Each node gets the other's shards, whichever rank it runs next.
-    for path in [
-        path for folder in folders for path in folder.glob("run/checkpoints/step_0000002/optimizer/*/*/mp_rank_*")
-    ]:
-        path.rename(path.with_name("moving"))
-        other = folders[path.is_relative_to(folders[0])] / path.relative_to(path.parents[6])
-        path.with_name("moving").rename(other.with_name(f"moved-{other.name}"))
-    for path in list(tmp_path.glob("**/moved-*")):
-        path.rename(path.with_name(path.name.removeprefix("moved-")))
+    # Each node gets the other's shards, and loses its own.
+    for index, path in [(i, path) for i in (0, 1) for path in folders[i].glob("run/checkpoints/step_0000002/**/mp_rank_*")]:
+        (moved := folders[1 - index] / path.relative_to(folders[index])).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(moved)
+    assert [rank_files(folder, 2) for folder in folders] != held
     assert "resuming from" in on_two_nodes(folders, "train", *arguments(4))
     unbroken = runs.train(tmp_path / "unbroken", runs.sampling_settings(tiny(), 4), layout)
     runs.assert_same_results(folders[0] / "run", unbroken)

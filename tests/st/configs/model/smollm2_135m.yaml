@@ -1,0 +1,2 @@
+path: HuggingFaceTB/SmolLM2-135M-Instruct
+dtype: float32

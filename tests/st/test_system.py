@@ -1,0 +1,22 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+def cases():
+    """Scripts with a baseline are short. The others train to a threshold, for minutes."""
+    for script in sorted(HERE.glob("shell_scripts/*.sh")):
+        is_short = (HERE / "baseline_results" / f"{script.stem}.json").exists()
+        yield pytest.param(script, id=script.stem, marks=[] if is_short else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize("script", cases())
+def test_script(script):
+    result = subprocess.run(["bash", script], capture_output=True, text=True, env={**os.environ, "MINDRL_VENV": sys.prefix})
+    print(result.stdout, result.stderr)
+    assert result.returncode == 0 and "iteration: 1 /" in result.stdout and "\nok " in result.stdout
