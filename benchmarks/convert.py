@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.measure import anonymous, measure, print_table
+from benchmarks.measure import Measurement, anonymous, measure, print_table
 from benchmarks.random_model import write_llama
 
 SHAPE = {"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 24, "num_key_value_heads": 8}
@@ -35,7 +35,7 @@ def main() -> None:
             measure([*convert, folder / "hf", folder / "mcore", "--tp=2", "--pp=2"])
             for route, (source, flags) in ROUTES.items():
                 copy = ["sh", "-c", 'cp -r "$0" "$1" && sync', folder / source, result]
-                copies, conversions = [], []
+                copies, conversions = list[Measurement](), list[Measurement]()
                 for _ in range(args.repeats):
                     for command, results in (
                         (copy, copies),

@@ -1,11 +1,11 @@
 """A rank's memory for one update on a long sequence, by length and context parallel size."""
 
 import argparse
+import os
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-import os
-import sys
 
 import numpy as np
 import torch

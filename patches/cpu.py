@@ -1,6 +1,7 @@
 import resource
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +28,7 @@ def _onednn_works() -> bool:
 def _onednn_is_faster(hidden_size: int) -> bool:
     size = min(hidden_size, 1024)
     inputs, weight = torch.ones(128, size), torch.ones(2 * size, size)
-    best = dict.fromkeys((_onednn_linear, F.linear), float("inf"))
+    best: dict[Callable[..., Tensor], float] = dict.fromkeys((_onednn_linear, F.linear), float("inf"))
     for _ in range(5):
         for linear in best:
             start = time.perf_counter()

@@ -78,10 +78,9 @@ class Device:
         # One gather for all segments, so that the backward pass is one scatter.
         index, sizes = torch.cat([path for _, path in tree.paths]), [len(path) for _, path in tree.paths]
         keys, values = (tensor[index].repeat_interleave(repeats, 1).split(sizes) for tensor in (key, value))
-        outputs = [
-            F.scaled_dot_product_attention(
-                *(tensor.transpose(0, 1)[None] for tensor in (q, k, v)), causal_lower_right(len(q), len(k)), scale=scale
-            )[0].transpose(0, 1)
-            for q, k, v in zip(queries, keys, values, strict=True)
-        ]
+        outputs = []
+        for tensors in zip(queries, keys, values, strict=True):
+            q, k, v = (tensor.transpose(0, 1)[None] for tensor in tensors)
+            output = F.scaled_dot_product_attention(q, k, v, causal_lower_right(q.shape[2], k.shape[2]), scale=scale)
+            outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)

@@ -45,7 +45,7 @@ class Patch:
             return
         owners, name = self._owners()
         for owner in owners:
-            original = getattr(owner, name, _ABSENT)
+            original: Any = getattr(owner, name, _ABSENT)
             if original is _ABSENT and not self.may_be_absent:
                 raise PatchError(f"{self.target} does not exist; install megatron-core 0.16.1")
             if (

@@ -2,8 +2,6 @@
 # From the repository: sbatch --nodes=4 --gpus-per-node=8 shell_scripts/launch_slurm.sh train RECIPE [key=value ...]
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
-# Ten minutes before the time limit, the run saves and stops.
-#SBATCH --signal=TERM@600
 set -euo pipefail
 # sbatch runs a copy of this file, so its own path says nothing.
 scripts=${MINDRL_ROOT:-$SLURM_SUBMIT_DIR}/shell_scripts

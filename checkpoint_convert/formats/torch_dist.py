@@ -34,7 +34,7 @@ class _Slice(NamedTuple):
     """One layer's, or one expert's, unsharded tensor within a whole-model tensor."""
 
     key: str
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     leading_shape: tuple[int, ...]
     shard: Shard
 
@@ -111,7 +111,7 @@ def _load(chunk: _Chunk, wanted: Region, leading: int) -> Tensor:
 
 
 def _index_slice(source: Source, item: _Slice, whole: _Whole, chunks: list[_Chunk]) -> None:
-    leading = tuple(range(at, at + 1) for at in item.index)
+    leading = tuple(range(at, at + 1) for at in item.place)
     for block in item.shard.blocks:
         rows = block.region[0]
         place = (*leading, range(block.first_row, block.first_row + len(rows)), *block.region[1:])
@@ -143,12 +143,12 @@ def read_torch_dist(folder: Path, model: ModelConfig, drop: Sequence[str]) -> So
             raise CheckpointError(
                 f"{folder}: {item.key} has the shape {whole.shape}, but config.json implies {expected}"
             )
-        if item.index and item.key not in used:
+        if item.place and item.key not in used:
             for chunk in whole.chunks:
                 for first in chunk.region[0]:
                     by_first[item.key, first].append(chunk)
         used.add(item.key)
-        _index_slice(source, item, whole, by_first[item.key, item.index[0]] if item.index else whole.chunks)
+        _index_slice(source, item, whole, by_first[item.key, item.place[0]] if item.place else whole.chunks)
     refuse_unexpected(source, tensors.keys() - used, drop)
     return source
 
@@ -186,12 +186,11 @@ def write_torch_dist(
             number += file.tell() > _FILE_SIZE
             return _StorageInfo(path.name, start, file.tell() - start)
 
-    for item, key in (
-        (item, key) for item in _slices(model, _stacks_layers(model)) for key in _stored_keys(item, model)
-    ):
+    slices = _slices(model, _stacks_layers(model))
+    for item, key in [(one, key) for one in slices for key in _stored_keys(one, model)]:
         tensor = plan(item.shard)
-        sizes = (*(1 for _ in item.index), *tensor.shape)
-        offsets = torch.Size((*item.index, *(0 for _ in tensor.shape)))
+        sizes = (*(1 for _ in item.place), *tensor.shape)
+        offsets = torch.Size((*item.place, *(0 for _ in tensor.shape)))
         shape = torch.Size((*item.leading_shape, *tensor.shape))
         entry = entries.setdefault(key, dcp.TensorStorageMetadata(dcp.TensorProperties(tensor.dtype), shape, []))
         places[dcp.MetadataIndex(key, offsets, len(entry.chunks))] = append(tensor._replace(shape=sizes))
@@ -199,7 +198,7 @@ def write_torch_dist(
         module, _, kind = item.key.rpartition(".")
         if kind == "weight" and module.rpartition(".")[2].startswith("linear_"):
             # Megatron asks for each linear layer's extra state, though it is empty.
-            where, total = (".".join(map(str, part)) for part in (item.index or (0,), item.leading_shape or (1,)))
+            where, total = (".".join(map(str, part)) for part in (item.place or (0,), item.leading_shape or (1,)))
             name = f"{module}._extra_state/shard_{where}_{total}"
             entries[name] = dcp.BytesStorageMetadata()
             places[dcp.MetadataIndex(name)] = append([None])

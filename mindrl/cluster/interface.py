@@ -19,7 +19,8 @@ class Pending(Protocol):
 
 
 class WorkerGroup(Protocol):
-    size: int
+    @property
+    def size(self) -> int: ...
 
     def submit(self, role: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> Pending:
         """Call a method of a role's engine, or with no role of the worker, with each rank's arguments."""

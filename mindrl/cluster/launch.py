@@ -10,19 +10,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from mindrl.cluster.ray_runtime import attach_to_ray, import_ray, is_loopback, without_dashboard
+from mindrl.cluster.ray_runtime import attach_to_ray, count_nodes, ray_node
 from mindrl.errors import RunError
-
-_RAY_START = "from mindrl.cluster.launch import ray_start; ray_start()"
-
-
-def ray_start() -> None:
-    """`ray start`, with no dashboard process. The first argument is the head's host."""
-    import_ray(is_loopback(sys.argv[1]))
-    from ray.scripts.scripts import start
-
-    with without_dashboard():
-        start.main(["--block", "--disable-usage-stats", *sys.argv[2:]])
 
 
 def _answers(host: str, port: int) -> bool:
@@ -33,11 +22,9 @@ def _answers(host: str, port: int) -> bool:
     return True
 
 
-def _wait(done: Callable[[], bool], seconds: float, what: str, node: subprocess.Popen | None = None) -> None:
+def _wait(done: Callable[[], bool], seconds: float, what: str) -> None:
     deadline = time.monotonic() + seconds
     while not done():
-        if node and node.poll() is not None:
-            raise RunError(f"Ray stopped with exit code {node.returncode} while waiting for {what}")
         if time.monotonic() > deadline:
             raise RunError(f"gave up after {seconds:g} s of waiting for {what}")
         time.sleep(0.5)
@@ -50,45 +37,29 @@ def _require_token() -> None:
         raise RunError("set RAY_AUTH_TOKEN to the same secret on every node, such as one from `openssl rand -hex 32`")
 
 
-def _start_node(args: argparse.Namespace, *options: str) -> subprocess.Popen:
-    cpus = [f"--num-cpus={args.cpus}"] if args.cpus else []
-    # In a session of its own, so that Ctrl-C leaves Ray up while the run saves.
-    command = [
-        sys.executable,
-        "-c",
-        _RAY_START,
-        args.host,
-        "--min-worker-port=0",
-        "--max-worker-port=0",
-        *cpus,
-        *options,
-    ]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
-
-
-def _lead(args: argparse.Namespace, node: subprocess.Popen) -> int:
+def _lead(args: argparse.Namespace) -> int:
     address = f"{args.host}:{args.port}"
-    _wait(lambda: _answers(args.host, args.port), args.timeout, "the head node", node)
-    with attach_to_ray(address):
-        import ray
-
-        joined = lambda: sum(entry["Alive"] for entry in ray.nodes()) >= args.nodes  # noqa: E731
-        _wait(joined, args.timeout, f"all {args.nodes} nodes to join {address}", node)
-    command = [sys.executable, "-m", "mindrl", *args.command, f"cluster.address={address}"]
-    run = subprocess.Popen(command, start_new_session=True)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, frame: run.send_signal(received))
-    return run.wait()
+    with ray_node(args.host, args.port, is_head=True, cpus=args.cpus):
+        with attach_to_ray(address):
+            _wait(lambda: count_nodes() >= args.nodes, args.timeout, f"all {args.nodes} nodes to join {address}")
+        command = [sys.executable, "-m", "mindrl", *args.command, f"cluster.address={address}"]
+        # In a session of its own, so that it hears each signal once: from us.
+        run = subprocess.Popen(command, start_new_session=True)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda received, frame: run.send_signal(received))
+        return run.wait()
 
 
-def _follow(args: argparse.Namespace, node: subprocess.Popen) -> int:
-    # A scheduler signals every node at once, and the run needs this one until it has saved.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, frame: signal.signal(received, signal.default_int_handler))
-    while _answers(args.host, args.port):
-        if node.poll() is not None:
-            raise RunError(f"this node's Ray stopped with exit code {node.returncode}")
-        time.sleep(1)
+def _follow(args: argparse.Namespace) -> int:
+    _wait(lambda: _answers(args.host, args.port), args.timeout, f"node 0 at {args.host}:{args.port}")
+    with ray_node(args.host, args.port, is_head=False, cpus=args.cpus):
+        # A scheduler signals every node at once, and the run needs this one until it has saved.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda received, frame: signal.signal(received, signal.default_int_handler))
+        misses = 0
+        while misses < 3:
+            misses = 0 if _answers(args.host, args.port) else misses + 1
+            time.sleep(0.5)
     return 0
 
 
@@ -103,23 +74,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", nargs="+", help="such as: train RECIPE key=value")
     args = parser.parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    node = None
     try:
         _require_token()
-        if args.node_rank == 0:
-            own_address = f"--node-ip-address={socket.gethostbyname(args.host)}"
-            node = _start_node(args, "--head", f"--port={args.port}", own_address, "--include-dashboard=false")
-            return _lead(args, node)
-        _wait(lambda: _answers(args.host, args.port), args.timeout, f"node 0 at {args.host}:{args.port}")
-        node = _start_node(args, f"--address={args.host}:{args.port}")
-        return _follow(args, node)
+        return _follow(args) if args.node_rank else _lead(args)
     except (RunError, OSError, KeyboardInterrupt) as error:
         print(f"error: {str(error) or 'interrupted'}", file=sys.stderr)
         return 1
-    finally:
-        if node:
-            node.terminate()
-            node.wait()
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def import_ray(loopback: bool) -> ModuleType:
     return ray
 
 
-def without_dashboard() -> Any:
+def _without_dashboard() -> Any:
     return mock.patch("ray._private.node.Node.start_api_server")
 
 
@@ -50,7 +50,7 @@ def _session(ray: ModuleType, **options: Any) -> Iterator[None]:
     handler = signal.getsignal(signal.SIGTERM)
     try:
         try:
-            with without_dashboard():
+            with _without_dashboard():
                 ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
         except (ConnectionError, ray.exceptions.RayError) as error:
             raise RunError(f"cannot use Ray at {options['address']}: {str(error).strip().splitlines()[0]}") from None
@@ -88,3 +88,28 @@ def attach_to_ray(address: str) -> Iterator[dict[str, float]]:
     ray = import_ray(loopback=is_loopback(host))
     with _session(ray, address=address):
         yield ray.cluster_resources()
+
+
+def count_nodes() -> int:
+    import ray
+
+    return sum(node["Alive"] for node in ray.nodes())
+
+
+@contextmanager
+def ray_node(head_host: str, port: int, is_head: bool, cpus: int | None) -> Iterator[None]:
+    """This machine as a node. `ray start` would run the dashboard process, and cannot join on loopback."""
+    import_ray(is_loopback(head_host))
+    from ray._private import node, parameter, services
+
+    head_ip = socket.gethostbyname(head_host)
+    address = f"{head_ip}:{port}"
+    role = {"gcs_server_port": port, "no_monitor": True} if is_head else {"gcs_address": address}
+    own_ip = head_ip if is_head else services.get_node_ip_address(address)
+    settings = parameter.RayParams(node_ip_address=own_ip, num_cpus=cpus, include_dashboard=False, **role)
+    with _without_dashboard():
+        started = node.Node(settings, head=is_head, shutdown_at_exit=False, spawn_reaper=True)
+    try:
+        yield
+    finally:
+        started.kill_all_processes(check_alive=False, allow_graceful=True)

@@ -139,8 +139,9 @@ class RayCall:
         failures = []
         for rank, outcome in sorted(outcomes.items()):
             if isinstance(cause := getattr(outcome, "cause", None), _Failure):
-                when, summary, *rest = cause.args
-                failures.append(("Connection" in summary or "NCCL" in summary, when, rank, summary, *rest))
+                when, summary, details, bad_input = cause.args
+                is_consequence = "Connection" in summary or "NCCL" in summary
+                failures.append((is_consequence, when, rank, summary, details, bad_input))
             elif isinstance(outcome, ray.exceptions.RayError):
                 error = WorkerError(f"{self.label.format(rank)} died during {self.method}: {_reason_of_death(outcome)}")
                 error.details = str(outcome)

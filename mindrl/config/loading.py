@@ -159,8 +159,8 @@ def load_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe:
             OmegaConf.update(config, key, _literal(value), merge=key not in schema_keys(), force_add=True)
         values = OmegaConf.to_container(config, resolve=True)
     except (OmegaConfBaseException, ValueError, TypeError) as error:
-        key = getattr(error, "full_key", None)
-        raise InputError(f"{path}: {f'{key}: ' if key else ''}{str(error).splitlines()[0]}") from None
+        where = getattr(error, "full_key", None)
+        raise InputError(f"{path}: {f'{where}: ' if where else ''}{str(error).splitlines()[0]}") from None
     try:
         recipe = Recipe.model_validate({"model": {}, **_without_blanks(values)})
     except ValidationError as error:

@@ -67,7 +67,7 @@ def compare_baseline(path: Path, curves: Curves, tolerance: float) -> list[Findi
 
 def record_baseline(path: Path, curves: Curves) -> None:
     """Rewrite the curves that the baseline has; a new one gets the loss and the gradient norm."""
-    baseline = (
+    baseline: dict[str, list[float]] = (
         read_json(path) if path.exists() else {LOSS: [0], "actor/grad_norm": [0], "throughput": [], "memo info": []}
     )
     for key in (key for key, old in baseline.items() if old):

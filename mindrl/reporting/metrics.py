@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
@@ -48,17 +48,19 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
     }
 
 
-def token_mean(arrays: Sequence[np.ndarray]) -> float:
-    return float(sum(array.sum(dtype=np.float64) for array in arrays) / max(sum(map(len, arrays)), 1))
+def token_mean(arrays: Iterable[np.ndarray]) -> float:
+    """Given a generator, it holds one array at a time."""
+    sums = [(float(array.sum()), len(array)) for array in arrays]
+    return sum(total for total, _ in sums) / max(sum(count for _, count in sums), 1)
 
 
 def policy_metrics(samples: Sequence[Sample]) -> Metrics:
     """Over the samples that the actor scored before it was updated."""
     scored = [sample for sample in samples if "old_logprobs" in sample.columns]
     metrics = {"actor/entropy": token_mean([sample.columns["entropy"] for sample in scored])}
-    gaps = [s.columns["old_logprobs"] - s.live(s.sampler_logprobs) for s in scored if s.sampler_logprobs is not None]
-    if gaps:
-        metrics["token_mult_prob_error"] = token_mean(
-            [np.exp(np.abs(gap, dtype=np.float64).clip(max=80)) for gap in gaps]
-        )
+    pairs = [(s.columns["old_logprobs"], s.live(s.sampler_logprobs)) for s in scored if s.sampler_logprobs is not None]
+    if pairs:
+        # The bound keeps a sample's sum within float32.
+        errors = (np.exp(np.minimum(np.abs(trainer - sampler), 60)) for trainer, sampler in pairs)
+        metrics["token_mult_prob_error"] = token_mean(errors)
     return metrics

@@ -58,7 +58,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 def _number(value: Any) -> float | None:
-    if isinstance(value, str) or getattr(value, "ndim", 0):
+    if isinstance(value, str) or getattr(value, "ndim", 0) > 0:
         return None
     try:
         return float(value) if math.isfinite(value) else None

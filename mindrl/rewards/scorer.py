@@ -57,7 +57,8 @@ class Scorer:
         self, samples: Sequence[Sample], verdicts: Sequence[Verdicts], model_scores: Sequence[float] | None
     ) -> None:
         """Set each sample's score. A verifier that fails on a sample adds nothing to it, and is counted and shown."""
-        attempts, failures, first_failure = Counter[int](), Counter[tuple[int, str]](), {}
+        attempts, failures = Counter[int](), Counter[tuple[int, str]]()
+        first_failure: dict[tuple[int, str], str] = {}
         for position, (sample, own) in enumerate(zip(samples, verdicts, strict=True)):
             assert sample.prompt
             where = f"sample {position} (group {sample.group}, {sample.prompt.origin})"
@@ -67,7 +68,7 @@ class Scorer:
                 attempts[index] += 1
                 if kind == "invalid":
                     raise RunError(f"the verifier {self.settings.verifiers[index].name}, on {where}, {content}")
-                score, extras = content if kind == "scored" else (0.0, {})
+                score, extras = content if kind == "scored" else (0.0, dict[str, float]())
                 if kind != "scored":
                     failures[index, kind] += 1
                     first_failure.setdefault((index, kind), f"{where}: {content}")

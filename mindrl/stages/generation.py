@@ -68,5 +68,7 @@ class Generator:
             *(collected[group, position] for group in prompts for position in range(count)), strict=True
         )
         with timed(metrics, "reward"):
-            scorer.finish(samples, verdicts, self.reward_model and reward_model_scores(self.reward_model, samples))
+            scorer.finish(
+                samples, verdicts, reward_model_scores(self.reward_model, samples) if self.reward_model else None
+            )
         return list(samples)

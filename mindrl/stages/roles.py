@@ -47,7 +47,7 @@ def locate_all(inputs: Inputs, cluster: Cluster, checkpoint: Path | None) -> dic
 
 def _choose_gemm(inputs: Inputs, workers: Sequence[WorkerGroup], dtype: str, state: RunState) -> None:
     """One rank's timing decides for all, and a resumed run keeps its choice."""
-    choice = inputs.recipe.cluster.cpu_gemm
+    choice: str = inputs.recipe.cluster.cpu_gemm
     if choice == "auto" and state.gemm and dtype == "float32":
         choice = state.gemm
     for group in (workers[0], *workers):

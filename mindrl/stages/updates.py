@@ -142,7 +142,7 @@ def control_kl(step: Step, samples: Sequence[Sample]) -> None:
     """Report the KL of the weights that drew the samples, and move an adaptive coefficient."""
     config = step.inputs.recipe.algorithm
     if "reference" in step.roles:
-        kl = token_mean([step.kl(sample).numpy() for sample in samples if "old_logprobs" in sample.columns])
+        kl = token_mean(step.kl(sample).numpy() for sample in samples if "old_logprobs" in sample.columns)
         step.metrics.update({"actor/kl": kl, "actor/kl_coef": step.state.kl_coef})
         if config.kl_target:
             step.state.kl_coef = adapted_kl_coef(

@@ -44,11 +44,11 @@ class Optimizer:
             ),
             self.models,
         )
+        self.parts = self.megatron.chained_optimizers
         config.finalize_model_grads_func = _sum_gradients
         if config.fp16:
             config.grad_scale_func = lambda loss: loss * self.parts[0].get_loss_scale()
 
-        self.parts = self.megatron.chained_optimizers
         self.active = [part for part in self.parts if part.optimizer is not None]
         on_host = settings.swap_optimizer or role.offload.optimizer
         for part in self.active:

@@ -17,6 +17,8 @@ def cases():
 
 @pytest.mark.parametrize("script", cases())
 def test_script(script):
-    result = subprocess.run(["bash", script], capture_output=True, text=True, env={**os.environ, "MINDRL_VENV": sys.prefix})
+    result = subprocess.run(
+        ["bash", script], capture_output=True, text=True, env={**os.environ, "MINDRL_VENV": sys.prefix}
+    )
     print(result.stdout, result.stderr)
     assert result.returncode == 0 and "iteration: 1 /" in result.stdout and "\nok " in result.stdout

@@ -69,7 +69,7 @@ class Command:
 
     def finish(self, code=0):
         """Check the exit code, and that no process is left behind."""
-        assert self.process.wait(400) == code, self.output
+        assert self.process.wait(240) == code, self.output
         wait_until(lambda: not self.family(), 30)
         assert "Traceback" not in self.output, self.output
         return self.output

@@ -41,7 +41,8 @@ def refused(tmp_path, capsys):
 
 
 def converted(source, *options):
-    assert main([str(source), str(folder := source.with_name("mcore")), *options]) == 0
+    folder = source.with_name("mcore")
+    assert main([str(source), str(folder), *options]) == 0
     return folder
 
 

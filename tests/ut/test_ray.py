@@ -90,7 +90,14 @@ def on_two_nodes(folders, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     launcher = runs.ROOT / "shell_scripts/launch_cluster.sh"
-    common = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "NODE_CPUS": "1", "OMP_NUM_THREADS": "1", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    common = {
+        "NNODES": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "NODE_CPUS": "1",
+        "OMP_NUM_THREADS": "1",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
     with ExitStack() as stack:
         nodes = [
             stack.enter_context(
@@ -100,6 +107,8 @@ def on_two_nodes(folders, *arguments):
             )
             for rank, folder in enumerate(folders)
         ]
+        wait_until(lambda: any(node.process.poll() is not None for node in nodes))
+        nodes.sort(key=lambda node: node.process.poll() is None)  # a failure explains the others
         return "".join(node.finish() for node in nodes)
 
 
@@ -128,7 +137,9 @@ def test_two_nodes_with_separate_folders_resume_swapped(tmp_path, tiny, forked):
     assert sorted(map(sorted, held)) == [["mp_rank_00_000"], ["mp_rank_00_001"]]
 
     # Each node gets the other's shards, and loses its own.
-    for index, path in [(i, path) for i in (0, 1) for path in folders[i].glob("run/checkpoints/step_0000002/**/mp_rank_*")]:
+    for index, path in [
+        (i, path) for i in (0, 1) for path in folders[i].glob("run/checkpoints/step_0000002/**/mp_rank_*")
+    ]:
         (moved := folders[1 - index] / path.relative_to(folders[index])).parent.mkdir(parents=True, exist_ok=True)
         path.rename(moved)
     assert [rank_files(folder, 2) for folder in folders] != held
@@ -165,7 +176,8 @@ def test_twenty_kills_never_lose_the_last_checkpoint(tmp_path, tiny):
             victim.kill()
             command.finish(1 if kill % 2 else -signal.SIGKILL)
         during_a_save += bool(unfinished_saves())
-        assert (step := runs.read_state(run)["step"]) > saved and step >= len(runs.metrics(run)) - 1
+        step = runs.read_state(run)["step"]
+        assert step > saved and step >= len(runs.metrics(run)) - 1
         saved = step
     print(f"{during_a_save} of 20 kills left a save unfinished")
     assert during_a_save >= 5

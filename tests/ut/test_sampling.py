@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -125,7 +126,7 @@ def test_samples_depend_on_the_seed_and_not_on_batching(tmp_path, tiny, monkeypa
     decodes = [len(stream.tokens) for stream in passes if stream.reads_cache]
     assert sum(len(stream.last_rows) for stream in passes if not stream.reads_cache) == 6  # each prompt once
     assert sum(decodes) == sum(map(len, together)) - 24  # no finished sequence is computed
-    assert max(decodes) == 6 and any(later > earlier > 1 for earlier, later in zip(decodes, decodes[1:], strict=False))
+    assert max(decodes) == 6 and any(later > earlier > 1 for earlier, later in pairwise(decodes))
 
 
 def test_replaying_saved_rollouts_repeats_the_run(tmp_path, tiny):

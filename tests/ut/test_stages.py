@@ -214,9 +214,8 @@ def test_scoring_starts_before_sampling_ends(tmp_path, tiny, monkeypatch):
 
     events = []
     for owner, name in ((VerifierPool, "submit"), (Decoder, "advance")):
-        monkeypatch.setattr(
-            owner, name, lambda *args, name=name, usual=getattr(owner, name): events.append(name) or usual(*args)
-        )
+        usual = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, name=name, usual=usual: events.append(name) or usual(*args))
     runs.train(tmp_path, runs.sampling_settings(tiny(), 1), {"rollout.max_new_tokens": 60})
     assert "advance" in events[events.index("submit") :]
 
