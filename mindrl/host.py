@@ -1,6 +1,10 @@
+"""This machine: its cores, its environment and its processes."""
+
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import psutil
 
 
 def usable_cores() -> int:
@@ -19,3 +23,8 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def kill_process(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process.kill()

@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -18,7 +18,7 @@ from mindrl.cluster.ray_workers import RayGroup, RayWorker
 from mindrl.cluster.worker import Meeting
 from mindrl.config import schema
 from mindrl.config.placement import Pool
-from mindrl.host import usable_cores
+from mindrl.host import kill_process, usable_cores
 from patches import Device
 
 
@@ -60,7 +60,7 @@ class RayCluster(Cluster):
         for group, slots, parallel in joining:
             process_ids = ray.get([actor.process_id.remote() for actor in group.actors])
             for process_id in () if self.settings.address else process_ids:
-                self.cleanup.callback(_kill, psutil.Process(process_id))  # a stuck one ignores Ray
+                self.cleanup.callback(kill_process, psutil.Process(process_id))  # a stuck one ignores Ray
             meeting = self._meeting(group, slots)
             arguments = [
                 (rank, len(slots), meeting, self.device.name, s.index, parallel) for rank, s in enumerate(slots)
@@ -99,8 +99,3 @@ class RayCluster(Cluster):
     def gather(self, folder: Path, patterns: Sequence[str]) -> None:
         if not self.shares_storage:
             node_files.copy_missing(folder, {node_files.DRIVER: patterns})
-
-
-def _kill(process: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        process.kill()

@@ -18,7 +18,10 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import psutil
+
 from mindrl.errors import InputError, RunError
+from mindrl.host import kill_process
 
 
 def is_loopback(host: str) -> bool:
@@ -112,4 +115,8 @@ def ray_node(head_host: str, port: int, is_head: bool, cpus: int | None) -> Iter
     try:
         yield
     finally:
+        # A raylet that has lost its head does not end its own children.
+        descendants = psutil.Process().children(recursive=True)
         started.kill_all_processes(check_alive=False, allow_graceful=True)
+        for process in descendants:
+            kill_process(process)

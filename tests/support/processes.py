@@ -70,6 +70,7 @@ class Command:
     def finish(self, code=0):
         """Check the exit code, and that no process is left behind."""
         assert self.process.wait(240) == code, self.output
-        wait_until(lambda: not self.family(), 30)
+        _, left = psutil.wait_procs(self.family(), 30)
+        assert not [process.cmdline() for process in left if process.status() != psutil.STATUS_ZOMBIE]
         assert "Traceback" not in self.output, self.output
         return self.output

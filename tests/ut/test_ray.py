@@ -136,13 +136,14 @@ def test_two_nodes_with_separate_folders_resume_swapped(tmp_path, tiny, forked):
     held = [rank_files(folder, 1) for folder in folders]
     assert sorted(map(sorted, held)) == [["mp_rank_00_000"], ["mp_rank_00_001"]]
 
-    # Each node gets the other's shards, and loses its own.
+    # Go back to step 1, which no export has gathered. Each node gets the other's shards, and loses its own.
+    (folders[0] / "run/checkpoints/step_0000002/state.json").unlink()
     for index, path in [
-        (i, path) for i in (0, 1) for path in folders[i].glob("run/checkpoints/step_0000002/**/mp_rank_*")
+        (i, path) for i in (0, 1) for path in folders[i].glob("run/checkpoints/step_0000001/**/mp_rank_*")
     ]:
         (moved := folders[1 - index] / path.relative_to(folders[index])).parent.mkdir(parents=True, exist_ok=True)
         path.rename(moved)
-    assert [rank_files(folder, 2) for folder in folders] != held
+    assert [rank_files(folder, 1) for folder in folders] == held[::-1]
     assert "resuming from" in on_two_nodes(folders, "train", *arguments(4))
     unbroken = runs.train(tmp_path / "unbroken", runs.sampling_settings(tiny(), 4), layout)
     runs.assert_same_results(folders[0] / "run", unbroken)
