@@ -22,6 +22,14 @@ ROUTES = {
 }
 
 
+def _evict(folder: Path) -> None:
+    """Both sides then read from the disk, as they would for a model larger than memory."""
+    os.sync()
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="where to work; it needs 25 GB")
@@ -41,7 +49,7 @@ def main() -> None:
                         (copy, copies),
                         ([*convert, folder / source, result, *flags], conversions),
                     ):
-                        os.sync()
+                        _evict(folder / source)
                         results.append(measure(command, anonymous))
                         shutil.rmtree(result)
                 ours, theirs = (median(one.seconds for one in results) for results in (conversions, copies))

@@ -32,7 +32,7 @@ def find_model(name: str, weights: bool = True) -> Path:
         return path
     if path.exists():
         raise CheckpointError(f"{name} is a file; give the model's folder")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and path.parent.is_dir()):
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise CheckpointError(f"the model folder {name} does not exist")
     folder = _download(name, ("config.json", *_SMALL_FILES), quiet=True)
     for pattern in ("model*.safetensors*", "pytorch_model*.bin*") if weights else ():

@@ -8,6 +8,7 @@ import torch
 
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.files.stored import PlannedTensor, StoredTensor, damaged, raw_bytes
+from checkpoint_convert.files.streaming import create_streaming
 
 _DTYPES = {
     "F64": torch.float64,
@@ -59,7 +60,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, PlannedTensor]) -> None:
         offset += tensor.size
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with open(path, "wb") as file:
+    with create_streaming(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in order:
             file.write(raw_bytes(tensors[name].make()))

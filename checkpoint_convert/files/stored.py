@@ -36,6 +36,7 @@ class StoredTensor:
         with open(self.path, "rb") as file:
             # Copy-on-write: the source cannot be changed through the tensor.
             mapped = mmap.mmap(file.fileno(), skip + self.span, access=mmap.ACCESS_COPY, offset=self.offset - skip)
+        mapped.madvise(mmap.MADV_SEQUENTIAL)
         flat = torch.frombuffer(mapped, dtype=self.dtype, offset=skip)
         return flat.view(self.shape) if self.strides is None else flat.as_strided(self.shape, self.strides)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from checkpoint_convert.dialect import Dialect
 from checkpoint_convert.files.stored import PlannedTensor
+from checkpoint_convert.files.streaming import create_streaming
 from checkpoint_convert.files.torch_file import write_torch_file
 from checkpoint_convert.layout import Layout, Rank
 from checkpoint_convert.shape import ModelShape
@@ -71,7 +72,7 @@ def write_rank_file(
             **{f"{prefix}_extra_state": None for prefix in linears},
         }
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / RANK_FILE, "wb") as file:
+    with create_streaming(folder / RANK_FILE) as file:
         write_torch_file(file, content)
 
 

@@ -3,10 +3,12 @@
 Layers (when all are alike) and experts are leading dimensions of those tensors.
 """
 
+import io
 import json
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from checkpoint_convert.dialect import FUSED_NORM_NAMES
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.files.pickles import InertUnpickler
 from checkpoint_convert.files.stored import PlannedTensor, StoredTensor, damaged
+from checkpoint_convert.files.streaming import create_streaming
 from checkpoint_convert.files.torch_file import read_torch_file, write_torch_file
 from checkpoint_convert.formats.leftovers import refuse_unexpected
 from checkpoint_convert.formats.megatron_folder import standard_name
@@ -175,33 +178,32 @@ def write_torch_dist(
 
     entries: dict[str, Any] = {}
     places: dict[Any, Any] = {}
-    number = 0
+    files: list[io.BufferedWriter] = []
 
     def append(content: Any) -> Any:
-        nonlocal number
-        path = folder / f"__0_{number}.distcp"
-        with open(path, "r+b" if path.exists() else "wb") as file:
-            start = file.seek(0, 2)
-            write_torch_file(file, content)
-            number += file.tell() > _FILE_SIZE
-            return _StorageInfo(path.name, start, file.tell() - start)
+        if not files or files[-1].tell() > _FILE_SIZE:
+            files.append(stack.enter_context(create_streaming(folder / f"__0_{len(files)}.distcp")))
+        start = files[-1].tell()
+        write_torch_file(files[-1], content)
+        return _StorageInfo(Path(files[-1].name).name, start, files[-1].tell() - start)
 
-    slices = _slices(model, _stacks_layers(model))
-    for item, key in [(one, key) for one in slices for key in _stored_keys(one, model)]:
-        tensor = plan(item.shard)
-        sizes = (*(1 for _ in item.place), *tensor.shape)
-        offsets = torch.Size((*item.place, *(0 for _ in tensor.shape)))
-        shape = torch.Size((*item.leading_shape, *tensor.shape))
-        entry = entries.setdefault(key, dcp.TensorStorageMetadata(dcp.TensorProperties(tensor.dtype), shape, []))
-        places[dcp.MetadataIndex(key, offsets, len(entry.chunks))] = append(tensor._replace(shape=sizes))
-        entry.chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(sizes)))
-        module, _, kind = item.key.rpartition(".")
-        if kind == "weight" and module.rpartition(".")[2].startswith("linear_"):
-            # Megatron asks for each linear layer's extra state, though it is empty.
-            where, total = (".".join(map(str, part)) for part in (item.place or (0,), item.leading_shape or (1,)))
-            name = f"{module}._extra_state/shard_{where}_{total}"
-            entries[name] = dcp.BytesStorageMetadata()
-            places[dcp.MetadataIndex(name)] = append([None])
+    with ExitStack() as stack:
+        slices = _slices(model, _stacks_layers(model))
+        for item, key in [(one, key) for one in slices for key in _stored_keys(one, model)]:
+            tensor = plan(item.shard)
+            sizes = (*(1 for _ in item.place), *tensor.shape)
+            offsets = torch.Size((*item.place, *(0 for _ in tensor.shape)))
+            shape = torch.Size((*item.leading_shape, *tensor.shape))
+            entry = entries.setdefault(key, dcp.TensorStorageMetadata(dcp.TensorProperties(tensor.dtype), shape, []))
+            places[dcp.MetadataIndex(key, offsets, len(entry.chunks))] = append(tensor._replace(shape=sizes))
+            entry.chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(sizes)))
+            module, _, kind = item.key.rpartition(".")
+            if kind == "weight" and module.rpartition(".")[2].startswith("linear_"):
+                # Megatron asks for each linear layer's extra state, though it is empty.
+                where, total = (".".join(map(str, part)) for part in (item.place or (0,), item.leading_shape or (1,)))
+                name = f"{module}._extra_state/shard_{where}_{total}"
+                entries[name] = dcp.BytesStorageMetadata()
+                places[dcp.MetadataIndex(name)] = append([None])
 
     with open(folder / "common.pt", "wb") as file:
         write_torch_file(file, dict(common))

@@ -10,7 +10,7 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) ->
     if estimator == "k2":
         return difference.square() / 2
     bounded = difference.clamp(min=-LOG_RATIO_BOUND)
-    return (-bounded).expm1() + bounded
+    return (-bounded).exp() - 1 + bounded
 
 
 def adapted_kl_coef(coef: float, kl: float, target: float, horizon: int, samples: int) -> float:

@@ -18,6 +18,7 @@ from mindrl.cluster.ray_workers import RayGroup, RayWorker
 from mindrl.cluster.worker import Meeting
 from mindrl.config import schema
 from mindrl.config.placement import Pool
+from mindrl.errors import WorkerError
 from mindrl.host import kill_process, usable_cores
 from patches import Device
 
@@ -38,6 +39,12 @@ class RayCluster(Cluster):
         return {**environment, **self.settings.env}
 
     def start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:
+        try:
+            return self._start(pools)
+        except (ray.exceptions.RayError, psutil.NoSuchProcess) as error:
+            raise WorkerError(f"a worker could not start: {str(error).strip().splitlines()[-1]}") from error
+
+    def _start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:
         devices = sum(pool.devices for pool in pools)
         if not self.settings.address:
             self.cleanup.enter_context(private_ray(devices))

@@ -79,7 +79,7 @@ def _training_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
         )
 
 
-def _idle_settings(recipe: Recipe) -> Iterator[tuple[object, tuple[str, ...], str]]:
+def _idle_settings(recipe: Recipe, device: str, devices: int) -> Iterator[tuple[object, tuple[str, ...], str]]:
     """(when, patterns of keys, why they then have no effect)"""
     algorithm, rollout, roles = recipe.algorithm, recipe.rollout, recipe.roles()
     shaping = ("reward.truncated_reward", "reward.overlong_*", "reward.missing_eos_penalty")
@@ -109,6 +109,9 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[object, tuple[str, ...], st
     yield not recipe.eval.samples_per_prompt, drawn, "eval.samples_per_prompt is 0, so evaluation is greedy"
     yield not recipe.run.best_metric, ("run.best_mode",), "run.best_metric is unset"
     yield not recipe.cluster.address, ("cluster.no_shared_storage",), "without cluster.address there is one node"
+    yield device != "cpu", ("cluster.cpu_gemm",), f"the device is {device}"
+    watching = ("cluster.hang_timeout", "cluster.devices_per_node", "run.max_restarts")
+    yield devices == 1 and not recipe.cluster.address, watching, "one device runs in the driver's own process"
     for name in ("actor", "critic"):
         role = getattr(recipe, name)
         decay = (f"{name}.optimizer.decay_steps", f"{name}.optimizer.min_lr")
@@ -119,9 +122,14 @@ def _idle_settings(recipe: Recipe) -> Iterator[tuple[object, tuple[str, ...], st
         yield role.recompute.granularity != "selective", (f"{name}.recompute.modules",), "it is not selective"
 
 
-def no_effect(recipe: Recipe) -> dict[str, str]:
+def no_effect(recipe: Recipe, device: str, devices: int) -> dict[str, str]:
     """Keys that were changed from their defaults in vain, with the reason."""
-    idle = [(pattern, reason) for when, patterns, reason in _idle_settings(recipe) if when for pattern in patterns]
+    idle = [
+        (pattern, reason)
+        for when, patterns, reason in _idle_settings(recipe, device, devices)
+        if when
+        for pattern in patterns
+    ]
     reasons = (
         (key, next((why for pattern, why in idle if fnmatchcase(key, pattern)), "")) for key in changed_keys(recipe)
     )

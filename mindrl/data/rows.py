@@ -76,7 +76,7 @@ def read_rows(name: str, data: Data) -> list[Row]:
         if prompt is None or (answer is None and data.answer_key != "auto"):
             key, setting = (prompt_key, "prompt_key") if prompt is None else (answer_key, "answer_key")
             raise InputError(
-                f"{origin} has no field {key!r} (it has {', '.join(fields) or 'none'}); see data.{setting}"
+                f"{origin} has no value for {key!r} (its fields: {', '.join(fields) or 'none'}); see data.{setting}"
             )
         rows.append(Row(_checked_prompt(prompt, prompt_key, origin), _final_answer(answer), fields, origin))
     return rows

@@ -49,7 +49,7 @@ def _numbers(row: dict[str, Any], key: str, kinds: str, where: str) -> np.ndarra
 def read_sample(row: dict[str, Any], where: str, vocab_size: int, context: int) -> tuple[int, Sample]:
     """(step, sample) of a row."""
     if row.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise InputError(f"{where} has format version {row['version']}; this release reads {FORMAT_VERSION}")
+        raise InputError(f"{where} has format version {row['version']!r}; this release reads {FORMAT_VERSION}")
     if missing := [key for key in ("step", "group", "prompt_ids", "response_ids", "reward") if row.get(key) is None]:
         raise InputError(f"{where} lacks {', '.join(missing)}")
     if type(row["step"]) is not int or type(row["group"]) not in (int, str):

@@ -31,8 +31,8 @@ def _folder(recipe: Recipe) -> RunFolder:
     return RunFolder(Path(recipe.run.dir or "").expanduser())
 
 
-def _notices(inputs: Inputs) -> list[str]:
-    notices = [f"{key} has no effect: {reason}" for key, reason in no_effect(inputs.recipe).items()]
+def _notices(inputs: Inputs, device: str, devices: int) -> list[str]:
+    notices = [f"{key} has no effect: {reason}" for key, reason in no_effect(inputs.recipe, device, devices).items()]
     if inputs.models["actor"].fields.get("attention_dropout"):
         notices.append("the model's attention_dropout has no effect: dropout is always 0")
     return notices + recipe_warnings(inputs.recipe)
@@ -70,7 +70,7 @@ def _attempt(recipe: Recipe, resume: str, started: list[bool]) -> None:
         started.append(True)
         stack.enter_context(console.to_file(folder.path / "train.log"))
         write_atomically(folder.path / "recipe.yaml", recipe_yaml(recipe))
-        for notice in _notices(inputs):
+        for notice in _notices(inputs, device.name, sum(pool.devices for pool in pools)):
             log.warning("%s", notice)
         log.info(
             "%s in %s, %s", recipe.stage, folder.path, f"resuming from {checkpoint}" if checkpoint else "from the start"

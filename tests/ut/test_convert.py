@@ -8,7 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from checkpoint_convert import CheckpointError
+from checkpoint_convert.dialect import Dialect
+from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.layout import Layout, Rank
+from checkpoint_convert.model_config import read_model_config
 from checkpoint_convert.model_files import find_model
+from checkpoint_convert.shards import stage_shards
 from mindrl.cli import main
 from mindrl.config.schema import Parallel
 from tests.support import runs, stock_megatron, tiny_models
@@ -277,3 +283,29 @@ def test_mindspeeds_command_line_and_names(tmp_path, tiny, split, capsys):
     assert main(["convert", str(folder), str(tmp_path / "result"), *map(str, tokenizer)]) == 2
     assert "--source-etp 1" in capsys.readouterr().err
     assert_reads_as(folder, origin, tmp_path, *tokenizer, "--source-etp=1")
+
+
+@pytest.mark.parametrize("kind", ["hf", "recorded", "unrecorded"])
+def test_a_node_needs_only_its_own_shards(tmp_path, tiny, kind):
+    origin, folder = tiny("qwen3_moe"), tmp_path / "node"
+    model, layout, rank = read_model_config(origin), Layout(tp=2, pp=2, ep=2, etp=2), Rank(tp=1, pp=1, ep=1)
+    shards = stage_shards(model, layout, rank, 0, Dialect())
+    if kind == "hf":
+        tiny_models.build("qwen3_moe").save_pretrained(folder, max_shard_size="20KB")
+        files = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+        for name in set(files.values()) - {files[block.name] for shard in shards for block in shard.blocks}:
+            (folder / name).unlink()
+    else:
+        convert(origin, folder, "--tp=2", "--pp=2", "--ep=2", "--etp=2")
+        for path in set(folder.glob("*/mp_rank_*")) - {folder / "iter_0000001/mp_rank_01_001_001"}:
+            shutil.rmtree(path)
+        if kind == "unrecorded":
+            rewrite(folder, lambda name: name)
+    with pytest.raises(CheckpointError, match="missing"):
+        open_checkpoint(folder, model)
+    sources = open_checkpoint(folder, model, node_layout=layout), open_checkpoint(origin, model)
+    for shard in shards:
+        found, expected = torch.zeros(shard.shape), torch.ones(shard.shape)
+        sources[0].fill(found, shard)
+        sources[1].fill(expected, shard)
+        assert torch.equal(found, expected)

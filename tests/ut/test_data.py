@@ -86,7 +86,7 @@ def refusal(tmp_path, capsys, *settings):
         (GOOD + b"[1]", "data.jsonl:2 holds a JSON list"),
         (GOOD + b'{"prompt": "caf\xe9"}', "data.jsonl:2 is not UTF-8"),
         (GOOD + b'{"prompt": "\\ud800", "answer": "1"}', "data.jsonl:2"),
-        (GOOD + b'{"text": "a"}', "data.jsonl:2 has no field 'prompt' (it has text)"),
+        (GOOD + b'{"text": "a"}', "data.jsonl:2 has no value for 'prompt' (its fields: text)"),
         (GOOD + b'{"prompt": "a"}', "data.jsonl:2 has no answer"),
         (GOOD + b'{"prompt": [{"role": "user"}]}', "needs a role and a content"),
         (GOOD + b'{"prompt": [{"role": "assistant", "content": "1"}]}', "ends with the assistant's message"),

@@ -105,7 +105,9 @@ def test_settings_without_effect_are_reported_with_the_reason():
     idle = no_effect(
         load(
             "reference.path=other", "critic.epochs=2", "rollout.temperature=0", "rollout.top_k=5", "actor.parallel.tp=2"
-        )
+        ),
+        "cpu",
+        2,
     )
     assert idle == {
         "rollout.top_k": "temperature 0 is greedy",
@@ -117,7 +119,7 @@ def test_settings_without_effect_are_reported_with_the_reason():
 @pytest.mark.parametrize("path", sorted(BUNDLED.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_bundled_recipe_is_valid_and_has_a_launcher_and_a_system_test(path):
     recipe, script = load(path=path), path.stem.replace("-", "_") + ".sh"
-    assert not recipe_problems(recipe, training=True) and not no_effect(recipe)
+    assert not recipe_problems(recipe, training=True) and not no_effect(recipe, "cpu", 1)
     assert (runs.ROOT / "shell_scripts" / script).exists() and (runs.ROOT / "tests/st/shell_scripts" / script).exists()
 
 

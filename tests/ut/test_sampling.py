@@ -5,6 +5,9 @@ import pytest
 import torch
 
 import mindrl
+from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.model_config import read_model_config
+from mindrl.cluster.probe import checkpoint_logits
 from mindrl.rollout.requests import SamplingSettings
 from mindrl.rollout.sampling import draw_tokens
 from tests.support import plain_rl, runs, tiny_models
@@ -76,10 +79,6 @@ def test_logprobs_of_the_real_model(tmp_path):
         for row in saved(run):
             assert row["logprobs"] == pytest.approx(plain_rl.scores(model, row, 0.7)[0].tolist(), abs=1e-4)
     assert runs.metrics(run)[0]["token_mult_prob_error"] < 1.001
-
-    from checkpoint_convert.formats.detect import open_checkpoint
-    from checkpoint_convert.model_config import read_model_config
-    from mindrl.cluster.probe import checkpoint_logits
 
     tokens = torch.tensor(row["prompt_ids"] + row["response_ids"])
     trained = checkpoint_logits(open_checkpoint(run / "hf", read_model_config(run / "hf")), tokens).log_softmax(1)

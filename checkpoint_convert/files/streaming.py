@@ -1,0 +1,25 @@
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+_RELEASE_EVERY = 64 * 2**20
+
+
+class _PassingThrough(io.FileIO):
+    """Has the kernel write data out as it comes and then forget it, so that a result does not push its source
+    out of the page cache."""
+
+    unreleased = 0
+
+    def write(self, data: Any) -> int:
+        written = super().write(memoryview(data)[:_RELEASE_EVERY])
+        self.unreleased += written
+        if self.unreleased >= _RELEASE_EVERY and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            self.unreleased = 0
+        return written
+
+
+def create_streaming(path: Path) -> io.BufferedWriter:
+    return io.BufferedWriter(_PassingThrough(path, "w"))
