@@ -36,6 +36,7 @@ def main() -> None:
             train = [sys.executable, "-m", "mindrl", "train", "quickstart", f"model.path={model}", f"run.dir={ours}"]
             train += ["model.dtype=float32", "algorithm.kl_coef=0.04", "data.eval=null", "data.shuffle=false"]
             train += [f"run.steps={args.steps}", f"cluster.device={args.device}", f"cluster.cpu_gemm={gemm}"]
+            train += ["actor.optimizer.schedule=constant"]
             rows.append(_row(f"mindrl, cpu_gemm={gemm}", list(train), Path(ours)))
             peer = [sys.executable, "-m", "benchmarks.trl_grpo", model, theirs, f"--steps={args.steps}"]
             peer += [f"--micro-batch={micro_batch}", f"--device={args.device}"]

@@ -19,7 +19,7 @@ algorithm:
   updates_per_step: 2
   dynamic_sampling_rounds: 3
 actor:
-  optimizer: {lr: 1.0e-5}
+  optimizer: {lr: 4.0e-6}
 cluster:
   devices: 1
 run:

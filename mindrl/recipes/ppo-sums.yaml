@@ -13,9 +13,10 @@ algorithm:
   kl_coef: 0.01
   kl_estimator: k1
 actor:
-  optimizer: {lr: 1.0e-5}
+  # At a constant rate, batches this small make the reward wander once it is high.
+  optimizer: {lr: 1.0e-5, schedule: linear, decay_steps: 20, min_lr: 1.0e-6}
 critic:
-  optimizer: {lr: 1.0e-4}
+  optimizer: {lr: 3.0e-5}
 cluster:
   devices: 1
 run:

@@ -10,7 +10,8 @@ rollout:
   samples_per_prompt: 8
   max_new_tokens: 16
 actor:
-  optimizer: {lr: 1.0e-5}
+  # At a constant rate, batches this small make the reward wander once it is high.
+  optimizer: {lr: 1.0e-5, schedule: linear, decay_steps: 20, min_lr: 1.0e-6}
 cluster:
   devices: 1
 run:
