@@ -19,7 +19,7 @@ from mindrl.cluster.worker import Meeting
 from mindrl.config import schema
 from mindrl.config.placement import Pool
 from mindrl.errors import WorkerError
-from mindrl.host import kill_process, usable_cores
+from mindrl.host import ending_with_us, usable_cores
 from patches import Device
 
 
@@ -66,8 +66,8 @@ class RayCluster(Cluster):
         calls = []
         for group, slots, parallel in joining:
             process_ids = ray.get([actor.process_id.remote() for actor in group.actors])
-            for process_id in () if self.settings.address else process_ids:
-                self.cleanup.callback(kill_process, psutil.Process(process_id))  # a stuck one ignores Ray
+            if not self.settings.address:
+                self.cleanup.enter_context(ending_with_us(map(psutil.Process, process_ids)))  # a stuck one ignores Ray
             meeting = self._meeting(group, slots)
             arguments = [
                 (rank, len(slots), meeting, self.device.name, s.index, parallel) for rank, s in enumerate(slots)

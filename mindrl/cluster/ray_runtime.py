@@ -13,7 +13,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -21,7 +21,7 @@ from unittest import mock
 import psutil
 
 from mindrl.errors import InputError, RunError
-from mindrl.host import kill_process
+from mindrl.host import ending_with_us, kill_process
 
 
 def is_loopback(host: str) -> bool:
@@ -73,7 +73,11 @@ def prepare_private_ray() -> ModuleType:
 
 @contextmanager
 def private_ray(cpus: int) -> Iterator[None]:
-    with _session(prepare_private_ray(), address="local", num_cpus=cpus, include_dashboard=False):
+    earlier = psutil.Process().children()
+    # The watch outlives the session: Ray ends a node whose agents die, and leaves them when its driver is killed.
+    with ExitStack() as watch, _session(prepare_private_ray(), address="local", num_cpus=cpus, include_dashboard=False):
+        raylets = [child for child in psutil.Process().children() if child not in earlier and child.name() == "raylet"]
+        watch.enter_context(ending_with_us(agent for raylet in raylets for agent in raylet.children()))
         yield
 
 
