@@ -11,7 +11,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=["mindrl*", "patches*", "checkpoint_convert*"]),
-    package_data={"mindrl": ["recipes/*.yaml"]},
+    package_data={"mindrl": ["recipes/*.yaml", "recipes/*/*.yaml", "planning/*.yaml"]},
     entry_points={"console_scripts": ["mindrl=mindrl.cli:main"]},
     install_requires=[
         "torch>=2.10",
@@ -27,11 +27,12 @@ setup(
         "pydantic>=2.7",
         "pyyaml",
         "ray>=2.52",
+        "safetensors",
         "sentencepiece",
         "tqdm",
     ],
     extras_require={
         "bench": ["trl==1.20.*"],
-        "dev": ["hypothesis", "mypy==2.5.*", "pytest", "ruff==0.17.*", "types-PyYAML"],
+        "dev": ["hypothesis", "mypy==2.5.*", "pytest", "pytest-xdist", "ruff==0.17.*", "types-PyYAML"],
     },
 )

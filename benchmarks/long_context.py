@@ -47,7 +47,7 @@ def _growth(model: Path, cp: int, lengths: list[int]) -> list[float]:
             prompt, columns = random.integers(0, 4096, length // 2), {"advantages": 1.0, "weights": 1 / length}
             samples = [Sample(0, prompt, random.integers(0, 4096, length // 4), columns=columns) for _ in range(2)]
             role.update(samples, objective, 1e-6)()
-            peaks.append(max(role.everywhere("peak_memory").result()) / 2**20)
+            peaks.append(max(usage.peak for usage in role.everywhere("take_usage").result()) / 2**20)
     return [peak - peaks[0] for peak in peaks[1:]]
 
 

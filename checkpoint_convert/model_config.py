@@ -60,16 +60,20 @@ def read_model_config(folder: Path, rope_scaling: Mapping[str, Any] | None = Non
     path = folder / "config.json"
     fields = read_json(path)
     try:
-        if not rope_scaling:
-            return parse_model_config(fields)
-        model = parse_model_config(with_rope_scaling(fields, rope_scaling))
-        # transformers' YaRN fails on the null head_dim that it saves for Mixtral.
-        explicit = (
-            {"head_dim": model.shape.head_size} if fields.get("head_dim", 0) is None and not model.shape.latent else {}
-        )
-        return replace(model, fields={**model.fields, **explicit})
+        return scaled_model_config(fields, rope_scaling)
     except CheckpointError as error:
-        raise CheckpointError(f"{path}{' with model.rope_scaling' if rope_scaling else ''}: {error}") from None
+        raise CheckpointError(f"{path}: {error}") from None
+
+
+def scaled_model_config(fields: Config, rope_scaling: Mapping[str, Any] | None) -> ModelConfig:
+    if not rope_scaling:
+        return parse_model_config(fields)
+    model = parse_model_config(with_rope_scaling(fields, rope_scaling))
+    # transformers' YaRN fails on the null head_dim that it saves for Mixtral.
+    explicit = (
+        {"head_dim": model.shape.head_size} if fields.get("head_dim", 0) is None and not model.shape.latent else {}
+    )
+    return replace(model, fields={**model.fields, **explicit})
 
 
 def parse_model_config(fields: Config) -> ModelConfig:

@@ -25,6 +25,10 @@ _SMALL_FILES = (
 )
 
 
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name).exists()
+
+
 def find_model(name: str, weights: bool = True) -> Path:
     """The folder of a model given by path or Hub name. Without `weights`, only its small files are fetched."""
     path = Path(name).expanduser()
@@ -32,7 +36,7 @@ def find_model(name: str, weights: bool = True) -> Path:
         return path
     if path.exists():
         raise CheckpointError(f"{name} is a file; give the model's folder")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not is_hub_name(name):
         raise CheckpointError(f"the model folder {name} does not exist")
     folder = _download(name, ("config.json", *_SMALL_FILES), quiet=True)
     for pattern in ("model*.safetensors*", "pytorch_model*.bin*") if weights else ():

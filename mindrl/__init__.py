@@ -1,7 +1,7 @@
 """RL post-training of language models on Megatron-Core. Importing this package does not import torch."""
 
-from mindrl.api import evaluate, gather, train
+from mindrl.api import evaluate, gather, plan, rehearse, train
 from mindrl.errors import InputError, RunError, Stopped
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "RunError", "Stopped", "evaluate", "gather", "train"]
+__all__ = ["InputError", "RunError", "Stopped", "evaluate", "gather", "plan", "rehearse", "train"]

@@ -1,5 +1,6 @@
 """What the commands do, for Python programs."""
 
+import importlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,30 +15,47 @@ def train(recipe: str | Path, /, **overrides: Any) -> Path:
     `recipe` is a YAML path or a bundled name. An override is a section, as in `run={"steps": 3}`,
     or a dotted key, as in `**{"run.steps": 3}`.
     """
-    return _run("run_training", _load(recipe, overrides, training=True))
+    return _run("stages.runs", "run_training", _runnable(recipe, overrides, training=True))
+
+
+def rehearse(recipe: str | Path, /, **overrides: Any) -> Path:
+    """Run a few steps of the recipe with a tiny random model on CPU, and return the rehearsal's folder."""
+    return _run("rehearsal.run", "rehearse", _load(recipe, overrides, needs_environment=False))
 
 
 def evaluate(recipe: str | Path, /, **overrides: Any) -> dict[str, float]:
     """Evaluate `model.path` on `data.eval`, and return the metrics."""
-    return _run("run_evaluation", _load(recipe, overrides, training=False))
+    return _run("stages.runs", "run_evaluation", _runnable(recipe, overrides, training=False))
 
 
 def gather(recipe: str | Path, /, **overrides: Any) -> Path:
     """Bring a run's last checkpoint from nodes that share no storage to this one, and return its folder."""
-    return _run("gather_checkpoint", _load(recipe, overrides, training=True))
+    return _run("stages.runs", "gather_checkpoint", _runnable(recipe, overrides, training=True))
 
 
-def _load(name: str | Path, overrides: Mapping[str, Any], training: bool) -> "Recipe":
-    from mindrl.config.checks import recipe_problems
-    from mindrl.config.loading import find_recipe, load_recipe, refuse
+def plan(recipe: str | Path, /, *, suggest: bool = False, **overrides: Any) -> dict[str, Any]:
+    """What `mindrl plan --json` prints. Broken rules are listed under `problems`, not raised."""
+    from mindrl.planning.plan import make_plan
 
-    path = find_recipe(str(name))
-    recipe = load_recipe(path, overrides)
-    refuse(path, recipe_problems(recipe, training))
+    return make_plan(_load(recipe, overrides, needs_environment=False), suggest)
+
+
+def _load(name: str | Path, overrides: Mapping[str, Any], needs_environment: bool) -> "Recipe":
+    from mindrl.config.loading import find_recipe, load_recipe
+
+    return load_recipe(find_recipe(str(name)), overrides, needs_environment)
+
+
+def _runnable(name: str | Path, overrides: Mapping[str, Any], training: bool) -> "Recipe":
+    from mindrl.config.loading import refuse
+    from mindrl.planning.checks import refusals
+
+    recipe = _load(name, overrides, needs_environment=True)
+    refuse(name, refusals(recipe, training))
     return recipe
 
 
-def _run(function: str, recipe: "Recipe") -> Any:
+def _run(module: str, function: str, recipe: "Recipe") -> Any:
     from checkpoint_convert import CheckpointError
     from mindrl.errors import InputError
     from mindrl.host import environment
@@ -45,11 +63,10 @@ def _run(function: str, recipe: "Recipe") -> Any:
     # Before torch is imported, since this process may be a worker itself.
     with environment(recipe.cluster.env):
         from mindrl.reporting.console import to_console
-        from mindrl.stages import runs
         from patches import DeviceError
 
         try:
             with to_console():
-                return getattr(runs, function)(recipe)
+                return getattr(importlib.import_module(f"mindrl.{module}"), function)(recipe)
         except (CheckpointError, DeviceError) as error:
             raise InputError(str(error)) from None

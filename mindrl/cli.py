@@ -1,6 +1,7 @@
 """The `mindrl` command, and the Hydra-style command line of `ray_gpt.py`."""
 
 import argparse
+import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ from checkpoint_convert import CheckpointError
 from checkpoint_convert import cli as converter
 from mindrl.errors import InputError, RunError, Stopped
 
+_REHEARSE = "run a few steps with a tiny random model on CPU instead"
+
 
 def _overrides(args: argparse.Namespace) -> dict[str, Any]:
     from mindrl.config.loading import parse_overrides
@@ -19,7 +22,25 @@ def _overrides(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _train(args: argparse.Namespace) -> int:
-    mindrl.train(args.recipe, **_overrides(args))
+    (mindrl.rehearse if args.rehearse else mindrl.train)(args.recipe, **_overrides(args))
+    return 0
+
+
+def _plan(args: argparse.Namespace) -> int:
+    from mindrl.config.loading import find_recipe, load_recipe, recipe_yaml, refuse
+    from mindrl.planning.plan import make_plan
+    from mindrl.planning.text import by_reason, plan_text
+
+    overrides = {**_overrides(args), **({"cluster.hardware": args.device} if args.device else {})}
+    recipe = load_recipe(find_recipe(args.recipe), overrides, needs_environment=False)
+    plan = make_plan(recipe, args.suggest)
+    if args.yaml:
+        print(recipe_yaml(recipe, whole=False), end="")
+        for line in by_reason(recipe.provenance.unsupported):
+            print(f"warning: left out {line}", file=sys.stderr)
+    else:
+        print(json.dumps(plan, indent=1) if args.json else plan_text(plan))
+    refuse(args.recipe, plan["problems"])
     return 0
 
 
@@ -44,18 +65,19 @@ def _convert(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from mindrl.reporting import check
+    from mindrl.reporting.baselines import Finding, compare_baseline, record_baseline
+    from mindrl.reporting.conditions import check_condition
     from mindrl.reporting.curves import read_curves
 
     if not (args.baseline or (args.conditions and not args.record)):
         raise InputError("give --baseline FILE.json" + ("" if args.record else ", or a condition to check"))
     curves = read_curves(args.run)
     if args.record:
-        check.record_baseline(args.baseline, curves)
-    findings = check.compare_baseline(args.baseline, curves, args.tolerance) if args.baseline else []
-    findings += [check.check_condition(condition, curves) for condition in args.conditions]
+        record_baseline(args.baseline, curves)
+    findings = compare_baseline(args.baseline, curves, args.tolerance) if args.baseline else []
+    findings += [check_condition(condition, curves) for condition in args.conditions]
     if all(finding.status == "skipped" for finding in findings):
-        findings.append(check.Finding("FAIL", "nothing was compared"))
+        findings.append(Finding("FAIL", "nothing was compared"))
     for finding in findings:
         print(f"{finding.status:8}{finding.text}")
     return int(any(finding.status == "FAIL" for finding in findings))
@@ -71,8 +93,17 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(action=action)
         return added
 
+    train = command("train", _train, "Train a model, or continue a run.")
+    train.add_argument("--rehearse", action="store_true", help=_REHEARSE)
+    plan = command("plan", _plan, "Check a recipe, and show its placement and memory. Needs no weights or devices.")
+    plan.add_argument("--device", help="measure memory against a2, a3, h100, h200, cpu, or a size in GB")
+    plan.add_argument("--suggest", action="store_true", help="rank the layouts that fit")
+    output = plan.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print the plan as JSON")
+    output.add_argument("--yaml", action="store_true", help="print the equivalent mindrl recipe")
     for added in (
-        command("train", _train, "Train a model, or continue a run."),
+        train,
+        plan,
         command("eval", _evaluate, "Evaluate model.path on data.eval."),
         command("gather", _gather, "Bring a checkpoint's files from all nodes to this one."),
     ):
@@ -84,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     added.add_argument("run", metavar="RUN_OR_LOG", type=Path)
     added.add_argument("conditions", nargs="*", default=[], help="such as 'mean(reward/mean[-5:]) >= 0.7'")
     added.add_argument("--baseline", metavar="FILE.json", type=Path)
-    added.add_argument("--tolerance", type=float, default=0.02, help="relative, at each step (default: 0.02)")
+    added.add_argument("--tolerance", type=float, help="relative, at each step (default: the baseline's, or 0.02)")
     added.add_argument("--record", action="store_true", help="write the baseline from this run")
     return parser
 
@@ -110,6 +141,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # argparse leaves over the positional arguments that follow an option.
     if args.action is _check and not any(item.startswith("--") for item in rest):
         args.conditions = [*args.conditions, *rest]
+    elif hasattr(args, "overrides") and not any(item.startswith("-") for item in rest):
+        args.overrides = [*args.overrides, *rest]
     elif args.action is _convert and len(rest) == 1 and args.destination is None and not rest[0].startswith("-"):
         args.destination = rest[0]
     elif rest:
@@ -122,6 +155,7 @@ def hydra_main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--config-dir", "--config-path", "-cd", "-cp", type=Path, help="default: the bundled recipes")
     parser.add_argument("--config-name", "-cn", required=True)
     parser.add_argument("overrides", metavar="key=value", nargs="*", default=[])
+    parser.add_argument("--rehearse", action="store_true", help=_REHEARSE)
     args = parser.parse_intermixed_args(argv)
     name = args.config_name if args.config_name.endswith((".yaml", ".yml")) else f"{args.config_name}.yaml"
     args.recipe = args.config_dir / name if args.config_dir else args.config_name

@@ -3,6 +3,7 @@ import sys
 import time
 from collections.abc import Callable
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -42,8 +43,6 @@ class CpuDevice(Device):
     name = "cpu"
     backend = "gloo"
     default_dtype = "float32"
-    logit_tile = (1024, 2048)
-    activation_budget = 2**24
 
     def choose_gemm(self, choice: str, hidden_size: int, dtype: torch.dtype) -> str:
         usable = dtype == torch.float32 and _onednn_works()
@@ -51,6 +50,9 @@ class CpuDevice(Device):
             raise DeviceError("cluster.cpu_gemm=onednn needs float32 and a torch built with oneDNN; use auto")
         self.has_own_linear = choice == "onednn" or (choice == "auto" and usable and _onednn_is_faster(hidden_size))
         return "onednn" if self.has_own_linear else "default"
+
+    def memory(self) -> int:
+        return psutil.Process().memory_info().rss
 
     def peak_memory(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -21,10 +21,6 @@ class Device:
     visible_devices_variable: str | None = None
     # Whether `linear` is faster than torch's own, which Megatron's layers would otherwise use.
     has_own_linear = False
-    # (positions, vocabulary entries) of the logits that exist at any one time.
-    logit_tile = (4096, 16384)
-    # Hidden-state elements, over all of a rank's layers, in a micro-batch of automatic size.
-    activation_budget = 2**29
 
     @property
     def torch_device(self) -> torch.device:
@@ -40,6 +36,10 @@ class Device:
     def choose_gemm(self, choice: str, hidden_size: int, dtype: torch.dtype) -> str:
         """Settle which matrix multiplication `linear` uses, and return its name."""
         return "default"
+
+    def memory(self) -> int:
+        """The bytes that this process holds on the device."""
+        return torch.accelerator.memory_allocated()
 
     def peak_memory(self) -> int:
         """The most bytes that this process has held on the device."""

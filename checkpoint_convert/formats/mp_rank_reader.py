@@ -70,6 +70,12 @@ def _find(files: Iterable[_RankFile], *suffixes: str) -> StoredTensor | None:
     return next(found, None)
 
 
+def stores_scalar_head(folder: Path) -> bool:
+    """Going by the last rank's file, which holds the end of the model."""
+    last = max(folder.glob("mp_rank_*"), default=None)
+    return last is not None and _find([_read_rank_file(last, False)], "rm_head.weight") is not None
+
+
 def _detect_tp(files: list[_RankFile], shape: ModelShape) -> int:
     projection = _find(files, "self_attention.linear_proj.weight")
     width = shape.heads * (shape.latent.value_size if shape.latent else shape.head_size)

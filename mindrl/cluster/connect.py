@@ -8,6 +8,8 @@ from mindrl.config.loading import refuse
 from mindrl.config.placement import Pool, plan_pools, pool_problems
 from mindrl.config.schema import Recipe, Role
 from mindrl.errors import InputError
+from mindrl.planning.checks import fit_problems
+from mindrl.planning.shapes import Shapes
 from patches import Device, get_device
 
 
@@ -24,7 +26,9 @@ def connect(recipe: Recipe, roles: Mapping[str, Role], stack: ExitStack) -> tupl
     if visible == 0:
         raise InputError(f"cluster.device is {device.name}, but no such device is visible")
     pools = plan_pools(recipe, roles, visible)
-    refuse("the layout does not fit the devices", pool_problems(recipe, pools, visible))
+    if problems := pool_problems(recipe, pools, visible):
+        problems += fit_problems(recipe, Shapes(recipe, roles, certain=True).models)
+        refuse("the layout does not fit the devices", list(map(recipe.provenance.with_sources, problems)))
     return stack.enter_context(closing(_cluster(recipe, device, pools))), device, pools
 
 

@@ -1,13 +1,23 @@
 """Rules between a recipe's keys, and the settings that a recipe makes idle."""
 
+import math
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from mindrl.config.keys import changed_keys
+from mindrl.config.keys import changed_keys, schema_keys
 from mindrl.config.schema import Recipe
 
 _SAMPLING = ("prompts_per_step", "samples_per_prompt", "top_k", "top_p", "min_p", "devices")
-_TRAINING = ("optimizer.*", "recompute.*", "freeze", "moe.*", "offload.gradients", "offload.optimizer")
+_TRAINING = ("optimizer.*", "recompute.*", "freeze", "moe.*", "offload.gradients", "offload.optimizer", "lora.*")
+_SERVER = (
+    "dtype",
+    "memory_fraction",
+    "max_model_len",
+    "max_batched_tokens",
+    "eager",
+    "prefix_caching",
+    "engine_options",
+)
 
 
 def recipe_problems(recipe: Recipe, training: bool) -> list[str]:
@@ -27,6 +37,12 @@ def _common_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
         not names and not recipe.reward_model.path and (recipe.eval_sets or not recipe.replays),
         "reward.verifiers is empty and reward_model.path is unset, so nothing would give a reward",
     )
+    yield recipe.data.split is not None and not any(recipe.data.split[:1]), "data.split must begin with a share above 0"
+    yield (
+        recipe.rollout.uses_server
+        and (recipe.rollout.max_model_len or math.inf) <= (recipe.rollout.max_new_tokens or 0),
+        "rollout.max_model_len must exceed rollout.max_new_tokens, to leave room for the prompt",
+    )
     yield len(set(names)) < len(names), "reward.verifiers names a function twice; list its sources in one entry"
 
 
@@ -43,7 +59,7 @@ def _training_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
         algorithm.loss_aggregation == "seq-mean-token-sum-norm" and not (algorithm.horizon or rollout.max_new_tokens),
         "seq-mean-token-sum-norm needs algorithm.horizon or rollout.max_new_tokens",
     )
-    samples = rollout.prompts_per_step * rollout.samples_per_prompt
+    samples = recipe.samples_per_step
     for section, updates in (
         ("algorithm", algorithm.updates_per_step),
         ("critic", recipe.critic.updates_per_step or 1),
@@ -79,7 +95,9 @@ def _training_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
         )
 
 
-def _idle_settings(recipe: Recipe, device: str, devices: int) -> Iterator[tuple[object, tuple[str, ...], str]]:
+def _idle_settings(
+    recipe: Recipe, device: str, devices: int, nodes: int
+) -> Iterator[tuple[object, tuple[str, ...], str]]:
     """(when, patterns of keys, why they then have no effect)"""
     algorithm, rollout, roles = recipe.algorithm, recipe.rollout, recipe.roles()
     shaping = ("reward.truncated_reward", "reward.overlong_*", "reward.missing_eos_penalty")
@@ -89,7 +107,14 @@ def _idle_settings(recipe: Recipe, device: str, devices: int) -> Iterator[tuple[
     yield recipe.replays and not recipe.eval_sets, scoring, "rollouts and their rewards are replayed"
     yield not recipe.replays, ("rollout.path",), "rollout.engine is not replay"
     yield rollout.temperature == 0, ("rollout.top_?", "rollout.min_p"), "temperature 0 is greedy"
-    yield "sampler" not in roles, ("rollout.parallel.*",), "without rollout.devices, sampling runs in the actor"
+    yield not rollout.uses_server, tuple(f"rollout.{key}" for key in _SERVER), f"the engine is {rollout.engine}"
+    in_actor = "sampler" not in roles and not rollout.uses_server
+    yield in_actor, ("rollout.parallel.*", "rollout.sync.*"), "without rollout.devices, sampling runs in the actor"
+    yield not recipe.actor.lora.rank, ("rollout.sync.merge_lora",), "actor.lora.rank is 0"
+    yield "wandb" not in recipe.run.trackers, ("run.wandb",), "run.trackers lacks wandb"
+    yield device == "cpu", ("kernels.*",), "the CPU has no fused kernels, and no streams to overlap"
+    yield device == "cpu", ("cluster.deterministic",), "a run on CPU always repeats"
+    yield device != "npu", ("kernels.use_mc2",), f"the device is {device}"
     yield "reference" not in roles, ("reference.*", "algorithm.kl_*"), "algorithm.kl_coef is 0"
     yield "critic" not in roles, ("critic.*", "algorithm.lam"), "only ray_ppo has a critic"
     yield "reward_model" not in roles, ("reward_model.*", "reward.model_weight"), "reward_model.path is unset"
@@ -108,13 +133,18 @@ def _idle_settings(recipe: Recipe, device: str, devices: int) -> Iterator[tuple[
     drawn = ("eval.temperature", "eval.top_?", "eval.min_p")
     yield not recipe.eval.samples_per_prompt, drawn, "eval.samples_per_prompt is 0, so evaluation is greedy"
     yield not recipe.run.best_metric, ("run.best_mode",), "run.best_metric is unset"
-    yield not recipe.cluster.address, ("cluster.no_shared_storage",), "without cluster.address there is one node"
+    yield (
+        nodes == 1 and not recipe.cluster.address,
+        ("cluster.no_shared_storage",),
+        "without cluster.address there is one node",
+    )
     yield device != "cpu", ("cluster.cpu_gemm",), f"the device is {device}"
     watching = ("cluster.hang_timeout", "cluster.devices_per_node", "run.max_restarts")
     yield devices == 1 and not recipe.cluster.address, watching, "one device runs in the driver's own process"
     for name in ("actor", "critic"):
         role = getattr(recipe, name)
         decay = (f"{name}.optimizer.decay_steps", f"{name}.optimizer.min_lr")
+        yield not role.lora.rank, (f"{name}.lora.*",), "its rank is 0"
         yield role.optimizer.schedule == "constant", decay, "the schedule is constant"
         yield recipe.model.dtype != "float16", (f"{name}.optimizer.initial_loss_scale",), "only float16 scales the loss"
         whole_layers = (f"{name}.recompute.method", f"{name}.recompute.layers")
@@ -122,25 +152,29 @@ def _idle_settings(recipe: Recipe, device: str, devices: int) -> Iterator[tuple[
         yield role.recompute.granularity != "selective", (f"{name}.recompute.modules",), "it is not selective"
 
 
-def no_effect(recipe: Recipe, device: str, devices: int) -> dict[str, str]:
-    """Keys that were changed from their defaults in vain, with the reason."""
+def no_effect(recipe: Recipe, device: str, devices: int, nodes: int = 1) -> dict[str, str]:
+    """Keys that were changed from their defaults in vain, with the reason. In a dialect, all the file's idle keys."""
     idle = [
         (pattern, reason)
-        for when, patterns, reason in _idle_settings(recipe, device, devices)
+        for when, patterns, reason in _idle_settings(recipe, device, devices, nodes)
         if when
         for pattern in patterns
     ]
-    reasons = (
-        (key, next((why for pattern, why in idle if fnmatchcase(key, pattern)), "")) for key in changed_keys(recipe)
-    )
-    return {key: reason for key, reason in reasons if reason}
+    reasons = {key: why for key in schema_keys() for pattern, why in reversed(idle) if fnmatchcase(key, pattern)}
+    return {**recipe.provenance.no_effect, **recipe.provenance.in_file_keys(reasons, changed_keys(recipe))}
 
 
 def recipe_warnings(recipe: Recipe) -> list[str]:
-    algorithm, rollout, found = recipe.algorithm, recipe.rollout, []
+    algorithm, rollout, found = recipe.algorithm, recipe.rollout, list(recipe.provenance.warnings)
     if algorithm.kl_coef and algorithm.kl_estimator == "k1" and not recipe.kl_in_reward:
         found.append("kl_estimator k1 as a loss term has zero expected gradient; k2 and k3 pull towards the reference")
     by_group = recipe.estimator in ("grpo", "dr_grpo", "rloo")
     if by_group and not recipe.replays and (rollout.samples_per_prompt == 1 or rollout.temperature == 0):
         found.append("every advantage will be 0: a group needs 2 or more samples, at a temperature above 0")
+    prompt, response, limit = recipe.data.max_prompt_tokens or 0, rollout.max_new_tokens or 0, rollout.max_model_len
+    if rollout.uses_server and limit and prompt + response > limit:
+        found.append(
+            f"{prompt} prompt + {response} response tokens exceed max_model_len ({limit}) by "
+            f"{prompt + response - limit}, so the longest prompts get shorter responses"
+        )
     return found

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from mindrl.config.schema import Recipe, Section
+from mindrl.config.schema import Model, Recipe, Role, Section
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
@@ -36,10 +36,15 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def changed_keys(recipe: Recipe) -> list[str]:
-    """Keys that are not at their default. A layout taken over from the actor is its role's default."""
-    defaults = Recipe(model=recipe.model).model_dump()
-    for name in ("reference", "critic", "reward_model"):
-        if getattr(recipe, name).parallel == recipe.actor.parallel:
-            defaults[name]["parallel"] = recipe.actor.parallel.model_dump()
-    flat_defaults = flatten(defaults)
-    return [key for key, value in flatten(recipe.model_dump()).items() if value != flat_defaults[key]]
+    """Keys that are not at their default. A role on the actor's devices takes the actor's layout as a whole."""
+    defaults = flatten(Recipe(model=Model(path="-")).model_dump())
+    changed = []
+    for key, value in flatten(recipe.model_dump()).items():
+        name, _, rest = key.partition(".")
+        role = getattr(recipe, name)
+        if name != "actor" and rest.startswith("parallel.") and isinstance(role, Role) and not role.devices:
+            differs = role.parallel != recipe.actor.parallel and (value != defaults[key] or rest == "parallel.tp")
+        else:
+            differs = value != defaults[key]
+        changed += [key] * differs
+    return changed

@@ -12,15 +12,18 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from mindrl.config.keys import schema_keys
+from mindrl.config.dialects import Dialect, recognise
+from mindrl.config.keys import changed_keys, flatten, schema_keys
+from mindrl.config.provenance import Provenance
 from mindrl.config.schema import Recipe, Verifier
 from mindrl.errors import InputError, nearest
+from mindrl.host import environment
 
 BUNDLED = Path(__file__).parents[1] / "recipes"
 
 
 def find_recipe(name: str) -> Path:
-    bundled = {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
+    bundled = {path.stem: path for path in sorted(BUNDLED.rglob("*.yaml"))}
     path = Path(name).expanduser()
     if path.is_file():
         return path
@@ -51,9 +54,12 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
-    """`key=value` arguments. Hydra's `+` and `++` prefixes are accepted, and never needed."""
-    overrides = {}
+    """`key=value` arguments. Hydra's `+` and `++` prefixes are accepted, and never needed; its `~key` unsets."""
+    overrides: dict[str, Any] = {}
     for argument in arguments:
+        if argument.startswith("~"):
+            overrides[argument[1:].partition("=")[0]] = "???"
+            continue
         key, equals, text = argument.lstrip("+").partition("=")
         if not equals or not key:
             raise InputError(f"{argument!r} is not an override; write key=value, such as run.steps=10")
@@ -72,7 +78,7 @@ def _literal(value: Any) -> Any:
     return value
 
 
-def _read(path: Path) -> DictConfig:
+def _read(path: Path, choices: Sequence[str]) -> DictConfig:
     try:
         # Bytes, so that YAML's own rules find a byte-order mark.
         with open(path, "rb") as file:
@@ -81,10 +87,10 @@ def _read(path: Path) -> DictConfig:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(config, DictConfig):
         raise InputError(f"{path} must hold a mapping of keys to values")
-    return _compose(path) if "defaults" in config else config
+    return _compose(path, choices) if "defaults" in config else config
 
 
-def _compose(path: Path) -> DictConfig:
+def _compose(path: Path, choices: Sequence[str]) -> DictConfig:
     import warnings
 
     from hydra import compose, initialize_config_dir
@@ -93,7 +99,7 @@ def _compose(path: Path) -> DictConfig:
     try:
         with warnings.catch_warnings(), initialize_config_dir(str(path.parent.resolve()), version_base=None):
             warnings.simplefilter("ignore")  # about a missing `_self_`, which Hydra then puts last
-            config = compose(path.name)
+            config = compose(path.name, list(choices))
     except (HydraException, yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path}: {str(error).strip().splitlines()[0]}") from None
     OmegaConf.set_struct(config, False)
@@ -152,22 +158,81 @@ def refuse(origin: object, problems: Sequence[str]) -> None:
         raise InputError(f"{origin}: " + ("\n  " if len(problems) > 1 else "") + "\n  ".join(problems))
 
 
-def load_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe:
-    config = _read(path)
+def _resolved(config: DictConfig, overrides: Mapping[str, Any], unset: dict[str, str] | None) -> dict[str, Any]:
+    """Given `unset`, a missing environment variable stands for itself, and is noted there."""
+    for key, value in overrides.items():
+        OmegaConf.update(config, key, _literal(value), merge=key not in schema_keys(), force_add=True)
+    while True:
+        try:
+            with environment(unset or {}):
+                return OmegaConf.to_container(config, resolve=True)  # type: ignore[return-value]
+        except OmegaConfBaseException as error:
+            missing = re.search(r"Environment variable '(\w+)' not found", str(error))
+            if unset is None or not missing:
+                raise
+            unset[missing[1]] = f"${missing[1]}"
+
+
+def _is_ours(key: str) -> bool:
+    return any(f"{known}.".startswith(f"{key}.") or key.startswith(f"{known}.") for known in schema_keys())
+
+
+def _translated(
+    dialect: Dialect, config: DictConfig, overrides: Mapping[str, Any], unset: dict[str, str] | None
+) -> tuple[dict[str, Any], Provenance]:
+    """An override names one of the file's keys or one of ours. Where both have the name, it is the file's."""
+    theirs = {
+        key: value
+        for key, value in overrides.items()
+        if not _is_ours(key)
+        or (
+            not isinstance(value, Mapping)
+            and OmegaConf.select(config, key, throw_on_resolution_failure=False) is not None
+        )
+    }
+    ours = {key: value for key, value in overrides.items() if key not in theirs}
+    reader = dialect.translate(_resolved(config, theirs, unset))
+    provenance = reader.provenance
+    for key in (key for key in list(provenance.origins) if any(f"{key}.".startswith(f"{own}.") for own in ours)):
+        del provenance.origins[key]
+    translated = OmegaConf.create()
+    for key, value in reader.values.items():
+        OmegaConf.update(translated, key, _literal(value), force_add=True)
+    return _resolved(translated, ours, None), provenance
+
+
+def load_recipe(path: Path, overrides: Mapping[str, Any], needs_environment: bool = True) -> Recipe:
+    """Without `needs_environment`, as for a plan, the recipe's environment variables may be unset."""
+    # `model=qwen25_7b` chooses another file of a Hydra config group.
+    groups = {key for key, value in overrides.items() if isinstance(value, str | list) and (path.parent / key).is_dir()}
+    config = _read(path, [f"{key}={overrides[key]}" for key in groups])
+    overrides = {key: value for key, value in overrides.items() if key not in groups}
+    dialect, unset = recognise(set(map(str, config))), None if needs_environment else dict[str, str]()
     try:
-        for key, value in overrides.items():
-            OmegaConf.update(config, key, _literal(value), merge=key not in schema_keys(), force_add=True)
-        values = OmegaConf.to_container(config, resolve=True)
+        values, provenance = (
+            _translated(dialect, config, overrides, unset)
+            if dialect
+            else (_resolved(config, overrides, unset), Provenance())
+        )
     except (OmegaConfBaseException, ValueError, TypeError) as error:
         where = getattr(error, "full_key", None)
         raise InputError(f"{path}: {f'{where}: ' if where else ''}{str(error).splitlines()[0]}") from None
+    provenance.name = path.stem
+    provenance.warnings += [f"the environment variable {name} is unset" for name in unset or ()]
     try:
         recipe = Recipe.model_validate({"model": {}, **_without_blanks(values)})
     except ValidationError as error:
-        refuse(path, _explain(error))
+        refuse(path, provenance.problems + list(map(provenance.with_sources, _explain(error))))
+    recipe._provenance = provenance
     recipe.run.dir = recipe.run.dir or f"runs/{path.stem}"
     return recipe
 
 
-def recipe_yaml(recipe: Recipe) -> str:
-    return OmegaConf.to_yaml(_literal(recipe.model_dump()))
+def recipe_yaml(recipe: Recipe, whole: bool = True) -> str:
+    """Unless `whole`, only the keys that are not at their defaults."""
+    if whole:
+        return OmegaConf.to_yaml(_literal(recipe.model_dump()))
+    short, values = OmegaConf.create(), flatten(recipe.model_dump())
+    for key in changed_keys(recipe):
+        OmegaConf.update(short, key, _literal(values[key]), force_add=True)
+    return OmegaConf.to_yaml(short)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from checkpoint_convert.shape import ModelShape
 from mindrl.config.schema import Recipe, Role
 
+_MORE_NODES = "; for more nodes, use shell_scripts/launch_cluster.sh or set cluster.address"
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -28,24 +30,28 @@ def plan_pools(recipe: Recipe, roles: Mapping[str, Role], visible: int | None) -
 
 
 def pool_problems(recipe: Recipe, pools: list[Pool], visible: int | None) -> list[str]:
-    needed, limit = sum(pool.devices for pool in pools), recipe.cluster.devices
+    needed, limit, found = sum(pool.devices for pool in pools), recipe.cluster.devices, []
     if pools[0].devices < 1:
         return ["the roles' own pools leave no device for the actor; raise cluster.devices"]
     if limit != "auto" and needed > limit:
-        return [f"the roles' pools take {needed} devices, but cluster.devices is {limit}"]
-    if visible is not None and needed > visible:
-        return [f"the run needs {needed} devices, but {visible} are visible"]
-    found = []
+        found.append(f"the roles' pools take {needed} devices, but cluster.devices is {limit}")
+    elif visible is not None and needed > visible:
+        found.append(
+            f"the run needs {needed} devices, but {visible} are visible" + _MORE_NODES * (not recipe.cluster.address)
+        )
     per_node = recipe.cluster.devices_per_node
     for pool in pools:
-        for name, role in pool.roles.items():
+        hosts_engine = "actor" in pool.roles and recipe.rollout.uses_server and not recipe.rollout.devices
+        for name, role in {**pool.roles, **({"sampler": recipe.sampler} if hosts_engine else {})}.items():
+            if name not in ("actor", "sampler") and "actor" in pool.roles and role.parallel == recipe.actor.parallel:
+                continue
             key, parallel = f"{section(name)}.parallel", role.parallel
             if pool.devices % parallel.replica_size:
                 found.append(
                     f"{key}: tp x pp x cp = {parallel.replica_size} does not divide its {pool.devices} device(s); "
                     f"set {section(name) + '.devices' if role.devices else 'cluster.devices'} to a multiple"
                 )
-            elif pool.devices // parallel.pp % (parallel.ep * parallel.etp):
+            if pool.devices % parallel.pp == 0 and pool.devices // parallel.pp % (parallel.ep * parallel.etp):
                 found.append(
                     f"{key}: ep x etp = {parallel.ep * parallel.etp} does not divide "
                     f"the {pool.devices // parallel.pp} device(s) of a pipeline stage"
@@ -53,6 +59,19 @@ def pool_problems(recipe: Recipe, pools: list[Pool], visible: int | None) -> lis
             if per_node != "auto" and min(per_node, pool.devices) % parallel.tp:
                 found.append(f"{key}: tp={parallel.tp} does not divide cluster.devices_per_node ({per_node})")
     return found
+
+
+def token_budget(role: Role, shape: ModelShape, on_cpu: bool) -> int:
+    if role.max_tokens_per_micro_batch != "auto":
+        return role.max_tokens_per_micro_batch
+    # Hidden-state elements over all layers. Pipelining does not help: the first stage holds a micro-batch a stage.
+    per_cp_rank = (2**24 if on_cpu else 2**29) * role.parallel.tp // (shape.hidden_size * shape.layers)
+    return min(max(per_cp_rank, 512), 16384) * role.parallel.cp
+
+
+def logit_tile(on_cpu: bool) -> tuple[int, int]:
+    """(positions, vocabulary entries) of the logits that exist at any one time."""
+    return (1024, 2048) if on_cpu else (4096, 16384)
 
 
 def model_problems(name: str, role: Role, shape: ModelShape) -> list[str]:

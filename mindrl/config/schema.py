@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
 from checkpoint_convert import Layout
+from mindrl.config.provenance import Provenance
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
@@ -14,13 +15,14 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Auto = Literal["auto"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 def _as_list(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _layer_counts(value: Any) -> Any:
+def _number_list(value: Any) -> Any:
     if isinstance(value, str):
         return [int(item) if item.strip().isdigit() else item for item in value.split(",")]
     return value if value is None else _as_list(value)
@@ -41,7 +43,11 @@ class Section(BaseModel):
 class Model(Section):
     path: Text
     """A Hugging Face name or folder, or an mcore checkpoint of any layout."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    config: dict[str, Any] | None = None
+    """The fields of config.json, in place of the model's own. For a checkpoint that has none."""
+    tokenizer: Text | None = None
+    """A Hugging Face name or folder. Unset, `path`."""
+    dtype: Dtype = "auto"
     """`auto` is float32 on CPU and bfloat16 on accelerators. Half types keep fp32 master weights."""
     rope_scaling: dict[str, Any] | None = None
     """Replaces the model's own, in transformers' form. It reaches the sampler and the exported config."""
@@ -51,13 +57,15 @@ class Model(Section):
 
 class Data(Section):
     train: Text | None = None
-    """A JSONL file, or `builtin:sums`. Required unless rollouts are replayed."""
+    """A JSONL file, a prefix of MindSpeed's `.bin` and `.idx` files, or `builtin:sums`. Required, except to replay."""
+    split: Annotated[Annotated[list[NonNegative], Field(max_length=3)] | None, BeforeValidator(_number_list)] = None
+    """Shares of `train`, in order, for training, evaluation and neither: `98,2,0`. `eval` replaces the second."""
     eval: Text | dict[str, Text] | None = None
     """A JSONL file, `builtin:sums-eval`, or several by name: `{gsm8k: a.jsonl, aime: b.jsonl}`."""
     prompt_key: Text = "auto"
     """The field with text or messages. `auto` tries prompt, question, problem, messages, query, instruction."""
     answer_key: Text = "auto"
-    """`auto` tries answer, ground_truth, reward_model.ground_truth, solution, label, target."""
+    """`auto` tries answer, ground_truth, reward_model.ground_truth, metadata.answer, solution, label, target."""
     system_prompt: str | None = None
     """Put before every prompt that has no system message."""
     prompt_template: str | None = None
@@ -67,7 +75,9 @@ class Data(Section):
     chat_template_kwargs: dict[str, Any] = {}
     """Arguments of the chat template, such as `{enable_thinking: false}`."""
     max_prompt_tokens: Count | None = None
-    """A longer prompt is refused."""
+    """The longest prompt. Unset, what the model's context leaves beside the response."""
+    overlong_prompts: Literal["refuse", "drop", "truncate"] = "refuse"
+    """What happens to a longer prompt. `truncate` keeps its end, where the chat template opens the response."""
     shuffle: bool = True
     """A new order in each epoch, from `run.seed`."""
 
@@ -85,7 +95,7 @@ class Parallel(Section):
     """Tensor parallel size within an expert. It divides `tp`."""
     vpp: Count = 1
     """Virtual stages on each pipeline rank."""
-    layers: Annotated[list[Count] | None, BeforeValidator(_layer_counts)] = None
+    layers: Annotated[list[Count] | None, BeforeValidator(_number_list)] = None
     """Layers in each of the `pp` x `vpp` stages. Unset, as even as they go."""
     sequence_parallel: bool = True
     """With `tp` above 1, also splits the activations between layers. Models with experts need it."""
@@ -98,9 +108,23 @@ class Parallel(Section):
     def replica_size(self) -> int:
         return self.tp * self.pp * self.cp
 
+    @property
+    def expert_span(self) -> int:
+        """The devices that hold one copy of all experts."""
+        return self.ep * self.etp * self.pp
+
+
+class Sync(Section):
+    interval: Count = 1
+    """Steps between syncs."""
+    bucket_mb: Positive = 256.0
+    """The most MiB of weights in one transfer."""
+    merge_lora: bool = True
+    """Sends weights with their adapters merged in. False sends the adapters alone."""
+
 
 class Rollout(Section):
-    engine: Literal["native", "replay"] = "native"
+    engine: Literal["native", "vllm", "sglang", "replay"] = "native"
     """`native` samples from the trainer's weights; `replay` trains on saved rollouts."""
     path: Text | None = None
     """For `replay`: a file or folder of saved rollouts."""
@@ -125,7 +149,31 @@ class Rollout(Section):
     devices: Count | None = None
     """Gives sampling a pool of this many devices, with a copy of the weights. Unset, it runs in the actor."""
     parallel: Parallel = Parallel()
-    """The layout of that pool."""
+    """The layout of that pool, or of a vLLM or SGLang replica on the actor's devices."""
+    dtype: Dtype = "auto"
+    """For vLLM and SGLang. `auto` is `model.dtype`."""
+    memory_fraction: TopP = 0.6
+    """For vLLM and SGLang: the share of a device's memory for weights and KV cache."""
+    max_model_len: Count | None = None
+    """For vLLM and SGLang: the longest prompt with its response. Unset, as long as the data needs."""
+    max_batched_tokens: Count | None = None
+    """For vLLM and SGLang: tokens in one pass. Unset, the engine's default."""
+    eager: bool = False
+    """For vLLM and SGLang: captures no graphs."""
+    prefix_caching: bool = True
+    """For vLLM and SGLang: computes a shared prefix once. The cache is reset at every sync."""
+    engine_options: dict[str, Any] = {}
+    """Further arguments of vLLM or SGLang, by their Python names."""
+    sync: Sync = Sync()
+    """How weights reach the sampler."""
+    max_staleness: Whole = 0
+    """The steps by which sampling may run ahead of training."""
+    partial: bool = False
+    """Lets an unfinished response pause for a sync, and go on under the new weights."""
+
+    @property
+    def uses_server(self) -> bool:
+        return self.engine in ("vllm", "sglang")
 
 
 class Verifier(Section):
@@ -152,6 +200,8 @@ class Reward(Section):
     """For `soft`: the penalty at `max_new_tokens`."""
     missing_eos_penalty: NonNegative = 0.0
     """Subtracted from the reward of a response that did not stop by itself."""
+    vary_flat_groups: bool = False
+    """For rehearsals: adds made-up amounts to the rewards of a flat group, so that a random model gets a gradient."""
     timeout: Positive = 5.0
     """Seconds for one verifier on one sample, after which its process is replaced."""
     memory_mb: Count = 2048
@@ -272,8 +322,17 @@ class Moe(Section):
     """Moves a sigmoid router's bias towards even load after each update. 0 freezes it."""
 
 
+class Lora(Section):
+    rank: Whole = 0
+    """Above 0, only low-rank adapters are trained."""
+    alpha: Positive = 16.0
+    """An adapter's output is scaled by `alpha / rank`."""
+    targets: Annotated[list[Text], BeforeValidator(_as_list)] = []
+    """Names of linear layers, in Hugging Face's or Megatron's terms. Empty is all of attention and dense MLPs."""
+
+
 class Role(Section):
-    backend: Literal["megatron"] = "megatron"
+    backend: Literal["megatron", "fsdp2"] = "megatron"
     """The training engine."""
     devices: Count | None = None
     """A pool of its own, out of `cluster.devices`. Unset, the actor takes the rest and other roles share it."""
@@ -291,11 +350,15 @@ class Role(Section):
     """Patterns of Megatron or Hugging Face names, such as `*router*` or `model.layers.0.*`."""
     moe: Moe = Moe()
     """Load balancing."""
+    lora: Lora = Lora()
+    """Low-rank adapters."""
 
 
 class OtherModelRole(Role):
     path: Text | None = None
     """The role's model. Unset: the reference is `model.path`, the critic is that with a new head, no reward model."""
+    config: dict[str, Any] | None = None
+    """As `model.config`, for the role's model."""
 
 
 class Critic(OtherModelRole):
@@ -328,6 +391,25 @@ class Evaluation(Section):
     """Of those samples."""
 
 
+class Kernels(Section):
+    use_fused_rmsnorm: bool = True
+    """The accelerator's own kernel. False takes the portable operator, which gives the same result."""
+    use_fused_swiglu: bool = True
+    """Likewise."""
+    use_fused_rotary_pos_emb: bool = True
+    """Likewise."""
+    use_flash_attn: bool = True
+    """Likewise, for attention over the packed stream."""
+    use_fused_moe_permute: bool = True
+    """Likewise, for sorting tokens by expert."""
+    use_mc2: bool = False
+    """On Ascend, fuses the products of sequence parallel layers with their collectives."""
+    overlap_grad_reduce: bool = True
+    """Sums gradients over data parallel ranks while the backward pass goes on."""
+    overlap_expert_all_to_all: bool = True
+    """Runs shared experts while tokens travel to the routed ones."""
+
+
 class Cluster(Section):
     device: Literal["auto", "cpu", "cuda", "npu", "xpu"] = "auto"
     """`auto` prefers an accelerator. `npu` and `xpu` are refused for now."""
@@ -335,6 +417,10 @@ class Cluster(Section):
     """For all pools. `auto` is every visible accelerator; on CPU, 1 process beside the roles' own pools."""
     devices_per_node: Count | Auto = "auto"
     """Puts this many of a pool's ranks on each node."""
+    hardware: Annotated[Text | None, BeforeValidator(_as_text)] = None
+    """What `mindrl plan` measures memory against: `a2`, `a3`, `h100`, `h200`, `cpu`, or a size in GB."""
+    deterministic: bool = False
+    """On an accelerator, trades speed for kernels and collectives that repeat bit for bit."""
     address: Text | None = None
     """An existing Ray cluster: `HOST:PORT` or `auto`."""
     env: dict[str, Annotated[str, BeforeValidator(_as_text)]] = {}
@@ -370,6 +456,10 @@ class Run(Section):
     """Writes each step's samples to `rollouts/`."""
     max_restarts: Whole = 0
     """Times to restart from the last checkpoint after a worker has failed."""
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
+    """Also sends the metrics to `tensorboard` or `wandb`."""
+    wandb: dict[str, Any] = {}
+    """Arguments of `wandb.init`, such as `project`."""
 
 
 class Recipe(Section):
@@ -385,8 +475,10 @@ class Recipe(Section):
     critic: Critic = Critic()
     reward_model: OtherModelRole = OtherModelRole()
     eval: Evaluation = Evaluation()
+    kernels: Kernels = Kernels()
     cluster: Cluster = Cluster()
     run: Run = Run()
+    _provenance: Provenance = PrivateAttr(default_factory=Provenance)
 
     @model_validator(mode="after")
     def _fill_in(self) -> "Recipe":
@@ -394,6 +486,18 @@ class Recipe(Section):
             if role.devices is None and "parallel" not in role.model_fields_set:
                 role.parallel = self.actor.parallel
         return self
+
+    @property
+    def provenance(self) -> Provenance:
+        return self._provenance
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.rollout.prompts_per_step * self.rollout.samples_per_prompt
+
+    @property
+    def sampler(self) -> Role:
+        return Role(devices=self.rollout.devices, parallel=self.rollout.parallel)
 
     @property
     def estimator(self) -> str:
@@ -413,6 +517,8 @@ class Recipe(Section):
     @property
     def eval_sets(self) -> dict[str, str]:
         """Files by name; a lone file has the empty name."""
+        if self.data.eval is None and self.data.train and any((self.data.split or [])[1:2]):
+            return {"": self.data.train}
         return {"": self.data.eval} if isinstance(self.data.eval, str) else self.data.eval or {}
 
     def roles(self, training: bool = True) -> dict[str, Role]:
@@ -425,5 +531,5 @@ class Recipe(Section):
         if self.reward_model.path and not (self.replays and not self.eval_sets):
             roles["reward_model"] = self.reward_model
         if training and self.rollout.devices and not self.replays:
-            roles["sampler"] = Role(devices=self.rollout.devices, parallel=self.rollout.parallel)
+            roles["sampler"] = self.sampler
         return roles

@@ -5,19 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mindrl.config.schema import Data
+from mindrl.data.indexed import is_indexed, read_indexed
 from mindrl.data.jsonl import read_jsonl
 from mindrl.data.sums import BUILT_IN_SETS
 from mindrl.errors import InputError, nearest
 
 _PROMPT_KEYS = ("prompt", "question", "problem", "messages", "query", "instruction")
-_ANSWER_KEYS = ("answer", "ground_truth", "reward_model.ground_truth", "solution", "label", "target")
+_ANSWER_KEYS = ("answer", "ground_truth", "reward_model.ground_truth", "metadata.answer", "solution", "label", "target")
 Message = dict[str, Any]
 
 
 @dataclass
 class Row:
-    prompt: str | list[Message]
+    # An array is token ids, and then the fields are too.
+    prompt: str | list[Message] | np.ndarray
     answer: Any
     fields: dict[str, Any]
     origin: str
@@ -56,7 +60,34 @@ def _final_answer(answer: Any) -> Any:
     return answer
 
 
+def data_exists(name: str) -> bool:
+    return name.startswith("builtin:") or is_indexed(name) or Path(name).expanduser().exists()
+
+
+def share_of(rows: list[Row], split: Sequence[float] | None, part: int) -> list[Row]:
+    if not split:
+        return rows
+    start, stop = (round(len(rows) * sum(split[:end]) / sum(split)) for end in (part, part + 1))
+    if start == stop:
+        raise InputError(f"data.split leaves no row for {'evaluation' if part else 'training'}, of {len(rows)}")
+    return rows[start:stop]
+
+
+def _tokenised_rows(name: str, data: Data) -> list[Row]:
+    if data.system_prompt is not None or data.prompt_template or data.chat_template_kwargs:
+        raise InputError(f"{name} is tokenised already, so no template or system prompt can be applied; unset them")
+    key = "labels" if data.answer_key == "auto" else data.answer_key
+    rows = [
+        Row(row["input_ids"], row.get(key), row, f"{name}:{line}") for line, row in enumerate(read_indexed(name), 1)
+    ]
+    if not rows:
+        raise InputError(f"the data set {name} is empty")
+    return rows
+
+
 def read_rows(name: str, data: Data) -> list[Row]:
+    if is_indexed(name):
+        return _tokenised_rows(name, data)
     if name.startswith("builtin:"):
         if name not in BUILT_IN_SETS:
             raise InputError(f"there is no data set {name}; {nearest(name, BUILT_IN_SETS)}")

@@ -41,6 +41,8 @@ class Tokenizer:
         return self.inner.decode([token for token in ids.tolist() if token not in self._hidden_ids])
 
     def prompts(self, rows: Sequence[Row], data: Data) -> list[Prompt]:
+        if isinstance(rows[0].prompt, np.ndarray):
+            return [self._tokenised_prompt(row) for row in rows]
         chat = data.use_chat_template and bool(self.inner.chat_template)
         if data.chat_template_kwargs and not chat:
             raise InputError("data.chat_template_kwargs is set, but no chat template is in use")
@@ -54,6 +56,15 @@ class Tokenizer:
             text = messages[_last_user(messages)]["content"]
             prompts.append(Prompt(np.array(ids, dtype=np.int32), text, row.answer, row.fields, row.origin))
         return prompts
+
+    def _tokenised_prompt(self, row: Row) -> Prompt:
+        ids = row.fields["input_ids"]
+        if not len(ids) or min(field.min(initial=0) for field in row.fields.values()) < 0:
+            raise InputError(f"{row.origin}: the prompt has no tokens, or a field has a negative id")
+        texts = {name: self.decode(field) for name, field in row.fields.items()}
+        return Prompt(
+            ids, texts["input_ids"], None if row.answer is None else self.decode(row.answer), texts, row.origin
+        )
 
     def _render(self, row: Row, data: Data, chat: bool) -> str:
         messages = [dict(message) for message in _as_messages(row)]
@@ -74,6 +85,7 @@ class Tokenizer:
 
 
 def _as_messages(row: Row) -> list[Message]:
+    assert not isinstance(row.prompt, np.ndarray)
     return [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
 
 

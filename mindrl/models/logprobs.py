@@ -20,11 +20,13 @@ class Head:
     temperature: float
     # This rank's token ids, without padding, and the ranks that hold the others.
     token_ids: range
+    # (positions, vocabulary entries)
+    tile: tuple[int, int]
     group: dist.ProcessGroup | None = None
 
     def tiles(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
         """(positions, vocabulary rows, their fp32 weights, logits)"""
-        height, width = self.device.logit_tile
+        height, width = self.tile
         for left in range(0, len(self.token_ids), width):
             columns = slice(left, min(left + width, len(self.token_ids)))
             part = weight[columns].float()

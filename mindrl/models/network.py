@@ -13,11 +13,13 @@ from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.shards import Shard, stage_shards
 from checkpoint_convert.source import Source
 from checkpoint_convert.weights import Split
+from mindrl.config.placement import logit_tile
 from mindrl.config.schema import Role
 from mindrl.models.config import gpt_config
 from mindrl.models.gpt import PackedGPT
 from mindrl.models.logprobs import Head
 from mindrl.models.stream import Stream
+from mindrl.planning.flops import Work
 from patches import Device
 
 
@@ -33,6 +35,8 @@ class Network:
             parallel_state.get_expert_model_parallel_rank(),
         )
         self.chunks = [PackedGPT(self.config, self.layout, chunk) for chunk in range(self.layout.vpp)]
+        # What this rank has computed of late. Only one rank of a replica counts.
+        self.work = Work()
         self.tensors: list[list[tuple[Shard, Tensor]]] = []
         for index, chunk in enumerate(self.chunks):
             state = {name: item for name, item in chunk.state_dict(keep_vars=True).items() if torch.is_tensor(item)}
@@ -66,12 +70,15 @@ class Network:
     def head(self, temperature: float) -> Head:
         size = len(self.chunks[-1].head_weight)
         token_ids = range(self.model.shape.vocab_size)[self.rank.tp * size : (self.rank.tp + 1) * size]
-        return Head(self.device, temperature, token_ids, parallel_state.get_tensor_model_parallel_group())
+        tile = logit_tile(self.device.name == "cpu")
+        return Head(self.device, temperature, token_ids, tile, parallel_state.get_tensor_model_parallel_group())
 
     @torch.no_grad()
     def logits(self, stream: Stream, rows: Tensor) -> Tensor | None:
         """One pass through all stages. The last returns the fp32 logits, or scalars, of `rows`; the others None."""
         self.set_training(False)
+        if self.rank.tp == self.rank.pp == 0:
+            self.work = self.work.plus(Work(len(stream.tokens), stream.attended_pairs, len(rows)))
         config, group = self.config, parallel_state.get_pipeline_model_parallel_group()
         tokens = len(stream.tokens) // (self.layout.tp if config.sequence_parallel else 1)
         for chunk in self.chunks:

@@ -24,7 +24,7 @@ class Stream(ABC):
 
     def __init__(self, config: GPTConfig, tokens: np.ndarray, positions: np.ndarray) -> None:
         self.device, self.scale = config.device, softmax_scale(config.shape)
-        self.tokens = self.to_device(tokens)
+        self.tokens, self.attended_pairs = self.to_device(tokens), int(positions.sum()) + len(positions)
         self.rotate = Rotation(config.shape, self.to_device(positions), config.params_dtype)
 
     def to_device(self, array: np.ndarray) -> Tensor:

@@ -78,6 +78,12 @@ def step_line(step: int, steps: int, metrics: Mapping[str, float]) -> str:
     return f"[{datetime.now():%Y-%m-%d %H:%M:%S}] iteration: {step} / {steps} |{fields}"
 
 
+def memory_line(rank: int, step: int, allocated: float, peak: float) -> str:
+    return (
+        f"[Rank {rank}] (after {step} iterations) memory (MB) | allocated: {allocated:.1f} | max allocated: {peak:.1f}"
+    )
+
+
 def progress_bar(done: int, steps: int) -> tqdm:
     return tqdm(
         initial=done, total=steps, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True, smoothing=0.2

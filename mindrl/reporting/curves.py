@@ -1,5 +1,6 @@
 """A finished run's curves, from its folder, its metrics.jsonl or its log."""
 
+import codecs
 import math
 import re
 from collections import defaultdict
@@ -12,7 +13,26 @@ from mindrl.errors import InputError
 
 # By metric, then by step.
 Curves = dict[str, dict[int, float]]
-_STEP_LINE = re.compile(r"\s*\[[-\d :.,]+\] +iteration:? +(\d+) */ *\d+ *\|(.*)")
+LOSS, THROUGHPUT, MEMORY = "lm loss", "throughput", "memo info"
+# A baseline's names, with the metrics that they stand for, in order of preference.
+_MEANINGS = {
+    LOSS: ("critic/vf_loss", "vf_loss", "actor/loss", "actor/pg_loss"),
+    THROUGHPUT: ("perf/tflops", "throughput per GPU (TFLOP/s/GPU)", "e2e_tps", "tokens/p/s"),
+    MEMORY: ("perf/peak_memory_mb",),
+}
+# Ray and Python's logging put their own prefixes first. A quote would begin a sample response.
+_STEP_LINE = re.compile(r'[^"]{0,200}?\[[-\d :.,]+\] +iteration:? +(\d+) */ *\d+ *\|(.*)')
+_MEMORY_LINE = re.compile(
+    r'[^"]{0,200}?\[Rank (\d+)\] \(after (\d+) iterations\) memory \(MB\) \| allocated: (\S+) \| max allocated: (\S+)'
+)
+
+
+def metric_for(key: str, curves: Curves) -> str:
+    return next((name for name in (key, *_MEANINGS.get(key, ())) if name in curves), key)
+
+
+def memory_metric(rank: int, field: str) -> str:
+    return f"rank/{rank}/{field}"
 
 
 def _number(value: Any) -> float:
@@ -22,12 +42,26 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def _log_rows(path: Path) -> Iterator[dict[str, Any]]:
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
+def _log_rows(path: Path, steps: bool = True) -> Iterator[dict[str, Any]]:
+    with open(path, "rb") as file:
+        encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    with open(path, encoding=encoding, errors="replace") as file:
         for line in file:
-            if match := _STEP_LINE.match(line):
+            if steps and (match := _STEP_LINE.match(line)):
                 fields = (field.rpartition(":") for field in match[2].split("|"))
                 yield {"step": int(match[1]), **{key.strip(): value for key, colon, value in fields if colon}}
+            elif match := _MEMORY_LINE.match(line):
+                names = (memory_metric(int(match[1]), f"{kind} memory") for kind in ("allocated", "max allocated"))
+                yield {"step": int(match[2]), **dict(zip(names, match.groups()[2:], strict=True))}
+
+
+def _rows(path: Path) -> Iterator[dict[str, Any]]:
+    if path.suffix != ".jsonl":
+        yield from _log_rows(path)
+        return
+    yield from (row for _, _, row in read_jsonl(path))
+    if (log := path.with_name("train.log")).is_file():
+        yield from _log_rows(log, steps=False)
 
 
 def read_curves(path: Path) -> Curves:
@@ -35,7 +69,7 @@ def read_curves(path: Path) -> Curves:
     if not path.is_file():
         raise InputError(f"the file {path} does not exist")
     curves: Curves = defaultdict(dict)
-    for row in (row for _, _, row in read_jsonl(path)) if path.suffix == ".jsonl" else _log_rows(path):
+    for row in _rows(path):
         if type(step := row.pop("step", None)) is not int:
             raise InputError(f"{path} has a line without a whole-number step")
         # A resumed run logs some steps twice, and the later line counts.

@@ -42,5 +42,13 @@ def draw_samples(generator: Generator, prompts: PromptStream, step: int, metrics
     return [sample for group in sorted(groups, key=_is_varied, reverse=True)[:wanted] for sample in group]
 
 
+def vary_flat_groups(samples: list[Sample]) -> None:
+    """The metrics keep the real rewards. A lone sample gets its amount by its place in the step."""
+    for number, group in enumerate(by_group(samples)):
+        if len({sample.reward for sample in group}) == 1:
+            for index, sample in enumerate(group):
+                sample.reward += (number + index) % 3 / 2
+
+
 def _is_varied(group: list[Sample]) -> bool:
     return len({sample.score for sample in group}) > 1

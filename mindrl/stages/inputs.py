@@ -2,47 +2,63 @@
 
 import hashlib
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
-from checkpoint_convert.model_config import ModelConfig, parse_model_config, read_model_config
+import numpy as np
+
+from checkpoint_convert.formats.megatron_folder import iteration_folder
+from checkpoint_convert.formats.mp_rank_reader import stores_scalar_head
+from checkpoint_convert.model_config import ModelConfig, read_json
 from checkpoint_convert.model_files import find_model
 from mindrl.algorithms.names import ESTIMATORS, POLICY_LOSSES
 from mindrl.config.loading import refuse
-from mindrl.config.placement import model_problems
+from mindrl.config.models import model_location, parse_role_model, stated_fields, with_head
 from mindrl.config.schema import Recipe
-from mindrl.data.prompt_stream import check_lengths
-from mindrl.data.rows import read_rows
+from mindrl.data.prompt_stream import fit_lengths
+from mindrl.data.rows import read_rows, share_of
 from mindrl.data.sample import Prompt
 from mindrl.data.tokenizer import Tokenizer, has_tokenizer
 from mindrl.errors import InputError
+from mindrl.planning.checks import fit_problems
 from mindrl.rewards.names import VERIFIERS
 from mindrl.rewards.pool import VerifierPool
 from mindrl.rewards.scorer import Scorer
 from mindrl.rollout.replay import Replay
-from mindrl.training.freezing import freeze_problems
 from mindrl.training.spec import Weights
 from mindrl.user_code import find_function
 
 
-def _with_scalar_head(model: ModelConfig) -> ModelConfig:
-    architectures = [f"{model.family.class_prefix}ForSequenceClassification"]
-    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-    return parse_model_config({**model.fields, "architectures": architectures, **labels})
+def _stored_model(recipe: Recipe, role: str, folder: Path) -> ModelConfig:
+    """The model in a role's folder, by the recipe's description of it or else by its own."""
+    stated, path = stated_fields(recipe, role), folder / "config.json"
+    own = parse_role_model(recipe, role, read_json(path), path) if path.exists() or not stated else None
+    if own and not stated:
+        return own
+    iteration = iteration_folder(folder)
+    scalar = own.shape.scalar_head if own else stores_scalar_head(iteration) if iteration else role == "reward_model"
+    model = with_head(parse_role_model(recipe, role, stated or {}, "the recipe's model"), scalar)
+    if own and own.tensor_shapes != model.tensor_shapes:
+        key = f"{role}.config" if getattr(getattr(recipe, role, None), "config", None) else "model.config"
+        raise InputError(f"the recipe describes another model than {path} does; correct it, or pass {key}=null")
+    return model
 
 
 class Inputs:
     """Each part is read in the order of its cost, so that a mistake shows as early as it can."""
 
     def __init__(self, recipe: Recipe, training: bool, stack: ExitStack) -> None:
-        self.recipe, self.roles = recipe, recipe.roles(training)
+        self.recipe, self.training, self.roles = recipe, training, recipe.roles(training)
         self.estimator = find_function("algorithm.advantage_estimator", recipe.estimator, ESTIMATORS)
         self.policy_loss = find_function("algorithm.policy_loss", recipe.algorithm.policy_loss, POLICY_LOSSES)
         self.estimator.load()
         self.policy_loss.load()
         self.draws = training and not recipe.replays
-        self.train_rows = read_rows(recipe.data.train or "", recipe.data) if self.draws else []
+        data = recipe.data
+        self.train_rows = share_of(read_rows(data.train or "", data), data.split, 0) if self.draws else []
         self.eval_rows = {
-            name: read_rows(path, recipe.data)[: recipe.eval.max_prompts] for name, path in recipe.eval_sets.items()
+            name: share_of(read_rows(path, data), None if data.eval else data.split, 1)[: recipe.eval.max_prompts]
+            for name, path in recipe.eval_sets.items()
         }
         self.generates = bool(self.train_rows or self.eval_rows)
         verifiers = [find_function("reward.verifiers", entry.name, VERIFIERS) for entry in recipe.reward.verifiers]
@@ -59,25 +75,19 @@ class Inputs:
         self.folders: dict[str, Path] = {}
         self.weights: dict[str, Weights] = {}
         self.models: dict[str, ModelConfig] = {}
-        for name, role in self.roles.items():
-            location = getattr(role, "path", None) or recipe.model.path
-            self.folders[name] = folder = find_model(location, weights=False)
-            scaling = recipe.model.rope_scaling if name == "reference" or location == recipe.model.path else None
-            stored = read_model_config(folder, scaling)
+        for name in self.roles:
+            location = model_location(recipe, name)
+            self.folders[name] = find_model(location, weights=False)
+            stored = _stored_model(recipe, name, self.folders[name])
             self.weights[name] = Weights(location, stored)
-            self.models[name] = (
-                _with_scalar_head(stored) if name == "critic" and not stored.shape.scalar_head else stored
-            )
-        refuse(
-            "the recipe does not fit the model", [problem for name in self.roles for problem in self._problems(name)]
-        )
+            self.models[name] = with_head(stored, True) if name == "critic" and not stored.shape.scalar_head else stored
+        self.tokenizer_folder = find_model(recipe.model.tokenizer or recipe.model.path, weights=False)
+        problems = fit_problems(recipe, self.models, self.training) + [p for n in self.roles for p in self._problems(n)]
+        refuse("the recipe does not fit the model", list(map(recipe.provenance.with_sources, problems)))
         self.context = min(model.shape.context for model in self.models.values())
 
     def _problems(self, name: str) -> list[str]:
-        role, model, policy = self.roles[name], self.models[name], self.models["actor"].shape
-        found = model_problems(name, role, model.shape)
-        if name in ("actor", "critic"):
-            found += freeze_problems(f"{name}.freeze", role.freeze, model)
+        model, policy, found = self.models[name], self.models["actor"].shape, []
         if model.shape.scalar_head != (name in ("critic", "reward_model")):
             wanted = "ForSequenceClassification" if name == "reward_model" else "ForCausalLM"
             found.append(f"the {name} needs a {wanted} model, which {self.weights[name].location} is not")
@@ -90,7 +100,10 @@ class Inputs:
         self.train_prompts: list[Prompt] = []
         self.eval_prompts: dict[str, list[Prompt]] = {}
         if self.generates:
-            self.tokenizer = Tokenizer(self.folders["actor"], recipe.model.trust_remote_code)
+            self.tokenizer = Tokenizer(self.tokenizer_folder, recipe.model.trust_remote_code)
+            if recipe.model.config:  # the exported model must know where to stop
+                fields = {"eos_token_id": sorted(self.tokenizer.stop_ids), **self.models["actor"].fields}
+                self.models["actor"] = replace(self.models["actor"], fields=fields)
             self._check_vocabularies()
         if self.draws:
             self.train_prompts = self._prompts(
@@ -105,8 +118,10 @@ class Inputs:
             )
 
     def _prompts(self, rows: list, limit: int | None, new_tokens: int | None) -> list[Prompt]:
-        prompts = self.tokenizer.prompts(rows, self.recipe.data)
-        check_lengths(prompts, limit, new_tokens or 0, self.context)
+        data = self.recipe.data
+        prompts = fit_lengths(
+            self.tokenizer.prompts(rows, data), limit, new_tokens or 0, self.context, data.overlong_prompts
+        )
         vocab_size = min(model.shape.vocab_size for model in self.models.values())
         if outside := next((prompt for prompt in prompts if prompt.ids.max() >= vocab_size), None):
             raise InputError(
@@ -117,7 +132,9 @@ class Inputs:
 
     def _check_vocabularies(self) -> None:
         """Token ids go from role to role untouched, so they must mean the same to each."""
-        others = {folder: name for name, folder in self.folders.items() if folder != self.folders["actor"]}
+        others = {
+            folder: name for name, folder in self.folders.items() if name != "actor" and folder != self.tokenizer_folder
+        }
         for folder, name in others.items():
             if has_tokenizer(folder):
                 theirs = Tokenizer(folder, self.recipe.model.trust_remote_code).inner.get_vocab()
@@ -128,5 +145,5 @@ class Inputs:
         """Of the training prompts and their order."""
         digest = hashlib.sha256()
         for row in self.train_rows:
-            digest.update(ascii(row.prompt).encode())
+            digest.update(row.prompt.tobytes() if isinstance(row.prompt, np.ndarray) else ascii(row.prompt).encode())
         return digest.hexdigest() if self.draws else None

@@ -12,13 +12,14 @@ from mindrl.reporting.metrics import Metrics, sample_metrics, timed
 from mindrl.reporting.run_folder import RunFolder
 from mindrl.stages import ray_grpo, ray_ppo
 from mindrl.stages.evaluation import evaluate_sets
-from mindrl.stages.experience import draw_samples
+from mindrl.stages.experience import draw_samples, vary_flat_groups
 from mindrl.stages.generation import Generator
 from mindrl.stages.inputs import Inputs
 from mindrl.stages.saving import Saver
 from mindrl.stages.step import Step
 from mindrl.stages.stopping import stop_requests
 from mindrl.stages.updates import NonFiniteUpdate
+from mindrl.stages.usage import UsageMeter
 from mindrl.training.checkpoints import RunState
 from mindrl.training.role import RoleHandle
 
@@ -33,7 +34,7 @@ class Loop:
     ) -> None:
         self.inputs, self.roles, self.state, self.folder, self.saver = inputs, roles, state, folder, saver
         self.recipe, self.steps = inputs.recipe, inputs.recipe.run.steps or 0
-        self.generator = Generator(inputs, roles)
+        self.generator, self.usage = Generator(inputs, roles), UsageMeter(roles)
         self.prompts = PromptStream(inputs.train_prompts, self.recipe.data.shuffle, self.recipe.run.seed)
         self.prompts.position = state.data_position
 
@@ -58,6 +59,8 @@ class Loop:
         step, run = Step(self.state.step + 1, self.inputs, self.roles, self.state), self.recipe.run
         with step.phase("step"):
             samples = self._samples(step)
+            if self.recipe.reward.vary_flat_groups:
+                vary_flat_groups(samples)
             if run.save_rollouts:
                 write_rollouts(self.folder.rollouts_file(step.number), step.number, samples)
             try:
@@ -65,6 +68,7 @@ class Loop:
             except NonFiniteUpdate as error:
                 write_rollouts(path := self.folder.rollouts_file(step.number), step.number, samples)
                 raise NonFiniteUpdate(f"{error}; its samples are in {path}, for rollout.engine=replay") from None
+        step.metrics.update(self.usage.measure(step.number, samples, step.metrics["time/step"]))
         if step.number == 1 or step.number % _SAMPLES_SHOWN_EVERY == 0 or step.number == self.steps:
             console.show_samples(step.number, samples)
         if self.inputs.eval_prompts and (
@@ -93,6 +97,7 @@ class Loop:
         with timed(metrics, "eval"):
             self._load_weights()
             metrics.update(evaluate_sets(self.generator))
+        self.usage.reset()
         shown = (
             f"{key} {value:.3f}"
             for key, value in metrics.items()
@@ -107,6 +112,6 @@ class Loop:
             raise InputError(f"run.best_metric: the run has no metric {name}; {nearest(name, metrics)}")
 
     def _report(self, number: int, metrics: Metrics) -> None:
-        ordered = dict(sorted(metrics.items(), key=lambda item: item[0].startswith("time/")))
+        ordered = dict(sorted(metrics.items(), key=lambda item: item[0].startswith(("time/", "perf/"))))
         self.folder.add_metrics(number, ordered)
         log.log(console.STEP, "%s", console.step_line(number, self.steps, ordered))

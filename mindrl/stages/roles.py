@@ -10,10 +10,10 @@ from checkpoint_convert.formats.megatron_folder import iteration_name
 from checkpoint_convert.model_config import read_model_config
 from checkpoint_convert.model_files import find_model
 from mindrl.cluster.interface import Cluster, WorkerGroup
-from mindrl.config.placement import Pool
+from mindrl.config.placement import Pool, token_budget
 from mindrl.stages.inputs import Inputs
 from mindrl.training.checkpoints import RunState, role_folder
-from mindrl.training.role import RoleHandle, token_budget
+from mindrl.training.role import RoleHandle
 from mindrl.training.spec import EngineSpec, Weights
 from patches import Device
 
@@ -88,7 +88,7 @@ def start_roles(
             training and name in TRAINED,
             recipe.rollout.temperature or 1.0,
         )
-        budget = token_budget(role, spec.model.shape, device)
+        budget = token_budget(role, spec.model.shape, device.name == "cpu")
         if role.max_tokens_per_micro_batch == "auto":
             budget = state.token_budgets.setdefault(
                 f"{name} {device.name} tp={role.parallel.tp} cp={role.parallel.cp}", budget

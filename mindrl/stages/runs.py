@@ -10,8 +10,12 @@ from checkpoint_convert.model_config import read_model_config
 from mindrl.cluster.connect import connect
 from mindrl.config.checks import no_effect, recipe_warnings
 from mindrl.config.loading import recipe_yaml
+from mindrl.config.placement import Pool
 from mindrl.config.schema import Recipe
 from mindrl.errors import InputError, WorkerError
+from mindrl.planning.hardware import choose_hardware
+from mindrl.planning.plan import estimator_for, memory_warnings
+from mindrl.planning.text import by_reason
 from mindrl.reporting import console
 from mindrl.reporting.metrics import Metrics
 from mindrl.reporting.run_folder import RunFolder
@@ -31,11 +35,16 @@ def _folder(recipe: Recipe) -> RunFolder:
     return RunFolder(Path(recipe.run.dir or "").expanduser())
 
 
-def _notices(inputs: Inputs, device: str, devices: int) -> list[str]:
-    notices = [f"{key} has no effect: {reason}" for key, reason in no_effect(inputs.recipe, device, devices).items()]
+def _notices(inputs: Inputs, device: str, pools: list[Pool]) -> list[str]:
+    recipe = inputs.recipe
+    idle = {} if recipe.provenance.rehearses else no_effect(recipe, device, sum(pool.devices for pool in pools))
+    notices = [line.replace(": ", " has no effect: ", 1) for line in by_reason(idle)]
     if inputs.models["actor"].fields.get("attention_dropout"):
         notices.append("the model's attention_dropout has no effect: dropout is always 0")
-    return notices + recipe_warnings(inputs.recipe)
+    if (recipe.cluster.hardware or device == "cpu") and not recipe.cluster.address:
+        hardware = choose_hardware(recipe, "cpu" if device == "cpu" else None)
+        notices += memory_warnings(estimator_for(recipe, inputs.models, hardware), pools)
+    return notices + recipe_warnings(recipe)
 
 
 def _check_replay(inputs: Inputs) -> None:
@@ -70,7 +79,7 @@ def _attempt(recipe: Recipe, resume: str, started: list[bool]) -> None:
         started.append(True)
         stack.enter_context(console.to_file(folder.path / "train.log"))
         write_atomically(folder.path / "recipe.yaml", recipe_yaml(recipe))
-        for notice in _notices(inputs, device.name, sum(pool.devices for pool in pools)):
+        for notice in _notices(inputs, device.name, pools):
             log.warning("%s", notice)
         log.info(
             "%s in %s, %s", recipe.stage, folder.path, f"resuming from {checkpoint}" if checkpoint else "from the start"

@@ -53,7 +53,7 @@ class Saver:
         for name, role in self.roles.items():
             state.roles[name].update(loss_scale=writing[name].result()[0], layout=str(role.parallel.layout))
             new_iteration_folder(folders[name], state.step)
-            write_model_files(self.inputs.folders[name], folders[name], role.spec.model, role.spec.dtype)
+            write_model_files(self.inputs.tokenizer_folder, folders[name], role.spec.model, role.spec.dtype)
         checkpoints.commit(checkpoint, state)
         self.last_saved, self.kept[checkpoint] = time.monotonic(), self._value(state)
         self._prune()

@@ -17,6 +17,7 @@ from checkpoint_convert.model_files import find_model
 from mindrl.algorithms.objectives import Objective
 from mindrl.data.sample import Sample
 from mindrl.models.network import Network
+from mindrl.planning.flops import Work
 from mindrl.rollout.decoder import Decoder
 from mindrl.rollout.requests import Request, Response, SamplingSettings
 from mindrl.rollout.weight_sync import Bucket, export_bucket, import_bucket
@@ -25,7 +26,7 @@ from mindrl.training.freezing import is_frozen
 from mindrl.training.micro_batch import MicroBatch
 from mindrl.training.offload import Offloadable
 from mindrl.training.optimizer import Optimizer
-from mindrl.training.spec import EngineSpec, Outputs, UpdateResult
+from mindrl.training.spec import EngineSpec, Outputs, UpdateResult, Usage
 from patches import Device
 
 MicroBatches = Sequence[Sequence[Sample]]
@@ -146,5 +147,6 @@ class MegatronEngine:
         self.optimizer.set_step_count(saved["applied_updates"])
         self.optimizer.set_loss_scale_state(saved["loss_scale"])
 
-    def peak_memory(self) -> int:
-        return self.device.peak_memory()
+    def take_usage(self) -> Usage:
+        work, self.network.work = self.network.work, Work()
+        return Usage(work, self.device.memory(), self.device.peak_memory())

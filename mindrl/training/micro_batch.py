@@ -12,6 +12,7 @@ from mindrl.data.sample import Sample
 from mindrl.models.logprobs import logprobs_and_entropy
 from mindrl.models.network import Network
 from mindrl.models.stream import TreeStream, length_multiple
+from mindrl.planning.flops import Work
 from mindrl.training.spec import Outputs
 
 
@@ -40,6 +41,9 @@ class MicroBatch:
 
         model = self.network.chunks[-1]
         selected = model.select(hidden, rows)
+        if self.network.rank.tp == 0:
+            work = Work(len(stream.tokens), stream.attended_pairs, len(rows))
+            self.network.work = self.network.work.plus(work, times=3 if torch.is_grad_enabled() else 1)
         if model.config.shape.scalar_head:
             outputs = {"values": model.rm_head(selected.float())[:, 0].index_select(0, row_of)}
         else:

@@ -6,22 +6,11 @@ from typing import Any
 
 from checkpoint_convert.formats.mp_rank_writer import rank_folder_name
 from checkpoint_convert.layout import Rank
-from checkpoint_convert.shape import ModelShape
 from mindrl.algorithms.objectives import Objective
 from mindrl.cluster.interface import Pending, WorkerGroup
-from mindrl.config.schema import Role
 from mindrl.data.batching import plan_micro_batches
 from mindrl.data.sample import Sample
 from mindrl.training.spec import EngineSpec, Outputs, UpdateResult
-from patches import Device
-
-
-def token_budget(role: Role, shape: ModelShape, device: Device) -> int:
-    if role.max_tokens_per_micro_batch != "auto":
-        return role.max_tokens_per_micro_batch
-    # Pipelining does not help: the first stage holds as many micro-batches as there are stages.
-    per_cp_rank = device.activation_budget * role.parallel.tp // (shape.hidden_size * shape.layers)
-    return min(max(per_cp_rank, 512), 16384) * role.parallel.cp
 
 
 class RoleHandle:
@@ -40,6 +29,10 @@ class RoleHandle:
         stage_size = self.workers.size // self.parallel.pp
         of_rank = [shares[rank % stage_size * len(shares) // stage_size] for rank in range(self.workers.size)]
         return self.workers.submit(self.name, method, [(share, *arguments) for share in of_rank])
+
+    def first_replica(self) -> list[int]:
+        stage_size = self.workers.size // self.parallel.pp
+        return [rank for rank in range(self.workers.size) if rank % stage_size < self.parallel.tp * self.parallel.cp]
 
     def rank_folders(self) -> list[str]:
         """The `mp_rank` folder that holds each rank's weights."""

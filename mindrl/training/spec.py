@@ -6,6 +6,7 @@ import numpy as np
 
 from checkpoint_convert.model_config import ModelConfig
 from mindrl.config.schema import Role
+from mindrl.planning.flops import Work
 
 # A sample's `logprobs` and `entropy`, or its `values`, at its live tokens.
 Outputs = dict[str, np.ndarray]
@@ -30,6 +31,15 @@ class EngineSpec:
     dtype: str
     trainable: bool
     temperature: float
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A rank's work, and its bytes on the device."""
+
+    work: Work
+    allocated: int
+    peak: int
 
 
 @dataclass

@@ -15,3 +15,16 @@ train_config() {
 check_baseline() {
   mindrl check "$RUN" --baseline "${BASELINE:-tests/st/baseline_results/$NAME.json}" ${RECORD:+--record} "$@"
 }
+
+# With BASELINES, a folder of your own, 15 steps of the real recipe run on your hardware. Otherwise it is rehearsed,
+# with a generated tokenizer and data whatever this machine has, so that the curve is the same everywhere.
+test_library_recipe() {
+  if [[ -n ${BASELINES:-} ]]; then
+    bash "shell_scripts/$NAME.sh" run.dir="$RUN" run.steps=15 "$@"
+    BASELINE=$BASELINES/$NAME.json check_baseline 'min(token_mult_prob_error) < 1.1'
+  else
+    bash "shell_scripts/$NAME.sh" --rehearse run.dir="$RUN" model.tokenizer="$SCRATCH/absent" \
+      data.train="$SCRATCH/absent" data.eval="$SCRATCH/absent" "$@"
+    RUN=$RUN/rehearsal check_baseline 'max(token_mult_prob_error) < 1.001'
+  fi
+}

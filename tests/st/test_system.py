@@ -9,9 +9,9 @@ HERE = Path(__file__).parent
 
 
 def cases():
-    """Scripts with a baseline are short. The others train to a threshold, for minutes."""
+    """Scripts with a config of their own are short. The others train to a threshold, or start Ray to rehearse."""
     for script in sorted(HERE.glob("shell_scripts/*.sh")):
-        is_short = (HERE / "baseline_results" / f"{script.stem}.json").exists()
+        is_short = (HERE / "configs" / f"{script.stem}.yaml").exists()
         yield pytest.param(script, id=script.stem, marks=[] if is_short else [pytest.mark.slow])
 
 

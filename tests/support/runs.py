@@ -88,7 +88,7 @@ def metrics(run):
 
 
 def without_times(rows):
-    return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in rows]
+    return [{key: value for key, value in row.items() if not key.startswith(("time/", "perf/"))} for row in rows]
 
 
 def last_checkpoint(run):

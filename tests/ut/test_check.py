@@ -61,6 +61,60 @@ def test_conditions(check, condition, code):
     assert check(condition)[0] == check(condition, baseline={"lm loss": [1.0]})[0] == code
 
 
+MEGATRON_LOG = "".join(
+    f" [2026-01-05 10:00:0{step}] iteration {step:8d}/       7 | consumed samples: {8 * step:8d} | "
+    f"throughput per GPU (TFLOP/s/GPU): {speed} | learning rate: 1.0E-06 | lm loss: {2 / step:.6E} | grad norm: 1.5 |\n"
+    for step, speed in enumerate([1.0, 50.0, 50.0, 50.0, 50.0, 100.0, 110.0], 1)
+) + "".join(
+    f"[Rank {rank}] (after 1 iterations) memory (MB) | allocated: 1000.5 | max allocated: {peak} | reserved: 9.0\n"
+    for rank, peak in ((1, 3000.0), (0, 2000.0))
+)
+
+
+def memory(rank, allocated, peak):
+    return {"rank": rank, "allocated memory": allocated, "max allocated memory": peak}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("baseline", "code", "message"),
+    [
+        ({"lm loss": [2.0, 1.0, 0.67]}, 0, "3 steps within 2%"),
+        ({"lm loss": [2.0, 1.0, 0.67], "lm loss margin": 0.001}, 1, "step 3"),
+        ({"throughput": [900] * 5 + [110, 110]}, 0, "is 105, against 110"),
+        ({"throughput": [1] * 5 + [111, 111]}, 1, "more than 5% below 111"),
+        ({"throughput": [1] * 8}, 1, "no step 8"),
+        ({"throughput": [1] * 5}, 1, "no step after the 5 of warm-up"),
+        ({"memo info": [memory(0, 950, 1900), memory(1, 9000, 9000)]}, 0, "4 figures"),
+        ({"memo info": [memory(0, 950, 1900), memory(1, 9000, 2700)]}, 1, "rank 1's max allocated memory is 3000"),
+        ({"memo info": [memory(2, 950, 1900)]}, 1, "lacks a memory line of rank 2"),
+        ({"memo info": [{"rank": 0}]}, 2, "objects with rank"),
+    ],
+)
+def test_a_megatron_log(tmp_path, capsys, encoding, baseline, code, message):
+    (tmp_path / "log").write_text(MEGATRON_LOG, encoding=encoding)
+    (tmp_path / "baseline.json").write_text(json.dumps(baseline))
+    assert main(["check", str(tmp_path / "log"), "--baseline", str(tmp_path / "baseline.json")]) == code
+    assert message in "".join(capsys.readouterr())
+
+
+def test_a_mindspeed_log_behind_rays_prefix(tmp_path):
+    line = "\x1b[36m(train pid=7)\x1b[0m 2026-01-05 10:00:00,1 - INFO - [2026-01-05 10:00:00] iteration: {} / 2 | {}\n"
+    fields = "actor/pg_loss : 0.0100 | critic/vf_loss : {} "
+    (tmp_path / "log").write_text(line.format(1, fields.format(4.0)) + line.format(2, fields.format(3.0)))
+    assert main(["check", str(tmp_path / "log"), "mean(lm loss) == 3.5"]) == 0
+
+
+def test_a_run_logs_throughput_and_memory_and_passes_the_baseline_that_it_records(tiny, tmp_path, capsys):
+    run, path = runs.train(tmp_path / "run", runs.sampling_settings(tiny(), steps=6)), tmp_path / "baseline.json"
+    assert main(["check", str(run), "--baseline", str(path), "--record"]) == 0
+    baseline = json.loads(path.read_text())
+    assert len(baseline["throughput"]) == 6 and baseline["memo info"][0]["max allocated memory"] > 100
+    capsys.readouterr()
+    assert main(["check", str(run / "train.log"), "--baseline", str(path), "min(perf/tokens_per_second) > 0"]) == 0
+    assert capsys.readouterr().out.count("ok ") == 5
+
+
 def test_nan_never_passes(check):
     rows = [ROWS[0], {"step": 2, "actor/loss": float("nan")}]
     assert check(rows=rows, baseline={"lm loss": [1.0, 0.5]})[0] == check("min(actor/loss) < 5", rows=rows)[0] == 1

@@ -77,8 +77,7 @@ def test_grouped_matmul(device, counts):
 
 def tiled_head(vocab, temperature=1.0, tile=(5, 7)):
     device = get_device("cpu")
-    device.logit_tile = tile
-    return Head(device, temperature, range(vocab))
+    return Head(device, temperature, range(vocab), tile)
 
 
 @seeded

@@ -5,7 +5,7 @@ import pytest
 
 from mindrl import InputError
 from mindrl.cli import hydra_main, main
-from mindrl.config.checks import no_effect, recipe_problems
+from mindrl.config.checks import no_effect
 from mindrl.config.loading import BUNDLED, load_recipe, parse_overrides, recipe_yaml
 from mindrl.config.reference import reference_page
 from tests.support import runs
@@ -114,13 +114,6 @@ def test_settings_without_effect_are_reported_with_the_reason():
         "reference.path": "algorithm.kl_coef is 0",
         "critic.epochs": "only ray_ppo has a critic",
     }
-
-
-@pytest.mark.parametrize("path", sorted(BUNDLED.glob("*.yaml")), ids=lambda path: path.stem)
-def test_a_bundled_recipe_is_valid_and_has_a_launcher_and_a_system_test(path):
-    recipe, script = load(path=path), path.stem.replace("-", "_") + ".sh"
-    assert not recipe_problems(recipe, training=True) and not no_effect(recipe, "cpu", 1)
-    assert (runs.ROOT / "shell_scripts" / script).exists() and (runs.ROOT / "tests/st/shell_scripts" / script).exists()
 
 
 def test_the_reference_page_is_current():

@@ -1,0 +1,33 @@
+"""Other projects' recipes, as values of our schema."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from mindrl.config.dialects import mindspeed_llm, mindspeed_rl, unirl
+from mindrl.config.dialects.reader import Reader
+
+
+class Dialect(NamedTuple):
+    name: str
+    # Top-level keys that only this dialect has.
+    marks: tuple[str, ...]
+    read: Callable[[Reader], None]
+    hardware: str
+
+    def translate(self, values: Mapping[str, Any]) -> Reader:
+        reader = Reader(values)
+        reader.provenance.dialect, reader.provenance.hardware = self.name, self.hardware
+        self.read(reader)
+        reader.finish()
+        return reader
+
+
+DIALECTS = (
+    Dialect("MindSpeed-RL", ("megatron_training", "actor_config", "rl_config"), mindspeed_rl.read, "a2"),
+    Dialect("MindSpeed-LLM", ("resource_pool", "training"), mindspeed_llm.read, "a2"),
+    Dialect("UniRL", ("bundle", "data_source", "num_rollouts"), unirl.read, "h100"),
+)
+
+
+def recognise(top_level_keys: set[str]) -> Dialect | None:
+    return next((dialect for dialect in DIALECTS if top_level_keys & set(dialect.marks)), None)

@@ -1,0 +1,244 @@
+"""MindSpeed-RL: `megatron_training`, a `*_config` for each role, `rl_config` and `generate_config`."""
+
+from pathlib import Path
+
+import yaml
+
+from mindrl.config.dialects import megatron_arguments as megatron
+from mindrl.config.dialects.reader import Reader, Section, Value
+
+# Where MindSpeed-RL would go on drawing for ever.
+_UNBOUNDED_ROUNDS = 20
+# A key's place in our schema, or (place, the dialect's default).
+_RL = {
+    "epochs": "algorithm.epochs",
+    "entropy_coeff": "algorithm.entropy_coef",
+    "gamma": "algorithm.gamma",
+    "lam": "algorithm.lam",
+    "advantage_whiten": "algorithm.whiten_advantages",
+    "cliprange_value": ("critic.value_clip", 0.5),
+    "verifier_timeout": ("reward.timeout", 30),
+    "verifier_parallel": "reward.workers",
+    "hccl_buffersize": "cluster.env.HCCL_BUFFSIZE",
+}
+_RL_IDLE = {
+    "samples are always packed without padding, and balanced over ranks": "use_remove_padding use_dp_batch_balance",
+    "the driver hands each rank its samples directly": "actor_rollout_dispatch_size actor_logprob_dispatch_size "
+    "ref_dispatch_size reward_dispatch_size dynamic_sampling_dispatch_size adv_dispatch_size kl_dispatch_size "
+    "actor_update_dispatch_size critic_update_dispatch_size critic_value_dispatch_size data_strategy "
+    "transfer_queue_data_shard_num transfer_queue_data_shard_port_base zmq_communication num_samples_per_step",
+    "samples keep their order, and roles on different devices always overlap": "blocking guarantee_order",
+    "responses are always collected as they finish": "async_engine",
+    "Ray's CPUs are not reserved": "num_cpus_for_local_task num_cpus_for_placement_group",
+    "throughput is always taken over the whole step": "log_max_throughput",
+    "micro-batches are bounded by tokens alone": "dynamic_max_batch_size ref_dynamic_max_batch_size "
+    "actor_dynamic_max_batch_size update_dynamic_max_batch_size",
+    "the actor scores with the micro-batches that it trains with": "actor_forward_micro_batch_size "
+    "actor_max_packing_token_size",
+    "use_dynamic_bsz is off": "max_packing_token_size ref_max_packing_token_size update_max_packing_token_size",
+    "use_dynamic_bsz is on": "ref_forward_micro_batch_size",
+    "with LoRA the reference always shares the actor's weights": "share_backbone",
+    "this stage has no KL term": "init_kl_coef kl_penalty kl_ctrl_type",
+    "the KL controller is not adaptive": "kl_target kl_horizon",
+    "only ray_ppo reads it": "use_kl_in_reward",
+    "clip_higher_enable is on": "clip_ratio",
+    "clip_higher_enable is off": "clip_ratio_low clip_ratio_high",
+    "overlong_buffer_enable is off": "overlong_buffer overlong_buffer_penalty_factor rollout_max_tokens",
+    "filter_groups_enable is off": "filter_groups_max_batches filter_groups_train_batch_size",
+    "a group counts as flat when its total scores are equal": "filter_groups_metric",
+    "rule_reward is off": "verifier_function verifier_weight",
+    "multi-turn tools are off": "tool_config_path max_tool_calls max_parallel_calls max_total_response_length "
+    "max_tool_response_length tool_response_truncate_side tool_parser_format",
+    "a response is trained on once it is complete": "require_max_age_all_finished",
+    "use_wandb is off": "wandb_project wandb_exp_name wandb_save_dir",
+    "use_swanlab is off": "swanlab_mode swanlab_project swanlab_exp_name swanlab_save_dir",
+    "only DPO reads it": "beta",
+}
+_RL_ONLY = {
+    "shuffle_mini_batch": (False, "mini-batches are always consecutive samples"),
+    "is_multimodal": (False, "only language models are supported"),
+    "multi_turn_enable": (False, "MindSpeed-RL's tool classes cannot be loaded"),
+    "use_swanlab": (False, "SwanLab is not supported"),
+    "tp_split_expert": (False, "set rollout.parallel.etp instead"),
+}
+_GENERATE = {
+    "trust_remote_code": "model.trust_remote_code",
+    "max_num_seqs": "rollout.max_sequences",
+    "max_model_len": ("rollout.max_model_len", 2048),
+    "max_num_batched_tokens": "rollout.max_batched_tokens",
+    "dtype": "rollout.dtype",
+    "gpu_memory_utilization": ("rollout.memory_fraction", 0.5),
+    "enforce_eager": ("rollout.eager", True),
+    "enable_prefix_caching": "rollout.prefix_caching",
+    "infer_pipeline_parallel_size": "rollout.parallel.pp",
+    "sampling_config.temperature": ("rollout.temperature", 0.2),
+    "sampling_config.top_k": ("rollout.top_k", 50),
+    "sampling_config.top_p": "rollout.top_p",
+    "sampling_config.min_p": "rollout.min_p",
+}
+_OFFLOAD = {
+    "offload_train_optimizer": "optimizer",
+    "offload_train_grad": "gradients",
+    "offload_train_param": "parameters",
+}
+_GENERATE_IDLE = {
+    "the engine always returns token ids and their log-probs": "sampling_config.logprobs sampling_config.detokenize",
+    "each sample's seed comes from the run's": "sampling_config.seed",
+    "the engine takes token ids, and needs no tokenizer": "tokenizer_name_or_path",
+    "the replicas fill the actor's devices": "data_parallel_size",
+    "vLLM's present scheduler has no such setting": "num_scheduler_steps ascend_scheduler_config_enabled",
+    "enforce_eager alone decides on graphs": "torchair_graph",
+    "only language models are supported": "limit_mm_image_per_prompt limit_mm_video_per_prompt",
+    "eplb_token_collects is off": "eplb_token_save_path",
+}
+_GENERATE_ONLY = {
+    name: (off, "weight sync cannot follow experts that the engine moves between ranks")
+    for name, off in (("eplb_token_collects", False), ("expert_map_path", None))
+}
+
+
+def _read_generation(generate: Section) -> None:
+    reader = generate.reader
+    reader.set("rollout.engine", "vllm")
+    generate.copy(_GENERATE)
+    generate.copy(_OFFLOAD, "actor.offload.")
+    generate.copy(_OFFLOAD, "critic.offload.")
+    reader.put("rollout.max_new_tokens", generate.count("sampling_config.max_tokens", 128))
+    tp, ep = generate.count("infer_tensor_parallel_size", 8), generate.count("infer_expert_parallel_size", 1)
+    whole_experts = generate.switch("enable_expert_parallel")
+    reader.put("rollout.parallel.tp", tp)
+    if whole_experts.value or ep.value > 1:
+        reader.set("rollout.parallel.ep", ep.value * tp.value, ep, whole_experts)
+    elif "actor.parallel.ep" in reader.values:
+        reader.set("rollout.parallel.etp", tp.value, tp)
+    generate.ignore(_GENERATE_IDLE)
+    generate.only(_GENERATE_ONLY)
+
+
+def _read_batches(rl: Section, actor: Section) -> None:
+    """Batch sizes count prompts."""
+    reader, count, mini = rl.reader, rl.count("n_samples_per_prompt", 1), rl.count("mini_batch_size", 1)
+    prompts = drawn = actor.required("global_batch_size")
+    if (filters := rl.switch("filter_groups_enable")).value:
+        prompts, limit = rl.count("filter_groups_train_batch_size", 1), rl.count("filter_groups_max_batches", 1, -1)
+        rounds = -(-limit.value * drawn.value // prompts.value) if limit.value > 0 else _UNBOUNDED_ROUNDS
+        reader.set("algorithm.dynamic_sampling_rounds", rounds, filters, limit, drawn)
+        if limit.value <= 0:
+            reader.provenance.warnings.append(f"{limit.keys[0]} sets no bound; a step draws at most {rounds} rounds")
+    reader.put("rollout.prompts_per_step", prompts)
+    reader.put("rollout.samples_per_prompt", count)
+    # A mini-batch larger than the step is the whole step there too.
+    unit = min(mini.value, prompts.value) * count.value
+    reader.set("algorithm.updates_per_step", reader.ratio(prompts.value * count.value, unit, mini, prompts), mini)
+    limit, length = rl.count("max_prompt_length", 512), actor.count("seq_length")
+    reader.set("data.max_prompt_tokens", min(limit.value, length.value or limit.value), limit, length)
+    reader.set("data.overlong_prompts", "drop")
+    if (splits := rl.count("partial_rollout_max_split", 1)).value > 1:
+        reader.set("rollout.partial", True, splits)
+        reader.set("rollout.max_staleness", splits.value - 1, splits)
+
+
+def _read_micro_batches(rl: Section, roles: dict[str, Section]) -> None:
+    reader, dynamic = rl.reader, rl.switch("use_dynamic_bsz")
+    for role, arguments in roles.items():
+        if dynamic.value:
+            own = "ref_max_packing_token_size" if role == "reference" else "update_max_packing_token_size"
+            budget = rl.get(own) if rl.peek(own) else rl.get("max_packing_token_size", 4096)
+            reader.put(f"{role}.max_tokens_per_micro_batch", budget)
+            arguments.ignore({"use_dynamic_bsz is on": "micro_batch_size"})
+        elif role == "reference" and rl.peek("ref_forward_micro_batch_size"):
+            megatron.read_micro_batch(role, rl.count("ref_forward_micro_batch_size"), reader)
+        else:
+            megatron.read_micro_batch(role, arguments.count("micro_batch_size"), reader)
+
+
+def _read_loss(rl: Section, stage: str) -> None:
+    reader, higher = rl.reader, rl.switch("clip_higher_enable")
+    reader.put("algorithm.advantage_estimator", rl.choice("adv_estimator", megatron.ESTIMATORS))
+    for bound in ("low", "high"):
+        clip = rl.get(f"clip_ratio_{bound}", 0.1) if higher.value else rl.get("clip_ratio")
+        reader.put(f"algorithm.clip_{bound}", clip)
+    aggregations = {True: "token-mean", False: "seq-mean-token-mean"}
+    reader.put("algorithm.loss_aggregation", rl.choice("token_level_loss", aggregations))
+    if stage == "ray_grpo" or (stage == "ray_ppo" and rl.switch("use_kl_in_reward").value):
+        rl.copy({"init_kl_coef": ("algorithm.kl_coef", 0.01)})
+        reader.put("algorithm.kl_estimator", rl.choice("kl_penalty", megatron.KL_ESTIMATORS, "low_var_kl"))
+        if rl.choice("kl_ctrl_type", {"fixed": False, "adaptive": True}).value:
+            rl.copy({"kl_target": ("algorithm.kl_target", 100.0), "kl_horizon": ("algorithm.kl_horizon", 1000)})
+
+
+def _read_reward(rl: Section) -> None:
+    reader = rl.reader
+    if rl.switch("rule_reward", True).value:
+        megatron.read_verifiers(rl, "base_acc")
+    else:
+        reader.set("reward.verifiers", [])
+    if (shaped := rl.switch("overlong_buffer_enable")).value:
+        reader.set("reward.truncated_reward", "soft", shaped)
+        rl.copy(
+            {"overlong_buffer": "reward.overlong_buffer", "overlong_buffer_penalty_factor": "reward.overlong_penalty"}
+        )
+        longest = reader.values["rollout.max_new_tokens"]
+        rl.only({"rollout_max_tokens": (longest, f"the penalty ends at sampling_config.max_tokens, {longest}")})
+
+
+def _read_roles(rl: Section, actor: Section, is_ppo: bool) -> dict[str, Section]:
+    reader, integrated = rl.reader, rl.switch("use_integrated_worker", True).value
+    roles, devices = {"actor": actor, "reference": actor}, rl.required("actor_resource.num_npus")
+    total = [devices]
+    for role, name, resource in (
+        ("reference", "ref_config", "reference_resource.num_npus"),
+        ("critic", "critic_config", "critic_resource.num_npus"),
+        ("reward_model", "reward_config", "reward_resource.num_npus"),
+    ):
+        if reader.section(name).exists():
+            roles[role] = megatron.role_arguments(reader, name, "megatron_training")
+            megatron.read_role(roles[role], role)
+        if (own := rl.count(resource)).value and not (integrated and own.value == devices.value):
+            reader.put(f"{role}.devices", own)
+            total += [own] * (role != "critic" or is_ppo)
+    if "reward_model" in roles:
+        reader.put("reward_model.path", roles["reward_model"].get("load"))
+    if integrated:
+        reader.set("reference.offload.parameters", True)
+    reader.set("cluster.devices", sum(part.value for part in total), *total)
+    return roles
+
+
+def _read_environment(path: Value, reader: Reader) -> None:
+    try:
+        variables = yaml.safe_load(Path(path.value).read_bytes())["env_vars"]
+        reader.values.update({f"cluster.env.{name}": value for name, value in variables.items()})
+    except FileNotFoundError:
+        reader.refuse(path, f"the file {path.value} does not exist")
+    except (OSError, yaml.YAMLError, TypeError, KeyError, AttributeError):
+        reader.problem(f"{path.keys[0]}: {path.value} must be a YAML file with a mapping env_vars")
+
+
+def _read_trackers(rl: Section) -> None:
+    switches = {name: rl.switch(f"use_{name}") for name in ("tensorboard", "wandb")}
+    rl.reader.set("run.trackers", [name for name, on in switches.items() if on.value], *switches.values())
+    if switches["wandb"].value:
+        rl.copy({"wandb_project": "project", "wandb_exp_name": "name", "wandb_save_dir": "dir"}, "run.wandb.")
+
+
+def read(reader: Reader) -> None:
+    actor, rl = megatron.role_arguments(reader, "actor_config", "megatron_training"), reader.section("rl_config")
+    stage = actor.choice("stage", {name: name for name in ("ray_grpo", "ray_dapo", "ray_ppo")}, "ray_grpo")
+    reader.set("stage", "ray_ppo" if stage.value == "ray_ppo" else "ray_grpo", stage)
+    megatron.read_run(actor, bf16_by_default=True)
+    megatron.read_role(actor, "actor")
+    if (environment := rl.get("runtime_env_path")).keys:
+        _read_environment(environment, reader)
+    rl.copy(_RL)
+    _read_generation(reader.section("generate_config"))
+    _read_batches(rl, actor)
+    _read_micro_batches(rl, _read_roles(rl, actor, stage.value == "ray_ppo"))
+    _read_loss(rl, stage.value)
+    _read_reward(rl)
+    _read_trackers(rl)
+    rl.ignore(_RL_IDLE)
+    rl.only(_RL_ONLY)
+    for name in ("profiler_config", "msprobe_config"):
+        reader.section(name).ignore_all("MindStudio's tools are not run")
+    megatron.ignore_other_models(reader)

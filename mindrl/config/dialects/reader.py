@@ -1,0 +1,172 @@
+"""Reading another project's recipe key by key. A key that no table accounts for is refused."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from mindrl.config.provenance import Provenance
+
+
+class Value(NamedTuple):
+    value: Any
+    # The file's keys that it came from; none for a default.
+    keys: tuple[str, ...] = ()
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        key = prefix + str(name)
+        if isinstance(value, Mapping):
+            yield from _flatten(value, key + ".")
+        elif value is not None and value != "???":
+            yield key, value
+
+
+class Reader:
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.given = dict(_flatten(values))
+        self.values: dict[str, Any] = {}
+        self.provenance = Provenance()
+        # Every key that a table asked for, whether or not the file has it.
+        self.known: set[str] = set()
+        self._used: set[str] = set()
+        self._idle: dict[str, str] = {}
+
+    def section(self, *prefixes: str) -> "Section":
+        """Keys under several prefixes, of which an earlier one beats a later. "" is the top level."""
+        return Section(self, [prefix and f"{prefix}." for prefix in prefixes])
+
+    def set(self, key: str, value: Any, *sources: Value) -> None:
+        if value is not None:
+            self.values[key] = value
+            self.provenance.origins[key] = [name for source in sources for name in source.keys]
+
+    def put(self, key: str, source: Value) -> None:
+        self.set(key, source.value, source)
+
+    def use(self, key: str) -> Value:
+        self._used.add(key)
+        return Value(self.given[key], (key,))
+
+    def idle(self, key: str, reason: str) -> None:
+        """Unless something else uses the key."""
+        self._idle.setdefault(key, reason)
+
+    def refuse(self, source: Value, reason: str) -> None:
+        self.provenance.unsupported.update(dict.fromkeys(source.keys, reason))
+
+    def problem(self, message: str) -> None:
+        if message not in self.provenance.problems:
+            self.provenance.problems.append(message)
+
+    def ratio(self, total: int, unit: int, *sources: Value) -> int:
+        """The updates in a step of `total` samples, in mini-batches of `unit`."""
+        if total % unit:
+            keys = ", ".join(key for source in sources for key in source.keys)
+            self.problem(f"a mini-batch of {unit} samples does not divide the step's {total} (see {keys})")
+        return max(total // unit, 1)
+
+    def finish(self) -> None:
+        for key in (key for key in self.given if key not in self._used):
+            if key in self._idle:
+                self.provenance.no_effect[key] = self._idle[key]
+            else:
+                close = difflib.get_close_matches(key, self.known - {key}, n=1, cutoff=0.9)
+                hint = f"; did you mean {close[0]}?" if close else ""
+                self.provenance.unsupported[key] = f"mindrl does not know this key{hint}"
+
+
+class Section:
+    def __init__(self, reader: Reader, prefixes: list[str]) -> None:
+        self.reader, self.prefixes = reader, prefixes
+
+    def _present(self, name: str) -> list[str]:
+        keys = [prefix + name for prefix in self.prefixes]
+        self.reader.known.update(keys)
+        return [key for key in keys if key in self.reader.given]
+
+    def exists(self) -> bool:
+        return any(key.startswith(self.prefixes[0]) for key in self.reader.given)
+
+    def peek(self, name: str, default: Any = None) -> Any:
+        """A value, without counting it as honoured."""
+        return next((self.reader.given[key] for key in self._present(name)), default)
+
+    def get(self, name: str, default: Any = None) -> Value:
+        keys = self._present(name)
+        for beaten in keys[1:]:
+            self.reader.idle(beaten, f"{keys[0]} takes its place")
+        return self.reader.use(keys[0]) if keys else Value(default)
+
+    def _typed(self, name: str, default: Any, valid: bool, wanted: str) -> Value:
+        found = self.get(name, default)
+        if found.keys and not valid:
+            self.reader.problem(f"{found.keys[0]} is {found.value!r}, but should be {wanted}")
+            return Value(default)
+        return found
+
+    def count(self, name: str, default: int | None = None, least: int = 1) -> Value:
+        value = self.peek(name)
+        return self._typed(name, default, type(value) is int and value >= least, f"a whole number from {least}")
+
+    def number(self, name: str, default: float | None = None) -> Value:
+        return self._typed(name, default, type(self.peek(name)) in (int, float), "a number")
+
+    def switch(self, name: str, default: bool = False) -> Value:
+        return self._typed(name, default, type(self.peek(name)) is bool, "true or false")
+
+    def numbers(self, name: str) -> Value:
+        """A list of whole numbers, which bare YAML reads as text or as one number."""
+        value = self.peek(name, "")
+        items = [str(item).strip() for item in (value if isinstance(value, list) else str(value).split(","))]
+        found = self._typed(name, None, all(map(str.isdecimal, items)), "whole numbers, such as 7,7,8")
+        return Value([int(item) for item in items], found.keys) if found.keys else found
+
+    def required(self, name: str) -> Value:
+        """A count that the dialect has no default for."""
+        if not self._present(name):
+            self.reader.problem(f"{self.prefixes[-1]}{name} is required")
+        return self.count(name, 1)
+
+    def choice(self, name: str, meanings: Mapping[Any, Any], default: Any = None) -> Value:
+        """What the value means here. A value that has no meaning is refused."""
+        found = self.get(name, default)
+        if found.keys and found.value not in list(meanings):
+            self.reader.refuse(found, f"{found.value!r} is not implemented; use {' or '.join(map(str, meanings))}")
+            return Value(meanings.get(default))
+        return Value(meanings.get(found.value), found.keys)
+
+    def mapping(self, name: str) -> Value:
+        """The keys below `name` that nothing has read yet, passed on as they are."""
+        prefix, result = f"{self.prefixes[0]}{name}.", dict[str, Any]()
+        keys = [key for key in self.reader.given if key.startswith(prefix) and key not in self.reader.known]
+        for key in keys:
+            *parents, last = key.removeprefix(prefix).split(".")
+            holder = result
+            for parent in parents:
+                holder = holder.setdefault(parent, {})
+            holder[last] = self.reader.use(key).value
+        return Value(result or None, tuple(keys))
+
+    def copy(self, table: Mapping[str, Any], prefix: str = "") -> None:
+        """Each name maps to our key, or to (our key, the dialect's default)."""
+        for name, target in table.items():
+            key, default = target if isinstance(target, tuple) else (target, None)
+            self.reader.put(prefix + key, self.get(name, default))
+
+    def ignore(self, table: Mapping[str, str]) -> None:
+        """Each reason maps to the names that have no effect for it."""
+        for reason, names in table.items():
+            for key in (key for name in names.split() for key in self._present(name)):
+                self.reader.idle(key, reason)
+
+    def ignore_all(self, reason: str) -> None:
+        for key in self.reader.given:
+            if key.startswith(self.prefixes[0]):
+                self.reader.idle(key, reason)
+
+    def only(self, table: Mapping[str, tuple[Any, str]]) -> None:
+        """Each name maps to the one value that is implemented, and the reason for refusing another."""
+        for name, (allowed, reason) in table.items():
+            if (found := self.get(name, allowed)).value != allowed:
+                self.reader.refuse(found, reason)

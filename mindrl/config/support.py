@@ -1,0 +1,30 @@
+"""Keys of the schema that this release reads, and cannot run."""
+
+from collections.abc import Iterator
+
+from mindrl.config.schema import Recipe
+
+
+def _rules(recipe: Recipe) -> Iterator[tuple[object, str, str]]:
+    """(when, key, reason)"""
+    rollout = recipe.rollout
+    yield rollout.uses_server, "rollout.engine", f"{rollout.engine} is not supported yet; set rollout.engine=native"
+    yield rollout.max_staleness, "rollout.max_staleness", "sampling ahead of training is not supported yet"
+    yield rollout.partial, "rollout.partial", "partial rollouts are not supported yet"
+    yield rollout.sync.interval > 1, "rollout.sync.interval", "syncing less often is not supported yet"
+    yield recipe.run.trackers, "run.trackers", "trackers are not supported yet; metrics.jsonl has every metric"
+    for name, role in recipe.roles().items():
+        yield role.backend != "megatron", f"{name}.backend", f"fsdp2 is not supported yet; set {name}.backend=megatron"
+        yield role.lora.rank, f"{name}.lora.rank", "LoRA is not supported yet"
+
+
+def unbuilt_keys(recipe: Recipe) -> dict[str, str]:
+    return {key: reason for when, key, reason in _rules(recipe) if when}
+
+
+def unsupported(recipe: Recipe) -> dict[str, str]:
+    """By the file's own keys, where it has one for the setting."""
+    found = dict(recipe.provenance.unsupported)
+    for key, reason in unbuilt_keys(recipe).items():
+        found.update(dict.fromkeys(recipe.provenance.origins.get(key) or [key], reason))
+    return found

@@ -1,0 +1,73 @@
+"""Every rule that needs no weights, data or devices. `plan` and `train` both begin here."""
+
+import math
+from collections.abc import Mapping
+
+from checkpoint_convert.model_config import ModelConfig
+from mindrl.config.checks import recipe_problems
+from mindrl.config.placement import Pool, model_problems, plan_pools, pool_problems
+from mindrl.config.schema import Recipe
+from mindrl.config.support import unsupported
+from mindrl.planning.shapes import Shapes
+from mindrl.training.freezing import freeze_problems
+
+
+def planned_pools(recipe: Recipe, on_cpu: bool, training: bool = True) -> list[Pool]:
+    """Where the recipe takes every visible accelerator, the fewest that its layouts allow stand in."""
+    roles = recipe.roles(training)
+    if on_cpu or recipe.cluster.devices != "auto":
+        return plan_pools(recipe, roles, None)
+    sharing = [role.parallel for name, role in roles.items() if name == "actor" or not role.devices]
+    sharing += [recipe.rollout.parallel] * (recipe.rollout.uses_server and not recipe.rollout.devices)
+    fewest = math.lcm(*(size for parallel in sharing for size in (parallel.replica_size, parallel.expert_span)))
+    return plan_pools(recipe, roles, fewest + sum(role.devices or 0 for name, role in roles.items() if name != "actor"))
+
+
+def _length_problems(recipe: Recipe, context: int) -> list[str]:
+    rollout, found = recipe.rollout, []
+    limits = {"rollout": (recipe.data.max_prompt_tokens, rollout.max_new_tokens)} if not recipe.replays else {}
+    if recipe.eval_sets and (recipe.eval.max_prompt_tokens or recipe.eval.max_new_tokens):
+        prompt = recipe.eval.max_prompt_tokens or recipe.data.max_prompt_tokens
+        limits["eval"] = prompt, recipe.eval.max_new_tokens or rollout.max_new_tokens
+    for name, (prompt, response) in limits.items():
+        if (prompt or 1) + (response or 0) > context:
+            beside = f"with {prompt} of the prompt ({'data' if name == 'rollout' else name}.max_prompt_tokens) "
+            found.append(
+                f"{name}.max_new_tokens is {response}, which {beside if prompt else ''}exceeds the model's context of "
+                f"{context}; lower it, or set model.rope_scaling"
+            )
+    if rollout.uses_server and (rollout.max_model_len or 0) > context:
+        found.append(f"rollout.max_model_len is {rollout.max_model_len}, but the model's context is {context}")
+    return found
+
+
+def fit_problems(recipe: Recipe, models: Mapping[str, ModelConfig], training: bool = True) -> list[str]:
+    """Between the recipe and those of its models that are known."""
+    found = []
+    for name, role in recipe.roles(training).items():
+        if name in models:
+            own = model_problems(name, role, models[name].shape)
+            found += [problem for problem in own if problem.replace(name, "actor", 1) not in found]
+        if name in models and name in ("actor", "critic"):
+            found += freeze_problems(f"{name}.freeze", role.freeze, models[name])
+    if "actor" in models and recipe.rollout.uses_server and not recipe.rollout.devices:
+        found += model_problems("sampler", recipe.sampler, models["actor"].shape)
+    if models:
+        found += _length_problems(recipe, min(model.shape.context for model in models.values()))
+    return found
+
+
+def all_problems(recipe: Recipe, models: Mapping[str, ModelConfig], on_cpu: bool, training: bool = True) -> list[str]:
+    found = [
+        *recipe_problems(recipe, training),
+        *pool_problems(recipe, planned_pools(recipe, on_cpu, training), None),
+        *fit_problems(recipe, models, training),
+    ]
+    return recipe.provenance.problems + [recipe.provenance.with_sources(problem) for problem in found]
+
+
+def refusals(recipe: Recipe, training: bool) -> list[str]:
+    """Why a run cannot start, as far as that shows before anything is fetched or the devices are counted."""
+    shapes = Shapes(recipe, recipe.roles(training), certain=True)
+    found = all_problems(recipe, shapes.models, recipe.cluster.device == "cpu", training)
+    return found + [f"{key}: {reason}" for key, reason in unsupported(recipe).items()]

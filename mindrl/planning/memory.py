@@ -1,0 +1,168 @@
+"""What the fullest device of a pool holds in each phase of a step."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from mindrl.config.placement import Pool, token_budget
+from mindrl.config.schema import Recipe, Role
+from mindrl.planning import pass_memory
+from mindrl.planning.hardware import GB, Hardware
+from mindrl.planning.state_memory import Sizes, State
+
+KINDS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "sync_buffer")
+# Where the recipe sets no limit.
+ASSUMED_PROMPT_TOKENS = 512
+_TRAINED = ("actor", "critic")
+
+
+class Batching(NamedTuple):
+    """Of one role, with every sample at its longest."""
+
+    dp: int
+    tokens: int
+    micro_batches: int
+
+
+class EngineMemory(NamedTuple):
+    allowed: int
+    weights: int
+    cache_per_sequence: int
+
+    @property
+    def sequences(self) -> int:
+        return max(self.allowed - self.weights, 0) // self.cache_per_sequence
+
+
+@dataclass
+class Estimator:
+    recipe: Recipe
+    sizes: Mapping[str, Sizes]
+    hardware: Hardware
+
+    def __post_init__(self) -> None:
+        dtype, rollout = self.recipe.model.dtype, self.recipe.rollout
+        self.width = 4 if dtype == "float32" or (dtype == "auto" and self.hardware.on_cpu) else 2
+        self.prompt = self.recipe.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS
+        self.response = rollout.max_new_tokens or 1
+
+    def batching(self, name: str, role: Role, devices: int) -> Batching:
+        recipe, dp = self.recipe, devices // role.parallel.replica_size
+        updates = (recipe.critic.updates_per_step if name == "critic" else None) or recipe.algorithm.updates_per_step
+        samples = math.ceil(recipe.samples_per_step / (updates if name in _TRAINED else 1) / dp)
+        group = min(recipe.rollout.samples_per_prompt, samples)
+        budget = max(token_budget(role, self.sizes[name].shape, self.hardware.on_cpu), self.prompt + self.response)
+        beside_prompt = min((budget - self.prompt) // self.response, group)
+        bundle, bundles = self.prompt + beside_prompt * self.response, math.ceil(samples / beside_prompt)
+        together = min(budget // bundle, bundles)
+        return Batching(dp, together * bundle, math.ceil(bundles / together))
+
+    @cached_property
+    def engine(self) -> EngineMemory:
+        """A vLLM or SGLang rank."""
+        rollout, sizes = self.recipe.rollout, self.sizes["actor"]
+        width = self.width if rollout.dtype == "auto" else 4 if rollout.dtype == "float32" else 2
+        role = Role(parallel=rollout.parallel)
+        weights = max(sizes.state(role, 1, rank, width, False).weights for rank in range(rollout.parallel.pp))
+        per_token = pass_memory.cache_bytes_per_token(sizes.shape, rollout.parallel, width)
+        longest = rollout.max_model_len or self.prompt + self.response
+        return EngineMemory(int(rollout.memory_fraction * self.hardware.memory), weights, per_token * longest)
+
+    def engine_warnings(self) -> list[str]:
+        engine, rollout = self.engine, self.recipe.rollout
+        share = f"{rollout.memory_fraction:g} of {self.hardware.name} ({engine.allowed / GB:.0f} GB)"
+        remedy = "raise rollout.parallel.tp or rollout.memory_fraction"
+        if engine.weights > engine.allowed:
+            return [f"the sampler's {engine.weights / GB:.0f} GB of weights do not fit {share}; {remedy}"]
+        if engine.sequences == 0:
+            return [f"beside the sampler's weights, {share} has no room for the KV cache of one sequence; {remedy}"]
+        return []
+
+    def _sampling(self, role: Role, devices: int) -> Counter[str]:
+        rollout, shape = self.recipe.rollout, self.sizes["actor"].shape
+        if rollout.uses_server:
+            engine = self.engine
+            return Counter(weights=engine.weights, kv_cache=max(engine.allowed - engine.weights, 0))
+        groups = math.ceil(rollout.prompts_per_step / (devices // (role.parallel.tp * role.parallel.pp)))
+        sequences = min(rollout.max_sequences, groups * rollout.samples_per_prompt)
+        prompts = min(groups, math.ceil(sequences / rollout.samples_per_prompt) + 1)
+        per_token = pass_memory.cache_bytes_per_token(shape, role.parallel, self.width)
+        prefill = min(max(token_budget(role, shape, self.hardware.on_cpu), self.prompt), prompts * self.prompt)
+        passing = pass_memory.forward_bytes(shape, role, prefill * role.parallel.cp, self.width, self.hardware.on_cpu)
+        return Counter(
+            kv_cache=per_token * (prompts * self.prompt + sequences * self.response),
+            activations=max(passing, 4 * 4 * sequences * shape.vocab_size),
+        )
+
+    def _sync(self) -> Counter[str]:
+        rollout = self.recipe.rollout
+        if rollout.uses_server:
+            return Counter(sync_buffer=2 * int(rollout.sync.bucket_mb * 2**20))
+        return Counter(sync_buffer=self.sizes["actor"].largest_layer(self.recipe.actor.parallel.layout) * self.width)
+
+    def _working(self, name: str, role: Role, devices: int, rank: int, training: bool) -> Counter[str]:
+        shape, on_cpu, batching = self.sizes[name].shape, self.hardware.on_cpu, self.batching(name, role, devices)
+        gathered = 2 * self.sizes[name].largest_layer(role.parallel.layout) * self.width * (role.backend == "fsdp2")
+        if not training:
+            held = pass_memory.forward_bytes(shape, role, batching.tokens, self.width, on_cpu)
+        else:
+            held = pass_memory.training_bytes(shape, role, rank, *batching[1:], self.width, on_cpu)
+        return Counter(activations=held, weights=gathered)
+
+    def _device_phases(self, pool: Pool, device: int) -> dict[str, Counter[str]]:
+        recipe, rollout = self.recipe, self.recipe.rollout
+        ranks = {name: device * role.parallel.pp // pool.devices for name, role in pool.roles.items()}
+        states = {
+            name: self.sizes[name].state(role, pool.devices, ranks[name], self.width, name in _TRAINED)
+            for name, role in pool.roles.items()
+            if not (name == "sampler" and rollout.uses_server)
+        }
+
+        def holding(working: str | None = None, training: bool = False) -> Counter[str]:
+            held = (_resident(pool.roles[n], s, n == working, n == working and training) for n, s in states.items())
+            return sum(held, Counter[str]())
+
+        phases = {}
+        samples = not recipe.replays and ("sampler" if rollout.devices else "actor") in pool.roles
+        if samples:
+            name = "sampler" if rollout.devices else "actor"
+            phases["sample"] = holding(None if rollout.uses_server else name) + self._sampling(
+                pool.roles[name], pool.devices
+            )
+        for name in (name for name in states if name != "sampler"):
+            training = name in _TRAINED
+            phases[f"{'update' if training else 'score'} {name}"] = holding(name, training) + self._working(
+                name, pool.roles[name], pool.devices, ranks[name], training
+            )
+        if (rollout.uses_server or "sampler" in recipe.roles()) and (samples or "actor" in pool.roles):
+            awake = Counter(weights=self.engine.weights if samples and rollout.uses_server else 0)
+            phases["sync"] = holding("actor") + awake + self._sync()
+        return phases
+
+    def phases(self, pool: Pool) -> dict[str, dict[str, int]]:
+        """By phase, the bytes of each kind and their `total`."""
+        stages = math.lcm(*(role.parallel.pp for role in pool.roles.values()))
+        by_device = [self._device_phases(pool, stage * pool.devices // stages) for stage in range(stages)]
+        fullest = {phase: max((device[phase] for device in by_device), key=Counter.total) for phase in by_device[0]}
+        return {
+            phase: {**{kind: held[kind] for kind in KINDS}, "total": held.total()} for phase, held in fullest.items()
+        }
+
+    def limit(self, pools: list[Pool]) -> int:
+        """On CPU, the processes share one memory."""
+        return self.hardware.memory // (sum(pool.devices for pool in pools) if self.hardware.on_cpu else 1)
+
+
+def _resident(role: Role, state: State, working: bool, training: bool) -> Counter[str]:
+    offload, swaps = role.offload, role.optimizer.swap_optimizer
+    optimizer = state.optimizer
+    if swaps or offload.optimizer:
+        optimizer = (state.masters if swaps else state.optimizer) * training
+    return Counter(
+        weights=state.weights * (working or not offload.parameters),
+        gradients=state.gradients * (training or not offload.gradients),
+        optimizer=optimizer,
+    )

@@ -1,0 +1,129 @@
+"""A recipe's plan, as the data that `mindrl plan --json` prints."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+from checkpoint_convert.model_config import ModelConfig
+from mindrl.config.checks import no_effect, recipe_warnings
+from mindrl.config.placement import Pool
+from mindrl.config.schema import Recipe, Role
+from mindrl.config.support import unsupported
+from mindrl.planning.checks import all_problems, planned_pools
+from mindrl.planning.flops import parameter_count
+from mindrl.planning.hardware import GB, Hardware, choose_hardware
+from mindrl.planning.memory import ASSUMED_PROMPT_TOKENS, Estimator
+from mindrl.planning.shapes import Shapes
+from mindrl.planning.state_memory import Sizes
+from mindrl.planning.suggest import suggest_layouts
+
+Plan = dict[str, Any]
+
+
+def _role_view(recipe: Recipe, name: str, role: Role, devices: int, model: ModelConfig | None) -> dict[str, Any]:
+    parallel = role.parallel
+    view: dict[str, Any] = {
+        "backend": recipe.rollout.engine if name == "sampler" else role.backend,
+        "devices": devices,
+        "parallel": {
+            **{kind: getattr(parallel, kind) for kind in ("tp", "pp", "cp", "ep", "etp", "vpp")},
+            "dp": devices // parallel.replica_size,
+        },
+    }
+    if model and not parallel.layout.problems(model.shape):
+        shape, layout = model.shape, parallel.layout
+        stages = [layout.stage_layers(shape.layers, stage) for stage in range(layout.stages)]
+        view["layers"] = [[layer for own in stages[rank :: layout.pp] for layer in own] for rank in range(layout.pp)]
+        view["experts_per_rank"] = shape.experts and shape.experts.count // layout.ep
+    return view
+
+
+def _nodes(pools: list[Pool], per_node: int) -> Iterator[dict[str, Any]]:
+    """Pools take the cluster's devices in order."""
+    places = [(index, rank) for index, pool in enumerate(pools) for rank in range(pool.devices)]
+    for node, start in enumerate(range(0, len(places), per_node)):
+        held = []
+        for index, members in groupby(places[start : start + per_node], lambda place: place[0]):
+            ranks = [rank for _, rank in members]
+            held.append({"roles": list(pools[index].roles), "ranks": [ranks[0], ranks[-1]]})
+        yield {"node": node, "pools": held}
+
+
+def memory_warnings(estimator: Estimator, pools: list[Pool]) -> list[str]:
+    found = estimator.engine_warnings() if estimator.recipe.rollout.uses_server else []
+    for pool in pools:
+        phase, held = max(estimator.phases(pool).items(), key=lambda item: item[1]["total"])
+        if held["total"] > estimator.limit(pools):
+            found.append(
+                f"'{phase}' needs about {held['total'] / GB:.0f} GB on a device, and {estimator.hardware.name} has "
+                f"{estimator.limit(pools) / GB:.0f}; `mindrl plan --suggest` lists layouts that fit"
+            )
+    return found
+
+
+def estimator_for(recipe: Recipe, models: Mapping[str, ModelConfig], hardware: Hardware) -> Estimator:
+    return Estimator(recipe, {name: Sizes(model) for name, model in models.items()}, hardware)
+
+
+def _add_memory(plan: Plan, estimator: Estimator, pools: list[Pool]) -> None:
+    recipe = estimator.recipe
+    plan["memory"] = [{"roles": list(pool.roles), "phases": estimator.phases(pool)} for pool in pools]
+    plan["warnings"] += memory_warnings(estimator, pools)
+    plan["batch"]["prompt_tokens"] = estimator.prompt
+    for pool in pools:
+        for name in pool.roles.keys() - {"sampler"}:
+            batching = estimator.batching(name, pool.roles[name], pool.devices)
+            plan[name].update(tokens_per_micro_batch=batching.tokens, micro_batches=batching.micro_batches)
+    if recipe.rollout.uses_server:
+        engine = estimator.engine
+        plan["sampler"]["memory"] = {**engine._asdict(), "sequences": engine.sequences}
+    if not recipe.data.max_prompt_tokens and not estimator.hardware.on_cpu:
+        plan["warnings"].append(f"data.max_prompt_tokens is unset; the estimates assume {ASSUMED_PROMPT_TOKENS}")
+
+
+def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
+    hardware = choose_hardware(recipe)
+    shapes, pools = Shapes(recipe, recipe.roles()), planned_pools(recipe, hardware.on_cpu)
+    devices, models, rollout = sum(pool.devices for pool in pools), shapes.models, recipe.rollout
+    per_node = hardware.per_node if recipe.cluster.devices_per_node == "auto" else recipe.cluster.devices_per_node
+    plan: Plan = {
+        "dialect": recipe.provenance.dialect,
+        "stage": recipe.stage,
+        "hardware": {"name": hardware.name, "memory": hardware.memory, "devices_per_node": per_node},
+        "devices": devices,
+        "family": models["actor"].family.model_type if "actor" in models else None,
+        "parameters": parameter_count(models["actor"]) if "actor" in models else None,
+        "samples_per_step": None if recipe.replays else recipe.samples_per_step,
+        "batch": {
+            "prompts": rollout.prompts_per_step,
+            "samples_per_prompt": rollout.samples_per_prompt,
+            "updates": recipe.algorithm.updates_per_step,
+            "epochs": recipe.algorithm.epochs,
+            "prompt_tokens": recipe.data.max_prompt_tokens,
+            "response_tokens": rollout.max_new_tokens,
+        },
+        "nodes": list(_nodes(pools, per_node)),
+        "memory": None,
+        "no_effect": no_effect(recipe, hardware.kind, devices, -(-devices // per_node)),
+        "unsupported": unsupported(recipe),
+        "warnings": shapes.warnings + recipe_warnings(recipe),
+        "problems": shapes.problems + all_problems(recipe, models, hardware.on_cpu),
+    }
+    for pool in pools:
+        plan.update({n: _role_view(recipe, n, role, pool.devices, models.get(n)) for n, role in pool.roles.items()})
+        for name, role in pool.roles.items():
+            if pool.devices > per_node and per_node % role.parallel.tp and recipe.cluster.devices_per_node == "auto":
+                plan["problems"].append(f"{name}: tp={role.parallel.tp} does not divide a node's {per_node} devices")
+    if rollout.uses_server and "sampler" not in plan:
+        plan["sampler"] = _role_view(recipe, "sampler", recipe.sampler, pools[0].devices, models.get("actor"))
+    if recipe.cluster.devices == "auto" and not hardware.on_cpu and not recipe.actor.devices:
+        plan["warnings"].append(
+            f"cluster.devices is auto; this plan is for {devices}, the fewest that the layout takes"
+        )
+    if models.keys() >= recipe.roles().keys() and pools[0].devices > 0:
+        estimator = estimator_for(recipe, models, hardware)
+        if not plan["problems"]:
+            _add_memory(plan, estimator, pools)
+        if suggest:
+            plan["suggestions"] = suggest_layouts(estimator, pools, per_node)
+    return plan

@@ -1,0 +1,91 @@
+"""Finding each role's model without its weights."""
+
+import re
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from checkpoint_convert import CheckpointError
+from checkpoint_convert.model_config import ModelConfig, read_json
+from checkpoint_convert.model_files import is_hub_name
+from mindrl.config.models import model_location, parse_role_model, stated_fields, with_head
+from mindrl.config.schema import Recipe
+
+# Offline, the Hub's client tries again and again.
+_HUB_SECONDS = 2.5
+
+
+@cache
+def _known_models() -> dict[str, dict[str, Any]]:
+    return yaml.safe_load(Path(__file__).with_name("known_models.yaml").read_bytes())
+
+
+@cache
+def _from_hub(name: str) -> dict[str, Any] | None:
+    found = []
+
+    def fetch() -> None:
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub.utils import disable_progress_bars, logging
+
+        logging.set_verbosity_error()
+        with suppress(Exception), disable_progress_bars():  # the client raises its own errors and its HTTP library's
+            cached = try_to_load_from_cache(name, "config.json")
+            found.append(read_json(Path(cached if isinstance(cached, str) else hf_hub_download(name, "config.json"))))
+
+    thread = threading.Thread(target=fetch, daemon=True)
+    thread.start()
+    thread.join(_HUB_SECONDS)
+    return found[0] if found else None
+
+
+def _named_like(text: str) -> str | None:
+    def words(name: str) -> set[str]:
+        return set(re.split(r"[-_/ ]+", name.lower())) - {"instruct"}
+
+    return next((name for name in _known_models() if words(name.partition("/")[2]) <= words(text)), None)
+
+
+class Shapes:
+    """`models` lacks the roles whose shape cannot be found. With `certain`, nothing is fetched or guessed."""
+
+    def __init__(self, recipe: Recipe, roles: Iterable[str], certain: bool = False) -> None:
+        self.recipe, self.certain = recipe, certain
+        self.models: dict[str, ModelConfig] = {}
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+        for role in roles:
+            try:
+                self._add(role)
+            except CheckpointError as error:
+                self.problems.append(str(error))
+        self.problems, self.warnings = list(dict.fromkeys(self.problems)), list(dict.fromkeys(self.warnings))
+
+    def _add(self, role: str) -> None:
+        location, stated = model_location(self.recipe, role), stated_fields(self.recipe, role)
+        if stated and "vocab_size" not in stated:
+            self.warnings.append("the model's shape is unknown: it has no vocab_size, and its tokenizer is not here")
+        elif fields := stated or self._fields(location):
+            model = parse_role_model(self.recipe, role, fields, "the recipe's model" if stated else location)
+            self.models[role] = with_head(model, scalar=True) if role in ("critic", "reward_model") else model
+
+    def _fields(self, location: str) -> dict[str, Any] | None:
+        path = Path(location).expanduser() / "config.json"
+        if path.is_file():
+            return read_json(path)
+        if self.certain:
+            return None
+        if fields := _known_models().get(location) or (is_hub_name(location) and _from_hub(location)):
+            return fields
+        # An unset variable says nothing of the model, but the recipe's name may.
+        clue = self.recipe.provenance.name if location.startswith("$") else location
+        if known := _named_like(clue):
+            self.warnings.append(f"{location} is not here; going by the name {clue}, its shape is taken from {known}")
+            return _known_models()[known]
+        self.warnings.append(f"the shape of {location} is unknown; copy its config.json there, or set model.config")
+        return None

@@ -1,0 +1,124 @@
+"""A plan, for a person to read."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from mindrl.planning.hardware import GB
+from mindrl.planning.memory import KINDS
+
+_ROLES = ("actor", "reference", "critic", "reward_model", "sampler")
+
+
+def _table(rows: Sequence[Sequence[Any]]) -> list[str]:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  " + "  ".join([row[0].ljust(widths[0]), *(c.rjust(w) for c, w in zip(row[1:], widths[1:], strict=True))])
+        for row in cells
+    ]
+
+
+def _span(first: int, last: int) -> str:
+    return f"{first}-{last}" if last > first else str(first)
+
+
+def _runs(numbers: Sequence[int]) -> str:
+    starts = [n for n in numbers if n - 1 not in numbers]
+    return "+".join(map(_span, starts, [n for n in numbers if n + 1 not in numbers]))
+
+
+def _roles(plan: Mapping[str, Any]) -> Iterator[str]:
+    for name in (name for name in _ROLES if name in plan):
+        role = plan[name]
+        sizes = " ".join(f"{kind}={size}" for kind, size in role["parallel"].items() if size > 1 or kind == "dp")
+        experts = f", {role['experts_per_rank']} experts a rank" if role.get("experts_per_rank") else ""
+        yield f"  {name}: {role['backend']} on {role['devices']} device(s), {sizes}{experts}"
+        if len(role.get("layers", ())) > 1:
+            yield f"    layers by pipeline rank: {', '.join(map(_runs, role['layers']))}"
+
+
+def _nodes(plan: Mapping[str, Any]) -> Iterator[str]:
+    for node in plan["nodes"]:
+        parts = []
+        for pool in node["pools"]:
+            role = plan[pool["roles"][0]]
+            stages = (rank * role["parallel"]["pp"] // role["devices"] for rank in pool["ranks"])
+            stage = f" (pipeline rank {_span(*stages)})" if role["parallel"]["pp"] > 1 else ""
+            parts.append(f"{' + '.join(pool['roles'])} ranks {_span(*pool['ranks'])}{stage}")
+        yield f"  node {node['node']}: {'; '.join(parts)}"
+
+
+def _batch(plan: Mapping[str, Any]) -> Iterator[str]:
+    batch, samples = plan["batch"], plan["samples_per_step"]
+    if samples is None:
+        yield "  the saved rollouts decide each step's samples"
+        return
+    yield f"  {batch['prompts']} prompts x {batch['samples_per_prompt']} = {samples:,} samples a step"
+    yield f"  {batch['updates']} update(s) of {samples / batch['updates']:,.0f} samples, {batch['epochs']} epoch(s)"
+    yield f"  up to {batch['prompt_tokens'] or 'any'} prompt + {batch['response_tokens']} response tokens a sample"
+    for name in (name for name in _ROLES if "micro_batches" in plan.get(name, ())):
+        role = plan[name]
+        yield (
+            f"  {name}: up to {role['micro_batches']} micro-batch(es) of {role['tokens_per_micro_batch']:,} tokens "
+            f"on each of {role['parallel']['dp']} replica(s)"
+        )
+
+
+def _memory(plan: Mapping[str, Any]) -> Iterator[str]:
+    rows: list[list[Any]] = [["", *(kind.replace("_", " ") for kind in KINDS), "total"]]
+    for pool in plan["memory"]:
+        for phase, held in pool["phases"].items():
+            label = f"{phase} ({pool['roles'][0]})" if phase == "sync" and len(plan["memory"]) > 1 else phase
+            rows.append([label, *(f"{size / GB:.1f}" if size else "-" for size in held.values())])
+    yield from _table(rows)
+    if engine := plan.get("sampler", {}).get("memory"):
+        yield (
+            f"  the sampler may take {engine['allowed'] / GB:.1f} GB: {engine['weights'] / GB:.1f} of weights, and a "
+            f"cache for {engine['sequences']} of the longest sequences, at {engine['cache_per_sequence'] / GB:.2f} each"
+        )
+
+
+def _suggestions(suggestions: Sequence[Mapping[str, Any]]) -> list[str]:
+    if not suggestions:
+        return ["  none; add devices, or try actor.offload, actor.optimizer.swap_optimizer or a smaller token budget"]
+    kinds = ("tp", "pp", "cp", "ep", "dp", "recompute")
+    rows = [
+        [*(one[k] for k in kinds), f"{one['peak_bytes'] / GB:.1f}", f"{one['relative_time']:.2f}"]
+        for one in suggestions
+    ]
+    return _table([[*kinds, "peak GB", "rough time"], *rows])
+
+
+def by_reason(reasons: Mapping[str, str]) -> list[str]:
+    keys = defaultdict(list)
+    for key, reason in reasons.items():
+        keys[reason].append(key)
+    return [f"{', '.join(listed)}: {reason}" for reason, listed in keys.items()]
+
+
+def _listed(items: Sequence[str]) -> list[str]:
+    return [
+        textwrap.fill(item, 120, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False)
+        for item in items
+    ]
+
+
+def plan_text(plan: Mapping[str, Any]) -> str:
+    hardware, count = plan["hardware"], plan["parameters"]
+    size = f"{count / 1e9:.1f}B" if (count or 0) >= 1e9 else f"{(count or 0) / 1e6:.1f}M"
+    model = f"{plan['family']} with {size} parameters" if count else "a model of unknown shape"
+    sections = {
+        "Roles": list(_roles(plan)),
+        "Nodes": list(_nodes(plan)),
+        "Batch": list(_batch(plan)),
+        f"Memory of the fullest device, in GB, of {hardware['memory'] / GB:.0f}": plan["memory"]
+        and list(_memory(plan)),
+        "Layouts of the actor that fit": "suggestions" in plan and _suggestions(plan["suggestions"]),
+        "No effect": _listed(by_reason(plan["no_effect"])),
+        "Unsupported, so `train` refuses this recipe": _listed(by_reason(plan["unsupported"])),
+        "Warnings": _listed(plan["warnings"]),
+    }
+    heading = f"{plan['stage']} ({plan['dialect']} recipe): {model}, on {plan['devices']} x {hardware['name']}"
+    return "\n\n".join([heading, *("\n".join([title, *lines]) for title, lines in sections.items() if lines)])

@@ -1,0 +1,32 @@
+# GRPO on 256 Ascend A3 devices. The TP ranks are given to the experts, so that each holds 8 whole ones.
+model:
+  path: deepseek-ai/DeepSeek-V3
+data:
+  train: data/math/train.jsonl
+  prompt_template: "{prompt}\nWork it out step by step, and put the final answer in \\boxed{}."
+  max_prompt_tokens: 8192
+  overlong_prompts: drop
+rollout:
+  prompts_per_step: 384
+  samples_per_prompt: 16
+  max_new_tokens: 2048
+  max_sequences: 96
+algorithm:
+  kl_coef: 0.001
+actor:
+  parallel: {tp: 4, pp: 8, layers: [7, 7, 8, 8, 8, 8, 8, 7], ep: 32}
+  max_tokens_per_micro_batch: 10240
+  recompute: {granularity: full}
+  optimizer: {betas: [0.9, 0.95], swap_optimizer: true}
+  offload: {parameters: true, gradients: true}
+reference:
+  max_tokens_per_micro_batch: 10240
+  offload: {parameters: true}
+cluster:
+  device: npu
+  hardware: a3
+  devices: 256
+  devices_per_node: 16
+run:
+  steps: 300
+  save_interval: 100

@@ -1,0 +1,24 @@
+# GRPO on a mixture of experts. The routers are frozen, so that a sample's routes hold through a step's updates.
+model:
+  path: Qwen/Qwen3-30B-A3B
+data:
+  train: data/math/train.jsonl
+  max_prompt_tokens: 2048
+  overlong_prompts: drop
+rollout:
+  prompts_per_step: 32
+  samples_per_prompt: 8
+  max_new_tokens: 8192
+algorithm:
+  clip_high: 0.28
+  updates_per_step: 4
+actor:
+  parallel: {tp: 2, ep: 8}
+  recompute: {granularity: full}
+  freeze: [router]
+  offload: {gradients: true, optimizer: true}
+cluster:
+  devices: 16
+  devices_per_node: 8
+run:
+  steps: 400

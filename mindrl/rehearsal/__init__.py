@@ -1,0 +1,1 @@
+"""A recipe, shrunk to a few real steps of a tiny random model on CPU."""

@@ -1,0 +1,91 @@
+"""A rehearsal from start to verdict."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.model_config import read_model_config
+from mindrl.config.keys import flatten
+from mindrl.config.loading import refuse
+from mindrl.config.schema import Recipe
+from mindrl.config.support import unbuilt_keys
+from mindrl.errors import RunError
+from mindrl.planning.checks import all_problems
+from mindrl.planning.shapes import Shapes
+from mindrl.rehearsal.shrink import shrinking_overrides
+from mindrl.rehearsal.stand_ins import StandIns
+from mindrl.reporting.run_folder import RunFolder
+from mindrl.rollout.replay import Replay
+from mindrl.stages.runs import run_training
+
+log = logging.getLogger("mindrl")
+# The notes on stand-ins say these better.
+_NOT_LISTED = (".path", ".config", ".tokenizer", "data.train", "data.eval", "run.dir", "run.resume")
+
+
+def _folder(recipe: Recipe) -> Path:
+    """Beside the real run's files and never among them, unless the real folder is on another machine."""
+    real = Path(recipe.run.dir or "").expanduser()
+    elsewhere = real.is_absolute() and not real.parent.is_dir()
+    return (Path("runs", recipe.provenance.name) if elsewhere else real) / "rehearsal"
+
+
+def _overridden(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
+    values = recipe.model_dump()
+    for key, value in overrides.items():
+        *sections, name = key.split(".")
+        holder = values
+        for section in sections:
+            holder = holder[section]
+        holder[name] = value
+    small = Recipe.model_validate(values)
+    small.provenance.rehearses = True
+    return small
+
+
+def _say_changes(real: Recipe, small: Recipe, notes: list[str]) -> None:
+    before, after = flatten(real.model_dump()), flatten(small.model_dump())
+    idle = tuple(f"{name}." for name in ("reference", "critic", "reward_model") if name not in real.roles())
+    changed = [
+        f"{key}: {old} -> {after[key]}"
+        for key, old in before.items()
+        if old != after[key] and not key.endswith(_NOT_LISTED) and not key.startswith(idle)
+    ]
+    log.info("rehearsing, with these changes:\n  %s", "\n  ".join(dict.fromkeys([*notes, *changed])))
+    for key, reason in unbuilt_keys(real).items():
+        log.warning("%s: a real run would be refused: %s", key, reason)
+
+
+def _changed_tensors(start: Path, end: Path) -> tuple[int, int]:
+    model = read_model_config(start)
+    before, after = open_checkpoint(start, model), open_checkpoint(end, model)
+    return sum(not torch.equal(before.read(n), after.read(n)) for n in model.tensor_shapes), len(model.tensor_shapes)
+
+
+def rehearse(recipe: Recipe) -> Path:
+    shapes, folder = Shapes(recipe, recipe.roles()), _folder(recipe)
+    refused = [f"{key}: {reason}" for key, reason in recipe.provenance.unsupported.items()]
+    refuse(
+        recipe.provenance.name,
+        shapes.problems + all_problems(recipe, shapes.models, recipe.cluster.device == "cpu") + refused,
+    )
+    stand_ins = StandIns(recipe, shapes, folder / "generated")
+    small = _overridden(recipe, {**shrinking_overrides(recipe), **stand_ins.overrides, "run.dir": str(folder)})
+    if small.replays:
+        saved = Replay(Path(small.rollout.path or "").expanduser(), stand_ins.real.shape)
+        small.run.steps = min(small.run.steps or 0, len(saved.steps))
+    _say_changes(recipe, small, shapes.warnings * ("actor" in shapes.models) + stand_ins.notes)
+    run_training(small)
+
+    rows = RunFolder(folder).metrics()
+    if errors := sum(value for row in rows for key, value in row.items() if key.endswith("/errors")):
+        raise RunError(f"the rehearsal failed: a verifier raised on {errors:g} sample(s); see {folder / 'train.log'}")
+    changed, total = _changed_tensors(Path(small.model.path), folder / "hf")
+    if not changed:
+        raise RunError("the rehearsal failed: no weight changed; check actor.optimizer.lr and the loss")
+    log.info("the rehearsal passed: %d of %d tensors changed in %d step(s)", changed, total, small.run.steps)
+    return folder

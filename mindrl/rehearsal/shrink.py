@@ -1,0 +1,90 @@
+"""The overrides that make a recipe's layout and batches fit a few CPU processes."""
+
+from typing import Any
+
+from mindrl.config.keys import schema_keys
+from mindrl.config.schema import Parallel, Recipe
+from mindrl.config.support import unbuilt_keys
+from mindrl.planning.checks import planned_pools
+
+STEPS = 3
+_ACTOR_PROCESSES = 4
+_ALL_PROCESSES = 5
+
+
+def _actor_layout(real: Parallel, devices: int) -> tuple[Parallel, int]:
+    """Two of each kind of parallelism that the real layout has, while the processes last."""
+    sizes, used = dict[str, Any](), 1
+    has_replicas = devices > real.replica_size
+    for kind in ("tp", "pp", "cp"):
+        sizes[kind] = 2 if getattr(real, kind) > 1 and 2 * used <= _ACTOR_PROCESSES else 1
+        used *= sizes[kind]
+    if has_replicas and 2 * used <= _ACTOR_PROCESSES:
+        used *= 2
+    stage = used // sizes["pp"]
+    ep = min(real.ep, stage, 2)
+    etp = min(real.etp, sizes["tp"], stage // ep)
+    vpp = min(real.vpp, sizes["pp"])
+    return Parallel(**sizes, ep=ep, etp=etp, vpp=vpp, sequence_parallel=real.sequence_parallel), used
+
+
+def _placement(recipe: Recipe) -> dict[str, Any]:
+    pools = planned_pools(recipe, recipe.cluster.device == "cpu")
+    layout, used = _actor_layout(recipe.actor.parallel, pools[0].devices)
+    settings: dict[str, Any] = {"actor.devices": None, "rollout.devices": None, "rollout.parallel": {}}
+    for name in ("actor", "reference", "critic", "reward_model"):
+        settings[f"{name}.parallel"] = layout.model_dump()
+    for name in (name for pool in pools[1:] for name in pool.roles):
+        section, fits = "rollout" if name == "sampler" else name, used < _ALL_PROCESSES
+        settings[f"{section}.devices"] = 1 if fits else None
+        if fits:
+            settings[f"{section}.parallel"], used = {}, used + 1
+    cluster = {"device": "cpu", "devices": used, "env": recipe.cluster.env}
+    return {**settings, "cluster": cluster}
+
+
+def _capped(recipe: Recipe) -> dict[str, Any]:
+    rollout, reward = recipe.rollout, recipe.reward
+    samples = min(rollout.prompts_per_step, 4) * min(rollout.samples_per_prompt, 4)
+    longest = min(rollout.max_new_tokens or 8, 8)
+    caps = {
+        "run.steps": STEPS,
+        "run.save_interval": 2,
+        "run.eval_interval": 2,
+        "rollout.prompts_per_step": 4,
+        "rollout.samples_per_prompt": 4,
+        "rollout.max_new_tokens": longest,
+        "algorithm.horizon": longest,
+        "algorithm.dynamic_sampling_rounds": 2,
+        "critic.warmup_steps": 1,
+        "eval.max_new_tokens": longest,
+        "eval.samples_per_prompt": 2,
+    }
+    for section in ("algorithm", "critic"):
+        caps.update({f"{section}.updates_per_step": min(samples, 2), f"{section}.epochs": 2})
+    for name in ("actor", "critic"):
+        caps.update({f"{name}.optimizer.warmup_steps": 1, f"{name}.recompute.layers": 1})
+    if reward.overlong_buffer:
+        caps["reward.overlong_buffer"] = max(longest // 2, 1)
+    values = recipe.model_dump()
+    return {key: cap for key, cap in caps.items() if (_at(values, key) or 0) > cap}
+
+
+def _at(values: Any, key: str) -> Any:
+    for part in key.split("."):
+        values = values[part]
+    return values
+
+
+def shrinking_overrides(recipe: Recipe) -> dict[str, Any]:
+    settings = {key: schema_keys()[key].default for key in unbuilt_keys(recipe)}
+    settings.update(_placement(recipe), **_capped(recipe))
+    # Half precision would round a few small updates away.
+    settings.update({"model.dtype": "float32", "reward.vary_flat_groups": True, "run.trackers": []})
+    settings.update({"run.steps": STEPS, "run.resume": "never", "run.save_rollouts": True})
+    settings.update({f"{name}.max_tokens_per_micro_batch": 128 for name in recipe.roles().keys() - {"sampler"}})
+    if recipe.rollout.uses_server:
+        settings["rollout.engine"] = "native"
+    if recipe.eval_sets:
+        settings["eval.max_prompts"] = min(recipe.eval.max_prompts or 4, 4)
+    return settings

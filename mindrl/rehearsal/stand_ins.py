@@ -1,0 +1,111 @@
+"""The overrides that put a tiny model in each role, and generated files in place of those that are not here."""
+
+from pathlib import Path
+from typing import Any
+
+from checkpoint_convert import CheckpointError
+from checkpoint_convert.model_config import ModelConfig, parse_model_config
+from checkpoint_convert.model_files import find_model
+from mindrl.config.keys import schema_keys
+from mindrl.config.models import with_head
+from mindrl.config.schema import Recipe
+from mindrl.data.indexed import is_indexed
+from mindrl.data.rows import data_exists
+from mindrl.data.tokenizer import has_tokenizer
+from mindrl.planning.shapes import Shapes
+from mindrl.rehearsal import generated
+from mindrl.training.freezing import freeze_problems
+
+_UNKNOWN = {"model_type": "llama", "max_position_embeddings": 2**20, "vocab_size": 2**18}
+_UNKNOWN.update(num_hidden_layers=4, hidden_size=32, intermediate_size=64, num_attention_heads=4, num_key_value_heads=2)
+_UNKNOWN_WITH_EXPERTS = {**_UNKNOWN, "model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 16}
+
+
+def _is_missing_code(name: str) -> bool:
+    module = name.rpartition(":")[0]
+    return module.endswith(".py") and not Path(module).expanduser().is_file()
+
+
+class StandIns:
+    def __init__(self, recipe: Recipe, shapes: Shapes, folder: Path) -> None:
+        self.recipe, self.folder = recipe, folder
+        self.overrides: dict[str, Any] = {}
+        self.notes: list[str] = []
+        self.real = shapes.models.get("actor") or self._unknown_model()
+        self.replays = recipe.replays and Path(recipe.rollout.path or "").expanduser().exists()
+        self.has_tokenizer = self._find_tokenizer()
+        self._models(shapes)
+        self._data()
+        self._code()
+
+    def _missing(self, what: str, stand_in: object) -> None:
+        self.notes.append(f"{what} is not on this machine; {stand_in} stands in")
+
+    def _unknown_model(self) -> ModelConfig:
+        model = parse_model_config(_UNKNOWN_WITH_EXPERTS if self.recipe.actor.parallel.ep > 1 else _UNKNOWN)
+        self._missing(f"the config of {self.recipe.model.path}", f"the {model.family.model_type} family")
+        return model
+
+    def _find_tokenizer(self) -> bool:
+        location = self.recipe.model.tokenizer or self.recipe.model.path
+        try:
+            if has_tokenizer(folder := find_model(location, weights=False)):
+                self.overrides["model.tokenizer"] = str(folder)
+                return True
+        except CheckpointError:
+            pass
+        self.overrides["model.tokenizer"] = str(generated.write_byte_tokenizer(self.folder / "tokenizer"))
+        self._missing(f"the tokenizer of {location}", "a generated one of bytes, with no limit on prompts,")
+        return False
+
+    def _models(self, shapes: Shapes) -> None:
+        recipe, vocab_size = self.recipe, None if self.has_tokenizer or self.replays else generated.BYTE_VOCABULARY
+        policy = generated.tiny_model(self.real, vocab_size)
+        self.notes.append(f"{recipe.model.path} becomes a random {policy.family.model_type} of 4 small layers")
+        self.overrides.update(
+            {"model.path": str(generated.write_model(self.folder / "policy", policy, 0)), "model.config": None}
+        )
+        for seed, name in enumerate(("reference", "critic", "reward_model"), 1):
+            self.overrides[f"{name}.config"] = None
+            if name in recipe.roles() and getattr(recipe, name).path:
+                # Of the policy's family, so that it fits the policy's layout.
+                model = with_head(policy, scalar=name != "reference")
+                self.overrides[f"{name}.path"] = str(generated.write_model(self.folder / name, model, seed))
+        for name in ("actor", "critic"):
+            patterns = getattr(recipe, name).freeze
+            self.overrides[f"{name}.freeze"] = [one for one in patterns if not freeze_problems("", [one], policy)]
+        if not self.has_tokenizer:
+            self.overrides.update({"data.max_prompt_tokens": None, "eval.max_prompt_tokens": None})
+        elif not recipe.data.max_prompt_tokens and recipe.rollout.max_new_tokens:
+            # The prompts must still leave room for the real responses.
+            self.overrides["data.max_prompt_tokens"] = self.real.shape.context - recipe.rollout.max_new_tokens
+
+    def _data_set(self, name: str) -> str:
+        if data_exists(name) and (self.has_tokenizer or not is_indexed(name)):
+            return name
+        self._missing(f"the tokenizer of {name}" if data_exists(name) else name, "a generated set of sums")
+        return str(generated.write_sums(self.folder / "sums.jsonl", self.recipe))
+
+    def _data(self) -> None:
+        data = self.recipe.data
+        if self.recipe.replays and not self.replays:
+            self.overrides.update({"rollout.engine": "native", "rollout.path": None, "rollout.max_new_tokens": 8})
+            self.overrides["data.train"] = self._data_set(self.recipe.rollout.path or "")
+        elif not self.replays:
+            self.overrides["data.train"] = self._data_set(data.train or "")
+        if isinstance(data.eval, dict):
+            self.overrides["data.eval"] = {name: self._data_set(path) for name, path in data.eval.items()}
+        elif data.eval:
+            self.overrides["data.eval"] = self._data_set(data.eval)
+
+    def _code(self) -> None:
+        entries = self.recipe.reward.verifiers
+        if missing := [entry for entry in entries if _is_missing_code(entry.name)]:
+            kept = [entry.model_dump() for entry in entries if entry not in missing and entry.name != "exact_match"]
+            self.overrides["reward.verifiers"] = [*kept, {"name": "exact_match"}]
+            for entry in missing:
+                self._missing(entry.name, "the verifier exact_match")
+        for name in ("advantage_estimator", "policy_loss"):
+            if _is_missing_code(function := getattr(self.recipe.algorithm, name)):
+                self.overrides[f"algorithm.{name}"] = schema_keys()[f"algorithm.{name}"].default
+                self._missing(function, "the default")

@@ -1,0 +1,151 @@
+"""A run's curves against a baseline, in MindSpeed's JSON form."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from checkpoint_convert.model_config import read_json
+from mindrl.errors import InputError
+from mindrl.reporting.curves import LOSS, MEMORY, THROUGHPUT, Curves, memory_metric, metric_for
+
+# Below this, a loss is rounding noise: GRPO's is 0 in theory whenever its advantages cancel.
+NOISE_FLOOR = 1e-6
+WARM_UP_STEPS = 5
+_MARGIN = " margin"
+_MARGINS = {THROUGHPUT: 0.05, MEMORY: 0.1}
+_MEMORY_FIELDS = ("allocated memory", "max allocated memory")
+
+
+class Finding(NamedTuple):
+    status: str  # ok, FAIL or skipped
+    text: str
+
+
+class _Differs(Exception):
+    pass
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _steps(curves: Curves, metric: str, count: int) -> list[float]:
+    if metric not in curves:
+        raise _Differs("the run has no such curve")
+    for step in range(1, count + 1):
+        if step not in curves[metric]:
+            raise _Differs(f"the run has no step {step}, and the baseline has {count} steps")
+    return [curves[metric][step] for step in range(1, count + 1)]
+
+
+def _compare_steps(expected: Sequence[float], found: Sequence[float], margin: float) -> str:
+    for step, (wanted, value) in enumerate(zip(expected, found, strict=True), 1):
+        if not abs(value - wanted) <= max(margin * abs(wanted), NOISE_FLOOR):
+            raise _Differs(f"step {step} is {value:.6g}, not within {margin * 100:g}% of {wanted:.6g}")
+    return f"{len(expected)} steps within {margin * 100:g}%"
+
+
+def _compare_throughput(expected: Sequence[float], found: Sequence[float], margin: float) -> str:
+    if len(expected) <= WARM_UP_STEPS:
+        raise _Differs(f"the baseline has no step after the {WARM_UP_STEPS} of warm-up")
+    if broken := [step for step, value in enumerate(found, 1) if not math.isfinite(value)]:
+        raise _Differs(f"step {broken[0]} is not finite")
+    wanted, mean = fmean(expected[WARM_UP_STEPS:]), fmean(found[WARM_UP_STEPS:])
+    if mean < wanted * (1 - margin):
+        raise _Differs(f"the mean after warm-up is {mean:.6g}, more than {margin * 100:g}% below {wanted:.6g}")
+    return f"the mean after warm-up is {mean:.6g}, against {wanted:.6g}"
+
+
+def _compare_memory(expected: Sequence[Any], curves: Curves, margin: float) -> str:
+    """Entries are MindSpeed's, one for each line that a rank logged; or numbers, the peak of each step."""
+    if all(map(_is_number, expected)):
+        found = _steps(curves, metric_for(MEMORY, curves), len(expected))
+        limits = [(f"step {step}", *pair) for step, pair in enumerate(zip(found, expected, strict=True), 1)]
+    else:
+        logged, limits = _logged_memory(curves), []
+        for entry in expected:
+            line = next((line for line in logged if line["rank"] == entry["rank"]), None)
+            if line is None:
+                raise _Differs(f"the run lacks a memory line of rank {entry['rank']}")
+            logged.remove(line)
+            limits += [(f"rank {entry['rank']}'s {name}", line[name], entry[name]) for name in _MEMORY_FIELDS]
+    for label, value, wanted in limits:
+        if not value <= wanted * (1 + margin):
+            raise _Differs(f"{label} is {value:.6g} MB, more than {margin * 100:g}% above {wanted:.6g}")
+    return f"{len(limits)} figures at most {margin * 100:g}% above"
+
+
+def _logged_memory(curves: Curves) -> list[dict[str, float]]:
+    ranks = sorted({int(key.split("/")[1]) for key in curves if key.startswith("rank/")})
+    return [
+        {"rank": rank, **{name: curves[memory_metric(rank, name)][step] for name in _MEMORY_FIELDS}}
+        for rank in ranks
+        for step in curves[memory_metric(rank, _MEMORY_FIELDS[0])]
+    ]
+
+
+def _read_baseline(path: Path) -> dict[str, Any]:
+    baseline = read_json(path)
+    for key, expected in baseline.items():
+        if key.endswith(_MARGIN):
+            if not (_is_number(expected) and expected >= 0):
+                raise InputError(f"{path}: {key!r} must be a number of 0 or more, such as 0.02")
+            continue
+        by_rank = key == MEMORY and isinstance(expected, list) and all(isinstance(entry, dict) for entry in expected)
+        values = [entry.get(name) for entry in expected for name in ("rank", *_MEMORY_FIELDS)] if by_rank else expected
+        if not isinstance(values, list) or not all(map(_is_number, values)):
+            each = (
+                f"objects with rank, {' and '.join(_MEMORY_FIELDS)}" if by_rank else "finite numbers, one for each step"
+            )
+            raise InputError(f"{path}: {key!r} must be a list of {each}")
+    return baseline
+
+
+def _compare(key: str, expected: list[Any], curves: Curves, margin: float) -> Finding:
+    if not expected:
+        return Finding("skipped", f"{key}: the baseline's list is empty")
+    metric = metric_for(key, curves)
+    label = key if key in (metric, MEMORY) else f"{key} ({metric})"
+    try:
+        if key == MEMORY:
+            return Finding("ok", f"{label}: {_compare_memory(expected, curves, margin)}")
+        compare = _compare_throughput if key == THROUGHPUT else _compare_steps
+        return Finding("ok", f"{label}: {compare(expected, _steps(curves, metric, len(expected)), margin)}")
+    except _Differs as difference:
+        return Finding("FAIL", f"{label}: {difference}")
+
+
+def compare_baseline(path: Path, curves: Curves, tolerance: float | None) -> list[Finding]:
+    """`tolerance` is for the curves that are compared step by step, and beats the baseline's own margins."""
+    baseline, findings = _read_baseline(path), []
+    for key, expected in baseline.items():
+        if not key.endswith(_MARGIN):
+            margin = baseline.get(key + _MARGIN, _MARGINS.get(key, 0.02))
+            findings.append(
+                _compare(key, expected, curves, margin if tolerance is None or key in _MARGINS else tolerance)
+            )
+    return findings
+
+
+def record_baseline(path: Path, curves: Curves) -> None:
+    """Rewrite the lists that the baseline has, and leave empty ones empty. A new one gets all that the run has."""
+    is_new = not path.exists()
+    baseline: dict[str, Any] = (
+        {LOSS: [], "actor/grad_norm": [], THROUGHPUT: [], MEMORY: []} if is_new else _read_baseline(path)
+    )
+    for key in (key for key, old in baseline.items() if isinstance(old, list) and (old or is_new)):
+        values = [value for step, value in curves.get(metric_for(key, curves), {}).items() if step > 0]
+        if key == MEMORY and (is_new or isinstance(baseline[key][0], dict)) and (logged := _logged_memory(curves)):
+            baseline[key] = logged
+        elif is_new and key != LOSS and len(values) <= WARM_UP_STEPS * (key == THROUGHPUT):
+            continue
+        elif not values or not all(map(math.isfinite, values)):
+            raise InputError(f"cannot record {key!r}: the run's curve is missing or not finite")
+        else:
+            baseline[key] = [float(f"{value:.6g}") for value in values]
+    if is_new and not baseline["actor/grad_norm"]:
+        del baseline["actor/grad_norm"]
+    path.write_text("{\n" + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in baseline.items()) + "\n}\n")

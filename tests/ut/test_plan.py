@@ -1,0 +1,108 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import mindrl
+from mindrl.cli import main
+from tests.support import runs, tiny_models
+
+LONG = "grpo-math-qwen3-32b-128k-4n8g-megatrontp8cp4"
+LARGEST = "grpo-math-deepseek-v3-671b-10k-16n16g-megatrontp4pp8ep32"
+
+
+@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+def test_parameters_are_those_of_transformers(tiny, family):
+    model = tiny_models.load(tiny(family))
+    biases = sum(buffer.numel() for name, buffer in model.named_buffers() if "e_score" in name)
+    assert mindrl.plan("quickstart", model={"path": tiny(family)})["parameters"] == model.num_parameters() + biases
+
+
+def test_a_plan_imports_no_torch_and_prints_only_json():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "mindrl", "plan", LARGEST, "--json", "run.steps=5"],
+        capture_output=True,
+        text=True,
+    )
+    assert "torch" not in {line.split()[-1] for line in result.stderr.splitlines()}
+    plan = json.loads(result.stdout)
+    assert (round(plan["parameters"] / 1e9, 1), plan["devices"], plan["samples_per_step"]) == (671.0, 256, 6144)
+    assert plan["actor"]["parallel"] == {"tp": 4, "pp": 8, "cp": 1, "ep": 32, "etp": 1, "vpp": 1, "dp": 8}
+    assert plan["actor"]["layers"][1] == list(range(7, 14)) and plan["actor"]["experts_per_rank"] == 8
+    assert plan["nodes"][15] == {"node": 15, "pools": [{"roles": ["actor", "reference"], "ranks": [240, 255]}]}
+
+
+@pytest.mark.parametrize("command", ["plan", "train"])
+def test_all_problems_come_at_once(tiny, capsys, command):
+    wrong = ["actor.parallel={tp: 3, pp: 5}", "cluster.devices=4", "rollout.max_new_tokens=600", "actor.freeze=nothing"]
+    assert main([command, "quickstart", f"model.path={tiny()}", *wrong, "algorithm.updates_per_step=99"]) == 2
+    error = capsys.readouterr().err
+    for part in (
+        "its 4 device(s)",
+        "attention heads",
+        "MLP's width",
+        "5 stages",
+        "context of 512",
+        "no tensor",
+        "only 32",
+    ):
+        assert error.count(part) == 1, error
+
+
+def test_the_context_follows_rope_scaling():
+    [problem] = mindrl.plan(LONG, **{"model.rope_scaling": None})["problems"]
+    assert "context of 40960" in problem
+
+
+def test_an_unknown_model_still_plans_and_a_familiar_name_is_only_assumed():
+    plan = mindrl.plan(LONG, model={"path": "/nowhere/mine"})
+    assert (plan["parameters"], plan["memory"], plan["devices"]) == (None, None, 32) and "unknown" in plan["warnings"][
+        0
+    ]
+    plan = mindrl.plan(LONG, model={"path": "/nowhere/qwen3_32b-sft"})
+    assert plan["parameters"] and "taken from Qwen/Qwen3-32B" in plan["warnings"][0]
+
+
+def test_without_a_device_count_the_fewest_stand_in():
+    plan = mindrl.plan(LARGEST, cluster={"devices": "auto"})
+    assert plan["devices"] == 256 and "the fewest" in plan["warnings"][0]
+
+
+@pytest.mark.parametrize(("device", "fits"), [("h200", True), ("Ascend-A3", True), ("24", False), ("24GB", False)])
+def test_memory_is_held_against_the_named_device(capsys, device, fits):
+    assert main(["plan", LARGEST, "--device", device]) == 0
+    assert ("needs about" not in capsys.readouterr().out) == fits
+
+
+def test_an_unknown_device(capsys):
+    assert main(["plan", LARGEST, "--device", "h10"]) == 2 and "did you mean h100?" in capsys.readouterr().err
+
+
+def test_offloading_takes_state_out_of_the_other_phases():
+    def phases(**offload):
+        return mindrl.plan(LONG, actor={"offload": offload})["memory"][0]["phases"]
+
+    kept, moved = phases(gradients=False, optimizer=False), phases(gradients=True, optimizer=True)
+    # 32.76e9 parameters over tp=8: 4 bytes of gradient each, and 12 of optimizer state over cp=4.
+    assert kept["sample"]["gradients"] == pytest.approx(16.38e9, rel=0.01) and moved["sample"]["gradients"] == 0
+    assert kept["sample"]["optimizer"] == pytest.approx(12.29e9, rel=0.01) and moved["sample"]["optimizer"] == 0
+    assert kept["update actor"] == moved["update actor"]
+
+
+def test_each_suggestion_fits_when_it_is_planned_and_they_are_ranked():
+    broken = {"actor.parallel.tp": 3, "actor.recompute.granularity": "none"}
+    suggestions = mindrl.plan(LONG, suggest=True, **broken)["suggestions"]
+    assert len(suggestions) > 1 and suggestions == sorted(suggestions, key=lambda one: one["relative_time"])
+    for one in suggestions:
+        parallel = {kind: one[kind] for kind in ("tp", "pp", "cp", "ep")}
+        plan = mindrl.plan(LONG, actor={"parallel": parallel, "recompute": {"granularity": one["recompute"]}})
+        assert not plan["problems"] and not any("needs about" in warning for warning in plan["warnings"])
+    assert mindrl.plan(LONG, suggest=True, cluster={"hardware": 8})["suggestions"] == []
+
+
+def test_an_unsupported_key_stops_train_but_not_plan(tiny, tmp_path, capsys):
+    arguments = runs.as_arguments(tmp_path / "run", runs.sampling_settings(tiny()), {"actor.lora.rank": 8})
+    assert main(["plan", *arguments, "--json"]) == 0
+    assert list(json.loads(capsys.readouterr().out)["unsupported"]) == ["actor.lora.rank"]
+    assert main(["train", *arguments]) == 2 and not (tmp_path / "run").exists()

@@ -1,0 +1,179 @@
+"""The planner's estimates against what real ranks allocate."""
+
+import numpy as np
+import pytest
+import torch
+
+from checkpoint_convert.model_config import parse_model_config
+from mindrl.algorithms.names import POLICY_LOSSES
+from mindrl.algorithms.objectives import PolicyObjective
+from mindrl.config.schema import Algorithm, Role
+from mindrl.data.sample import Sample
+from mindrl.planning import pass_memory
+from mindrl.planning.flops import Work, flops, flops_per_unit
+from mindrl.planning.state_memory import Sizes
+from mindrl.rollout.requests import Request, SamplingSettings
+from mindrl.training.spec import EngineSpec
+from mindrl.user_code import find_function
+from tests.support.forked_cluster import ForkedGroup
+
+COMMON = {
+    "vocab_size": 1000,
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32}
+MODELS = {
+    "llama": {"tie_word_embeddings": True, "head_dim": 32},
+    "qwen3": {},
+    "qwen3_moe": {**EXPERTS, "num_experts": 8},
+    "deepseek_v3": {
+        **EXPERTS,
+        **LATENT,
+        "n_routed_experts": 8,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+    },
+}
+LENGTH = 512
+
+
+def model_of(family):
+    return parse_model_config({**COMMON, "model_type": family, **MODELS[family]})
+
+
+def samples(count):
+    ids = np.random.default_rng(0).integers(0, 1000, (count, LENGTH + 1)).astype(np.int32)
+    ids[:, 0] = np.arange(count)
+    return [
+        Sample(index, row[:8], row[8:], columns={"advantages": 1.0, "weights": 1e-3}) for index, row in enumerate(ids)
+    ]
+
+
+def start(worker, family, role, dtype):
+    worker.add_engine("actor", EngineSpec(role, model_of(family), None, dtype, True, 1.0))
+    torch.manual_seed(0)
+    for _, tensor in worker.engines["actor"].network.all_tensors():
+        tensor.detach().normal_(0, 0.05)
+
+
+def update(worker, micro_batches):
+    objective = PolicyObjective(Algorithm(), find_function("", "ppo", POLICY_LOSSES), 0.0)
+    batches = [[sample] for sample in samples(micro_batches)]
+    worker.engines["actor"].update(batches, objective, ["advantages", "weights"], 0.0)
+
+
+def allocated_state(worker):
+    def storage_bytes(tensors, besides=()):
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
+        return sum(
+            size for place, size in storages.items() if place not in {t.untyped_storage().data_ptr() for t in besides}
+        )
+
+    engine = worker.engines["actor"]
+    weights = [tensor for _, tensor in engine.network.all_tensors()]
+    states = [(master, state) for part in engine.optimizer.active for master, state in part.optimizer.state.items()]
+    optimizer = [tensor for master, state in states for tensor in (master, state["exp_avg"], state["exp_avg_sq"])]
+    gradients = [tensor.main_grad for tensor in weights if tensor.requires_grad]
+    return storage_bytes(weights), storage_bytes(gradients), storage_bytes(optimizer, besides=weights)
+
+
+def peak_of_update(worker, micro_batches):
+    """Every byte that torch's allocator hands out during an update, at the fullest moment."""
+    with torch.profiler.profile(profile_memory=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        update(worker, micro_batches)
+    events = sorted(
+        (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
+    return int(np.cumsum([size for _, size in events]).max())
+
+
+@pytest.mark.parametrize(
+    ("devices", "parallel", "cases"),
+    [
+        (
+            1,
+            {},
+            [
+                *((family, "float32", {}) for family in MODELS),
+                ("llama", "bfloat16", {"freeze": ["embed_tokens"]}),
+                ("qwen3", "float32", {"recompute": {"granularity": "full"}}),
+                ("llama", "float32", {"recompute": {"granularity": "full", "method": "block", "layers": 2}}),
+                ("qwen3_moe", "float32", {"recompute": {"granularity": "selective", "modules": ["core_attn", "moe"]}}),
+            ],
+        ),
+        (4, {"tp": 2}, [("qwen3", "bfloat16", {}), ("llama", "float32", {"optimizer": {"distributed": False}})]),
+        (4, {"pp": 2, "cp": 2, "layers": [3, 1]}, [("llama", "float32", {})]),
+        (2, {"pp": 2, "vpp": 2}, [("llama", "float32", {})]),
+        (4, {"tp": 2, "ep": 2}, [("deepseek_v3", "bfloat16", {}), ("qwen3_moe", "float32", {})]),
+    ],
+    ids=str,
+)
+def test_state_is_exact_and_activations_are_within_a_quarter(devices, parallel, cases):
+    layout = Role(parallel=parallel).parallel
+    group, stage_size, micro_batches = (
+        ForkedGroup(devices, layout),
+        devices // layout.pp,
+        2 * layout.pp - 1 + (layout.vpp > 1),
+    )
+    try:
+        for family, dtype, settings in cases:
+            role, sizes, width = (
+                Role(parallel=parallel, **settings),
+                Sizes(model_of(family)),
+                4 if dtype == "float32" else 2,
+            )
+            group.run(start, family, role, dtype)
+            peaks, states = group.run(peak_of_update, micro_batches), group.run(allocated_state)
+            for rank in range(layout.pp):
+                ranks = slice(rank * stage_size, (rank + 1) * stage_size)
+                state = sizes.state(role, devices, rank, width, trained=True)
+                assert (state.weights, state.gradients, state.optimizer) == max(states[ranks]), (family, dtype, rank)
+                estimate = pass_memory.training_bytes(
+                    sizes.shape, role, rank, LENGTH, micro_batches, width, on_cpu=True
+                )
+                print(f"{parallel} {family} {dtype} {settings} rank {rank}: {estimate / max(peaks[ranks]):.2f}")
+                assert estimate == pytest.approx(max(peaks[ranks]), rel=0.25), (family, dtype, settings, rank)
+    finally:
+        group.close()
+
+
+def cache_bytes(worker):
+    engine = worker.engines["actor"]
+    engine.start_sampling([Request(0, np.arange(64), 3, (0,))], SamplingSettings(64, frozenset()), 64)
+    engine.sample(3)
+    stores = (engine.decoder.prompts, engine.decoder.responses)
+    return sum(part.nbytes for store in stores for parts in store.layers.values() for part in parts)
+
+
+def counted_flops(worker):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    engine = worker.engines["actor"]
+    engine.take_usage()
+    with FlopCounterMode(display=False) as counter:
+        engine.score([samples(1)])
+    return counter.get_total_flops(), engine.take_usage().work
+
+
+def test_the_cache_and_the_flops_are_those_of_a_real_rank():
+    role = Role()
+    group = ForkedGroup(1, role.parallel)
+    try:
+        for family in ("deepseek_v3", "qwen3"):
+            group.run(start, family, role, "float32")
+            per_token = pass_memory.cache_bytes_per_token(model_of(family).shape, role.parallel, 4)
+            assert group.run(cache_bytes) == [per_token * (64 + 3 * 64)]
+        [(counted, work)] = group.run(counted_flops)
+    finally:
+        group.close()
+    assert work == Work(LENGTH, LENGTH * (LENGTH + 1) // 2, LENGTH - 7)
+    # torch's counter does not know the CPU's attention kernel, whose cost is 4 x size for each head and pair.
+    assert flops(work, flops_per_unit(model_of("qwen3"))) == counted + work.attended_pairs * 4 * 4 * 4 * 64
