@@ -32,28 +32,29 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
-def _steps(curves: Curves, metric: str, count: int) -> list[float]:
+def _steps(curves: Curves, metric: str, expected: Sequence[float | None]) -> list[tuple[int, float, float]]:
+    """(step, found, wanted). A null in the baseline is a step without that metric, as in a critic's warm-up."""
     if metric not in curves:
         raise _Differs("the run has no such curve")
-    for step in range(1, count + 1):
-        if step not in curves[metric]:
-            raise _Differs(f"the run has no step {step}, and the baseline has {count} steps")
-    return [curves[metric][step] for step in range(1, count + 1)]
+    wanted = {step: value for step, value in enumerate(expected, 1) if value is not None}
+    if missing := [step for step in wanted if step not in curves[metric]]:
+        raise _Differs(f"the run has no step {missing[0]}, and the baseline has {len(expected)} steps")
+    return [(step, curves[metric][step], value) for step, value in wanted.items()]
 
 
-def _compare_steps(expected: Sequence[float], found: Sequence[float], margin: float) -> str:
-    for step, (wanted, value) in enumerate(zip(expected, found, strict=True), 1):
+def _compare_steps(steps: Sequence[tuple[int, float, float]], margin: float) -> str:
+    for step, value, wanted in steps:
         if not abs(value - wanted) <= max(margin * abs(wanted), NOISE_FLOOR):
             raise _Differs(f"step {step} is {value:.6g}, not within {margin * 100:g}% of {wanted:.6g}")
-    return f"{len(expected)} steps within {margin * 100:g}%"
+    return f"{len(steps)} steps within {margin * 100:g}%"
 
 
-def _compare_throughput(expected: Sequence[float], found: Sequence[float], margin: float) -> str:
-    if len(expected) <= WARM_UP_STEPS:
-        raise _Differs(f"the baseline has no step after the {WARM_UP_STEPS} of warm-up")
-    if broken := [step for step, value in enumerate(found, 1) if not math.isfinite(value)]:
+def _compare_throughput(steps: Sequence[tuple[int, float, float]], margin: float) -> str:
+    if broken := [step for step, value, _ in steps if not math.isfinite(value)]:
         raise _Differs(f"step {broken[0]} is not finite")
-    wanted, mean = fmean(expected[WARM_UP_STEPS:]), fmean(found[WARM_UP_STEPS:])
+    if not (warm := [pair for step, *pair in steps if step > WARM_UP_STEPS]):
+        raise _Differs(f"the baseline has no step after the {WARM_UP_STEPS} of warm-up")
+    mean, wanted = map(fmean, zip(*warm, strict=True))
     if mean < wanted * (1 - margin):
         raise _Differs(f"the mean after warm-up is {mean:.6g}, more than {margin * 100:g}% below {wanted:.6g}")
     return f"the mean after warm-up is {mean:.6g}, against {wanted:.6g}"
@@ -61,9 +62,8 @@ def _compare_throughput(expected: Sequence[float], found: Sequence[float], margi
 
 def _compare_memory(expected: Sequence[Any], curves: Curves, margin: float) -> str:
     """Entries are MindSpeed's, one for each line that a rank logged; or numbers, the peak of each step."""
-    if all(map(_is_number, expected)):
-        found = _steps(curves, metric_for(MEMORY, curves), len(expected))
-        limits = [(f"step {step}", *pair) for step, pair in enumerate(zip(found, expected, strict=True), 1)]
+    if not isinstance(expected[0], dict):
+        limits = [(f"step {step}", *pair) for step, *pair in _steps(curves, metric_for(MEMORY, curves), expected)]
     else:
         logged, limits = _logged_memory(curves), []
         for entry in expected:
@@ -96,6 +96,8 @@ def _read_baseline(path: Path) -> dict[str, Any]:
             continue
         by_rank = key == MEMORY and isinstance(expected, list) and all(isinstance(entry, dict) for entry in expected)
         values = [entry.get(name) for entry in expected for name in ("rank", *_MEMORY_FIELDS)] if by_rank else expected
+        if isinstance(values, list) and not by_rank and any(value is not None for value in values):
+            values = [value for value in values if value is not None]
         if not isinstance(values, list) or not all(map(_is_number, values)):
             each = (
                 f"objects with rank, {' and '.join(_MEMORY_FIELDS)}" if by_rank else "finite numbers, one for each step"
@@ -113,7 +115,7 @@ def _compare(key: str, expected: list[Any], curves: Curves, margin: float) -> Fi
         if key == MEMORY:
             return Finding("ok", f"{label}: {_compare_memory(expected, curves, margin)}")
         compare = _compare_throughput if key == THROUGHPUT else _compare_steps
-        return Finding("ok", f"{label}: {compare(expected, _steps(curves, metric, len(expected)), margin)}")
+        return Finding("ok", f"{label}: {compare(_steps(curves, metric, expected), margin)}")
     except _Differs as difference:
         return Finding("FAIL", f"{label}: {difference}")
 
@@ -137,15 +139,15 @@ def record_baseline(path: Path, curves: Curves) -> None:
         {LOSS: [], "actor/grad_norm": [], THROUGHPUT: [], MEMORY: []} if is_new else _read_baseline(path)
     )
     for key in (key for key, old in baseline.items() if isinstance(old, list) and (old or is_new)):
-        values = [value for step, value in curves.get(metric_for(key, curves), {}).items() if step > 0]
+        values = {step: value for step, value in curves.get(metric_for(key, curves), {}).items() if step > 0}
         if key == MEMORY and (is_new or isinstance(baseline[key][0], dict)) and (logged := _logged_memory(curves)):
             baseline[key] = logged
         elif is_new and key != LOSS and len(values) <= WARM_UP_STEPS * (key == THROUGHPUT):
             continue
-        elif not values or not all(map(math.isfinite, values)):
+        elif not values or not all(map(math.isfinite, values.values())):
             raise InputError(f"cannot record {key!r}: the run's curve is missing or not finite")
         else:
-            baseline[key] = [float(f"{value:.6g}") for value in values]
+            baseline[key] = [float(f"{values[s]:.6g}") if s in values else None for s in range(1, max(values) + 1)]
     if is_new and not baseline["actor/grad_norm"]:
         del baseline["actor/grad_norm"]
     path.write_text("{\n" + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in baseline.items()) + "\n}\n")

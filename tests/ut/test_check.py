@@ -34,6 +34,8 @@ def check(request, tmp_path, capsys):
         ({"lm loss": [1.0, 0.52, 0.25]}, 1, "step 2 is 0.5, not within 2% of 0.52"),
         ({"lm loss": [1.0, 0.5, -0.25, 0.1]}, 1, "no step 4"),
         ({"actor/kl": [1.0]}, 1, "no such curve"),
+        ({"lm loss": [None, 0.5]}, 0, "1 steps within"),
+        ({"lm loss": [None]}, 2, "list of finite numbers"),
         ({"lm loss": []}, 1, "nothing was compared"),
         ({"lm loss": ["1"]}, 2, "list of finite numbers"),
     ],
