@@ -2,6 +2,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+TRITON = "triton>=3.6; sys_platform == 'linux'"
+
 setup(
     name="mindrl",
     version="0.1.0",
@@ -33,6 +35,6 @@ setup(
     ],
     extras_require={
         "bench": ["trl==1.20.*"],
-        "dev": ["hypothesis", "mypy==2.5.*", "pytest", "pytest-xdist", "ruff==0.17.*", "types-PyYAML"],
+        "dev": ["hypothesis", "mypy==2.5.*", "pytest", "pytest-xdist", "ruff==0.17.*", TRITON, "types-PyYAML"],
     },
 )

@@ -1,5 +1,6 @@
 import functools
 import json
+import os
 
 import pytest
 
@@ -10,10 +11,20 @@ from tests.support.runs import random_rollouts, write_jsonl
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
+    parser.addoption("--hardware", action="store_true", help="run the tests that need an accelerator, and no others")
+
+
+def pytest_configure(config):
+    if not config.getoption("--hardware"):
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--hardware"):
+        items[:] = [item for item in items if item.get_closest_marker("hardware")]
     for item in items:
+        if item.get_closest_marker("hardware") and not config.getoption("--hardware"):
+            item.add_marker(pytest.mark.skip(reason="needs --hardware and an accelerator"))
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
 
@@ -42,6 +53,6 @@ def forked(monkeypatch):
     usual = connect._cluster
 
     def choose(recipe, device, pools):
-        return ForkedCluster() if sum(pool.devices for pool in pools) > 1 else usual(recipe, device, pools)
+        return ForkedCluster(device) if sum(pool.devices for pool in pools) > 1 else usual(recipe, device, pools)
 
     monkeypatch.setattr(connect, "_cluster", choose)

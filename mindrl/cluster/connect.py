@@ -10,18 +10,20 @@ from mindrl.config.schema import Recipe, Role
 from mindrl.errors import InputError
 from mindrl.planning.checks import fit_problems
 from mindrl.planning.shapes import Shapes
-from patches import Device, get_device
+from patches import Device, Switches, get_device
+from patches.devices.registry import name_in_cluster
 
 
 def connect(recipe: Recipe, roles: Mapping[str, Role], stack: ExitStack) -> tuple[Cluster, Device, list[Pool]]:
     """The cluster that the recipe asks for, with no worker started yet. `stack` closes it."""
-    settings = recipe.cluster
+    settings, switches = recipe.cluster, Switches(**recipe.kernels.model_dump())
     if settings.address:
         resources = stack.enter_context(attach_to_ray(settings.address))
-        device = get_device(settings.device if settings.device != "auto" else "cuda" if "GPU" in resources else "cpu")
+        name = name_in_cluster(resources) if settings.device == "auto" else settings.device
+        device = get_device(name, switches, settings.deterministic)
         visible = int(resources.get(device.ray_resource, 0)) if device.ray_resource else None
     else:
-        device = get_device(settings.device)
+        device = get_device(settings.device, switches, settings.deterministic)
         visible = device.count() if device.ray_resource else None
     if visible == 0:
         raise InputError(f"cluster.device is {device.name}, but no such device is visible")
@@ -34,7 +36,7 @@ def connect(recipe: Recipe, roles: Mapping[str, Role], stack: ExitStack) -> tupl
 
 def _cluster(recipe: Recipe, device: Device, pools: list[Pool]) -> Cluster:
     if not recipe.cluster.address and sum(pool.devices for pool in pools) == 1:
-        return LocalCluster(device.name)
+        return LocalCluster(device)
     if not recipe.cluster.address:
         prepare_private_ray()
     from mindrl.cluster.ray_cluster import RayCluster

@@ -8,6 +8,7 @@ from mindrl.cluster.interface import Cluster, WorkerGroup
 from mindrl.cluster.worker import Worker
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Parallel
+from patches import Device
 
 
 @dataclass
@@ -23,7 +24,7 @@ class _Done:
 class LocalCluster(Cluster):
     size = 1
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: Device) -> None:
         self.device = device
         self.worker: Worker | None = None
 

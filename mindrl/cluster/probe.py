@@ -11,11 +11,12 @@ from mindrl.config.schema import Parallel, Role
 from mindrl.data.packing import pack
 from mindrl.models.network import Network
 from mindrl.models.stream import TreeStream
+from patches import get_device
 
 
 def checkpoint_logits(source: Source, tokens: Tensor) -> Tensor:
     with closing(Worker()) as worker:
-        worker.join(0, 1, None, "cpu", 0, Parallel())
+        worker.join(0, 1, None, get_device("cpu"), 0, Parallel())
         network = Network(source.model, Role(), torch.float32, worker.device, lambda: None)
         network.load(source)
         logits = network.logits(TreeStream(network.config, pack([tokens.numpy()])), torch.arange(len(tokens)))

@@ -47,7 +47,7 @@ class RayCluster(Cluster):
     def _start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:
         devices = sum(pool.devices for pool in pools)
         if not self.settings.address:
-            self.cleanup.enter_context(private_ray(devices))
+            self.cleanup.enter_context(private_ray(devices, self.device.ray_resource))
         joining = []
         for pool in pools:
             placement, slots = reserve(pool, self.settings, self.device.ray_resource)
@@ -69,9 +69,7 @@ class RayCluster(Cluster):
             if not self.settings.address:
                 self.cleanup.enter_context(ending_with_us(map(psutil.Process, process_ids)))  # a stuck one ignores Ray
             meeting = self._meeting(group, slots)
-            arguments = [
-                (rank, len(slots), meeting, self.device.name, s.index, parallel) for rank, s in enumerate(slots)
-            ]
+            arguments = [(rank, len(slots), meeting, self.device, s.index, parallel) for rank, s in enumerate(slots)]
             calls.append(group.submit(None, "join", arguments))
         for call in calls:
             call.result()

@@ -72,10 +72,13 @@ def prepare_private_ray() -> ModuleType:
 
 
 @contextmanager
-def private_ray(cpus: int) -> Iterator[None]:
+def private_ray(devices: int, resource: str | None) -> Iterator[None]:
+    # Ray finds NPUs and Intel GPUs only with further packages, so it is told.
+    options: dict[str, Any] = {"num_cpus": devices, "include_dashboard": False}
+    options |= {"num_gpus": devices} if resource == "GPU" else {"resources": {resource: devices}} if resource else {}
     earlier = psutil.Process().children()
     # The watch outlives the session: Ray ends a node whose agents die, and leaves them when its driver is killed.
-    with ExitStack() as watch, _session(prepare_private_ray(), address="local", num_cpus=cpus, include_dashboard=False):
+    with ExitStack() as watch, _session(prepare_private_ray(), address="local", **options):
         raylets = [child for child in psutil.Process().children() if child not in earlier and child.name() == "raylet"]
         watch.enter_context(ending_with_us(agent for raylet in raylets for agent in raylet.children()))
         yield

@@ -140,7 +140,7 @@ class RayCall:
         for rank, outcome in sorted(outcomes.items()):
             if isinstance(cause := getattr(outcome, "cause", None), _Failure):
                 when, summary, details, bad_input = cause.args
-                is_consequence = "Connection" in summary or "NCCL" in summary
+                is_consequence = "Connection" in summary or "CCL" in summary
                 failures.append((is_consequence, when, rank, summary, details, bad_input))
             elif isinstance(outcome, ray.exceptions.RayError):
                 error = WorkerError(f"{self.label.format(rank)} died during {self.method}: {_reason_of_death(outcome)}")

@@ -7,12 +7,16 @@ from __future__ import annotations
 
 import os
 import socket
+from contextlib import ExitStack
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mindrl.config.schema import Parallel
     from mindrl.training.spec import EngineSpec
+    from patches import Device
+    from patches.selftest.finding import Finding
 
 # The driver watches for hangs, and can tell a slow rank from a stuck one. A collective's own limit cannot.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
@@ -26,6 +30,7 @@ class Worker:
         self.progress = 0
         self.engines: dict[str, Any] = {}
         self.store: Any = None
+        self.profile = ExitStack()
 
     def call(self, role: str | None, method: str, *arguments: Any) -> Any:
         self._advance()
@@ -50,16 +55,17 @@ class Worker:
         )
         return host, port
 
-    def join(self, rank: int, size: int, meeting: Meeting, device: str, index: int, parallel: Parallel) -> None:
+    def join(self, rank: int, size: int, meeting: Meeting, device: Device, index: int, parallel: Parallel) -> None:
         import torch.distributed as dist
 
         import patches
 
         if not isinstance(meeting, tuple):
             interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            for variable in filter(None, ("GLOO_SOCKET_IFNAME", device.interface_variable)):
                 os.environ.setdefault(variable, interface)
-        self.device = patches.get_device(device)
+        self.device = device
+        device.on_notice = None  # the driver says each once, for all ranks
         self.device.select(index)
         patches.apply_patches(self.device)
         self._advance()
@@ -85,6 +91,17 @@ class Worker:
         # Nothing is random, but Megatron forks this generator around dropout and recompute.
         tensor_parallel.model_parallel_cuda_manual_seed(0)
 
+    def self_test(self, dtype: str, quick: bool) -> list[Finding]:
+        from mindrl.cluster.self_test import check_rank
+
+        return check_rank(self.device, dtype, quick, self._advance)
+
+    def start_profile(self, folder: Path) -> None:
+        self.profile.enter_context(self.device.profile(folder))
+
+    def stop_profile(self) -> None:
+        self.profile.close()
+
     def choose_gemm(self, choice: str, hidden_size: int, dtype: str) -> str:
         import torch
 
@@ -105,6 +122,7 @@ class Worker:
 
         import patches
 
+        self.profile.close()
         self.engines.clear()
         if dist.is_initialized():
             parallel_state.destroy_model_parallel()

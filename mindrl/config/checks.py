@@ -3,10 +3,13 @@
 import math
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from importlib.metadata import entry_points
 
 from mindrl.config.keys import changed_keys, schema_keys
 from mindrl.config.schema import Recipe
+from mindrl.errors import nearest
 
+_DEVICES = ("auto", "cpu", "cuda", "npu", "xpu")
 _SAMPLING = ("prompts_per_step", "samples_per_prompt", "top_k", "top_p", "min_p", "devices")
 _TRAINING = ("optimizer.*", "recompute.*", "freeze", "moe.*", "offload.gradients", "offload.optimizer", "lora.*")
 _SERVER = (
@@ -32,6 +35,9 @@ def _common_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
         recipe.eval_sets and not (recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens) and recipe.replays,
         "data.eval needs eval.max_new_tokens or rollout.max_new_tokens",
     )
+    if (device := recipe.cluster.device) not in _DEVICES:
+        known = [*_DEVICES, *(entry.name for entry in entry_points(group="mindrl.devices"))]
+        yield device not in known, f"cluster.device is {device!r}; {nearest(device, known)}"
     yield not recipe.replays and not recipe.rollout.max_new_tokens, "rollout.max_new_tokens is required"
     yield (
         not names and not recipe.reward_model.path and (recipe.eval_sets or not recipe.replays),
@@ -114,7 +120,15 @@ def _idle_settings(
     yield "wandb" not in recipe.run.trackers, ("run.wandb",), "run.trackers lacks wandb"
     yield device == "cpu", ("kernels.*",), "the CPU has no fused kernels, and no streams to overlap"
     yield device == "cpu", ("cluster.deterministic",), "a run on CPU always repeats"
-    yield device != "npu", ("kernels.use_mc2",), f"the device is {device}"
+    yield device == "xpu", ("kernels.use_*",), "xpu has the portable operators only"
+    yield (
+        device in ("cuda", "xpu"),
+        ("kernels.use_mc2", "kernels.use_fused_moe_permute"),
+        "it is an operator of Ascend's",
+    )
+    yield device == "npu", ("kernels.use_fused_logprobs",), "it is a kernel for CUDA"
+    splits = any(role.parallel.tp > 1 and role.parallel.sequence_parallel for role in roles.values())
+    yield not splits, ("kernels.use_mc2",), "no role is sequence parallel"
     yield "reference" not in roles, ("reference.*", "algorithm.kl_*"), "algorithm.kl_coef is 0"
     yield "critic" not in roles, ("critic.*", "algorithm.lam"), "only ray_ppo has a critic"
     yield "reward_model" not in roles, ("reward_model.*", "reward.model_weight"), "reward_model.path is unset"

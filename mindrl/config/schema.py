@@ -400,19 +400,23 @@ class Kernels(Section):
     """Likewise."""
     use_flash_attn: bool = True
     """Likewise, for attention over the packed stream."""
+    use_fused_experts: bool = True
+    """Likewise, for the experts' grouped products."""
     use_fused_moe_permute: bool = True
-    """Likewise, for sorting tokens by expert."""
+    """Likewise, for sorting tokens by expert, on Ascend."""
+    use_fused_logprobs: bool = True
+    """Likewise, for log-probs and entropy, on CUDA."""
     use_mc2: bool = False
     """On Ascend, fuses the products of sequence parallel layers with their collectives."""
     overlap_grad_reduce: bool = True
     """Sums gradients over data parallel ranks while the backward pass goes on."""
     overlap_expert_all_to_all: bool = True
-    """Runs shared experts while tokens travel to the routed ones."""
+    """In training, experts work on half of the tokens while the other half travels."""
 
 
 class Cluster(Section):
-    device: Literal["auto", "cpu", "cuda", "npu", "xpu"] = "auto"
-    """`auto` prefers an accelerator. `npu` and `xpu` are refused for now."""
+    device: Text = "auto"
+    """`cpu`, `cuda`, `npu`, `xpu`, or a plug-in's name. `auto` prefers an accelerator."""
     devices: Count | Auto = "auto"
     """For all pools. `auto` is every visible accelerator; on CPU, 1 process beside the roles' own pools."""
     devices_per_node: Count | Auto = "auto"
@@ -454,6 +458,8 @@ class Run(Section):
     """In steps. With `data.eval`, step 0 and the last step are always evaluated."""
     save_rollouts: bool = False
     """Writes each step's samples to `rollouts/`."""
+    profile_steps: Annotated[list[Count], BeforeValidator(_as_list)] = []
+    """Writes a trace of these steps from every rank into `profiles/`."""
     max_restarts: Whole = 0
     """Times to restart from the last checkpoint after a worker has failed."""
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []

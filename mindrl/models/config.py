@@ -84,6 +84,7 @@ def gpt_config(shape: ModelShape, role: Role, dtype: torch.dtype, device: Device
         layernorm_epsilon=shape.norm_eps,
         gated_linear_unit=True,
         activation_func=F.silu,
+        bias_activation_fusion=True,  # which the patches lead to `Device.swiglu`
         add_bias_linear=False,
         add_qkv_bias=shape.qkv_bias,
         # Makes Megatron sum every `q_layernorm`'s gradient over TP, which would be wrong for latent attention.

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
@@ -48,7 +47,7 @@ class GroupedExperts(MegatronModule):
         self.weight2 = empty_parameter(config, self.count * width, config.hidden_size)
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        multiply, hidden = self.config.device.grouped_matmul, self.config.hidden_size
-        gate, up = multiply(tokens, self.weight1.view(self.count, hidden, -1), counts).chunk(2, -1)
-        activated = (F.silu(gate) * up * weights[:, None]).to(tokens.dtype)
-        return multiply(activated, self.weight2.view(self.count, -1, hidden), counts), None
+        device, hidden = self.config.device, self.config.hidden_size
+        gate_and_up = device.grouped_matmul(tokens, self.weight1.view(self.count, hidden, -1), counts)
+        activated = (device.swiglu(gate_and_up) * weights[:, None]).to(tokens.dtype)
+        return device.grouped_matmul(activated, self.weight2.view(self.count, -1, hidden), counts), None

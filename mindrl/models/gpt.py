@@ -16,10 +16,10 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor
 
 from checkpoint_convert import Layout
-from checkpoint_convert.shape import ModelShape
 from checkpoint_convert.shards import padded_vocab_size
 from mindrl.models.attention import CoreAttention
 from mindrl.models.config import GPTConfig
+from mindrl.models.expert_overlap import OverlappedMoE
 from mindrl.models.experts import GroupedExperts, Router
 from mindrl.models.latent_attention import LatentAttention
 from mindrl.models.linear import ColumnLinear, ReplicatedLinear, RowLinear
@@ -27,7 +27,11 @@ from mindrl.models.norm import RMSNorm
 from mindrl.models.stream import Stream
 
 
-def _layer_spec(shape: ModelShape, layer: int) -> ModuleSpec:
+def _layer_spec(config: GPTConfig, layer: int) -> ModuleSpec:
+    shape, device = config.shape, config.device
+    overlaps = (
+        device.can_overlap and device.switches.overlap_expert_all_to_all and config.expert_model_parallel_size > 1
+    )
     head_norm = RMSNorm if shape.qk_norm else None
     attention = ModuleSpec(
         SelfAttention,
@@ -43,7 +47,7 @@ def _layer_spec(shape: ModelShape, layer: int) -> ModuleSpec:
             self_attention=LatentAttention if shape.latent else attention,
             self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=RMSNorm,
-            mlp=ModuleSpec(MoELayer, submodules=experts)
+            mlp=ModuleSpec(OverlappedMoE if overlaps else MoELayer, submodules=experts)
             if shape.has_experts(layer)
             else ModuleSpec(MLP, submodules=linears),
             mlp_bda=get_bias_dropout_add,
@@ -58,7 +62,7 @@ class PackedGPT(GPTModel):
 
     def __init__(self, config: GPTConfig, layout: Layout, chunk: int) -> None:
         shape, stage = config.shape, chunk * layout.pp + parallel_state.get_pipeline_model_parallel_rank()
-        layers = [_layer_spec(shape, layer) for layer in layout.stage_layers(shape.layers, stage)]
+        layers = [_layer_spec(config, layer) for layer in layout.stage_layers(shape.layers, stage)]
         super().__init__(
             config,
             TransformerBlockSubmodules(layers, RMSNorm),

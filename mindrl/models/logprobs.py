@@ -23,16 +23,18 @@ class Head:
     # (positions, vocabulary entries)
     tile: tuple[int, int]
     group: dist.ProcessGroup | None = None
+    # Megatron's overlapped reduction learns that a gradient is complete from autograd, which must then deliver one.
+    signals_gradient: bool = False
 
     def tiles(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
-        """(positions, vocabulary rows, their fp32 weights, logits)"""
+        """(positions, vocabulary rows, their weights, fp32 logits before the temperature)"""
         height, width = self.tile
         for left in range(0, len(self.token_ids), width):
             columns = slice(left, min(left + width, len(self.token_ids)))
-            part = weight[columns].float()
+            part = weight[columns]
             for top in range(0, len(hidden), height):
                 rows = slice(top, min(top + height, len(hidden)))
-                yield rows, columns, part, self.device.linear(hidden[rows], part)
+                yield rows, columns, part, self.device.wide_linear(hidden[rows], part)
 
     def locate(self, rows: slice, columns: slice, positions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Which targets lie in a tile, and their flat index there (0 for the others)."""
@@ -50,31 +52,32 @@ class Head:
         return tensor
 
 
+def _under(higher: Tensor, peak: Tensor, mass: Tensor, moment: Tensor) -> Tensor:
+    """The mass and moment, counted from a higher peak."""
+    drop = peak - higher
+    return torch.stack([mass, moment + drop * mass]) * drop.exp()
+
+
 class _TiledLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, positions: Tensor, targets: Tensor, head: Head
     ) -> tuple[Tensor, Tensor]:
-        scaled = hidden.float() / head.temperature
+        scale = 1 / head.temperature
         # Running over tiles: the largest logit, the sum of exp(z), and the sum of z exp(z), for z = logit - largest.
-        peak = scaled.new_full((len(scaled),), -1e30)
-        mass, moment, chosen = torch.zeros_like(peak), torch.zeros_like(peak), scaled.new_zeros(len(targets))
+        peak = hidden.new_full((len(hidden),), -1e30, dtype=torch.float32)
+        mass, moment, chosen = torch.zeros_like(peak), torch.zeros_like(peak), peak.new_zeros(len(targets))
 
-        def raise_peak(rows: slice, higher: Tensor) -> None:
-            drop = peak[rows] - higher
-            moment[rows] = (moment[rows] + drop * mass[rows]) * drop.exp()
-            mass[rows] *= drop.exp()
+        for rows, columns, _, logits in head.tiles(hidden, weight):
+            inside, index = head.locate(rows, columns, positions, targets)
+            chosen += torch.where(inside, logits.view(-1)[index], 0) * scale
+            tile = head.device.softmax_statistics(logits, scale)
+            higher = torch.maximum(peak[rows], tile[0])
+            mass[rows], moment[rows] = _under(higher, peak[rows], mass[rows], moment[rows]) + _under(higher, *tile)
             peak[rows] = higher
 
-        for rows, columns, _, logits in head.tiles(scaled, weight):
-            inside, index = head.locate(rows, columns, positions, targets)
-            chosen += torch.where(inside, logits.view(-1)[index], 0)
-            raise_peak(rows, torch.maximum(peak[rows], logits.amax(1)))
-            exponentials = logits.sub_(peak[rows, None]).exp()
-            mass[rows] += exponentials.sum(1)
-            moment[rows] += exponentials.mul_(logits).sum(1)
-
-        raise_peak(slice(None), head.reduce(peak.clone(), dist.ReduceOp.MAX))
+        highest = head.reduce(peak.clone(), dist.ReduceOp.MAX)
+        (mass, moment), peak = _under(highest, peak, mass, moment), highest
         mass, moment, chosen = head.reduce(torch.cat([mass, moment, chosen])).split([len(peak), len(peak), len(chosen)])
         log_mass = mass.log()
         entropy = log_mass - moment / mass
@@ -86,30 +89,34 @@ class _TiledLogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, positions, targets, peak, log_mass, entropy = ctx.saved_tensors
-        head, scaled = ctx.head, hidden.float() / ctx.head.temperature
-        logprob_grad = scaled.new_zeros(len(targets)) if logprob_grad is None else logprob_grad
+        head, scale = ctx.head, 1 / ctx.head.temperature
+        picked = peak.new_zeros(len(targets)) if logprob_grad is None else logprob_grad * scale
         # d/dz of log p(target) is onehot - p, and of the entropy is -p (log p + entropy).
-        factor = -torch.zeros_like(peak).index_add_(0, positions, logprob_grad)
-        hidden_grad, weight_grad = torch.zeros_like(scaled), ctx.main_grad
+        constant, slope = -torch.zeros_like(peak).index_add_(0, positions, picked), None
+        if entropy_grad is not None:
+            slope = -entropy_grad * scale
+            constant += slope * entropy
+        hidden_grad, weight_grad = torch.zeros_like(hidden, dtype=torch.float32), ctx.main_grad
         if weight_grad is None and weight.requires_grad:
             weight_grad = torch.zeros_like(weight, dtype=torch.float32)
 
-        for rows, columns, part, logits in head.tiles(scaled, weight):
-            logprobs = logits.sub_(peak[rows, None]).sub_(log_mass[rows, None])
-            if entropy_grad is None:
-                logit_grad = logprobs.exp_().mul_(factor[rows, None])
-            else:
-                logit_grad = logprobs.exp()
-                logit_grad *= (
-                    logprobs.add_(entropy[rows, None]).mul_(-entropy_grad[rows, None]).add_(factor[rows, None])
-                )
+        for rows, columns, part, logits in head.tiles(hidden, weight):
+            by_row = peak[rows], log_mass[rows], constant[rows], None if slope is None else slope[rows]
+            logit_grad = head.device.logit_gradients(logits, scale, *by_row)
             inside, index = head.locate(rows, columns, positions, targets)
-            logit_grad.view(-1).index_add_(0, index, logprob_grad * inside)
-            hidden_grad[rows] += head.device.linear(logit_grad, part.T)
+            logit_grad.view(-1).index_add_(0, index, picked * inside)
+            hidden_grad[rows] += head.device.wide_linear(logit_grad, part.T)
             if weight_grad is not None:
-                head.device.add_product(weight_grad[columns], logit_grad.T, scaled[rows])
-        returned = weight_grad.to(weight.dtype) if weight_grad is not None and ctx.main_grad is None else None
-        return (hidden_grad / head.temperature).to(hidden.dtype), returned, None, None, None
+                head.device.add_product(weight_grad[columns], logit_grad.T, hidden[rows])
+        if ctx.main_grad is not None:
+            weight_grad = torch.zeros_like(weight) if head.signals_gradient else None
+        return (
+            hidden_grad.to(hidden.dtype),
+            None if weight_grad is None else weight_grad.to(weight.dtype),
+            None,
+            None,
+            None,
+        )
 
 
 def logprobs_and_entropy(

@@ -35,6 +35,8 @@ class Network:
             parallel_state.get_expert_model_parallel_rank(),
         )
         self.chunks = [PackedGPT(self.config, self.layout, chunk) for chunk in range(self.layout.vpp)]
+        has_replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
+        self.overlaps_gradient_sums = has_replicas and device.can_overlap and device.switches.overlap_grad_reduce
         # What this rank has computed of late. Only one rank of a replica counts.
         self.work = Work()
         self.tensors: list[list[tuple[Shard, Tensor]]] = []
@@ -71,7 +73,8 @@ class Network:
         size = len(self.chunks[-1].head_weight)
         token_ids = range(self.model.shape.vocab_size)[self.rank.tp * size : (self.rank.tp + 1) * size]
         tile = logit_tile(self.device.name == "cpu")
-        return Head(self.device, temperature, token_ids, tile, parallel_state.get_tensor_model_parallel_group())
+        group = parallel_state.get_tensor_model_parallel_group()
+        return Head(self.device, temperature, token_ids, tile, group, self.overlaps_gradient_sums)
 
     @torch.no_grad()
     def logits(self, stream: Stream, rows: Tensor) -> Tensor | None:
@@ -91,12 +94,12 @@ class Network:
                 dist.send(hidden.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank(), group)
         if not chunk.post_process:
             return None
-        hidden = chunk.select(hidden, rows).float()
+        hidden = chunk.select(hidden, rows)
         if config.shape.scalar_head:
-            return chunk.rm_head(hidden)
+            return chunk.rm_head(hidden.float())
         # In parts, so that a half-precision head is never widened whole.
         parts = chunk.head_weight.split(len(chunk.head_weight) if config.params_dtype == torch.float32 else 16384)
-        logits = torch.cat([self.device.linear(hidden, part.float()) for part in parts], 1)
+        logits = torch.cat([self.device.wide_linear(hidden, part) for part in parts], 1)
         if self.layout.tp > 1:
             shards = [torch.empty_like(logits) for _ in range(self.layout.tp)]
             dist.all_gather(shards, logits, parallel_state.get_tensor_model_parallel_group())

@@ -10,9 +10,9 @@ class RMSNorm(torch.nn.Module):
 
     def __init__(self, config: GPTConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.eps = eps
+        self.eps, self.normalize = eps, config.device.rms_norm
         self.weight = empty_parameter(config, hidden_size)
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.nn.functional.rms_norm(inputs, self.weight.shape, self.weight, self.eps)
+        return self.normalize(inputs, self.weight, self.eps)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from checkpoint_convert.rope import Rope
 from checkpoint_convert.shape import ModelShape
+from patches import Angles, Device
 
 
 def _yarn_gain(factor: float, strength: float = 1.0) -> float:
@@ -55,15 +56,14 @@ def softmax_scale(shape: ModelShape) -> float:
 class Rotation:
     """The tables of one token stream, computed once for all layers."""
 
-    def __init__(self, shape: ModelShape, positions: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, shape: ModelShape, positions: Tensor, dtype: torch.dtype, device: Device) -> None:
         size = shape.latent.rope_size if shape.latent else shape.head_size
-        angles = positions[:, None, None].float() * inverse_frequencies(shape.rope, size).to(positions.device)
-        cos, sin = angles.cos() * _amplitude(shape.rope), angles.sin() * _amplitude(shape.rope)
-        self.cos, self.sin = torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
+        radians = positions[:, None].float() * inverse_frequencies(shape.rope, size).to(positions.device)
+        self.angles, self.device = Angles(radians, _amplitude(shape.rope), dtype), device
         self.interleaved = shape.latent is not None and shape.latent.interleaved_rope
 
     def __call__(self, heads: Tensor) -> Tensor:
         """Rotate [tokens, heads, size]."""
         if self.interleaved:
             heads = torch.cat([heads[..., 0::2], heads[..., 1::2]], -1)
-        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.sin)
+        return self.device.rotate(heads, self.angles)

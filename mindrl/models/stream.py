@@ -25,7 +25,7 @@ class Stream(ABC):
     def __init__(self, config: GPTConfig, tokens: np.ndarray, positions: np.ndarray) -> None:
         self.device, self.scale = config.device, softmax_scale(config.shape)
         self.tokens, self.attended_pairs = self.to_device(tokens), int(positions.sum()) + len(positions)
-        self.rotate = Rotation(config.shape, self.to_device(positions), config.params_dtype)
+        self.rotate = Rotation(config.shape, self.to_device(positions), config.params_dtype, self.device)
 
     def to_device(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self.device.torch_device)

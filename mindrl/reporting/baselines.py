@@ -62,6 +62,7 @@ def _compare_throughput(steps: Sequence[tuple[int, float, float]], margin: float
 
 def _compare_memory(expected: Sequence[Any], curves: Curves, margin: float) -> str:
     """Entries are MindSpeed's, one for each line that a rank logged; or numbers, the peak of each step."""
+    limits: list[tuple[Any, ...]]
     if not isinstance(expected[0], dict):
         limits = [(f"step {step}", *pair) for step, *pair in _steps(curves, metric_for(MEMORY, curves), expected)]
     else:

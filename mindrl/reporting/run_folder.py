@@ -15,7 +15,7 @@ from mindrl.errors import InputError
 from mindrl.training.checkpoints import write_atomically
 
 log = logging.getLogger("mindrl")
-OUTPUTS = ("recipe.yaml", "metrics.jsonl", "train.log", "checkpoints", "rollouts", "hf")
+OUTPUTS = ("recipe.yaml", "metrics.jsonl", "train.log", "checkpoints", "rollouts", "profiles", "hf")
 
 
 class RunFolder:

@@ -1,7 +1,8 @@
 """The loop around a stage: samples in; metrics, evaluations and checkpoints out."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from mindrl.data.prompt_stream import PromptStream
 from mindrl.data.sample import Sample
@@ -57,7 +58,7 @@ class Loop:
 
     def _step(self) -> None:
         step, run = Step(self.state.step + 1, self.inputs, self.roles, self.state), self.recipe.run
-        with step.phase("step"):
+        with self._profiled(step.number), step.phase("step"):
             samples = self._samples(step)
             if self.recipe.reward.vary_flat_groups:
                 vary_flat_groups(samples)
@@ -79,6 +80,18 @@ class Loop:
             self._check_best_metric({**self.state.metrics, **step.metrics})
         self.state.step, self.state.data_position, self.state.metrics = step.number, self.prompts.position, step.metrics
         self._report(step.number, step.metrics)
+
+    @contextmanager
+    def _profiled(self, number: int) -> Iterator[None]:
+        groups = {id(role.workers): role for role in reversed(list(self.roles.values()))}
+        roles = list(groups.values()) if number in self.recipe.run.profile_steps else []
+        for role in roles:
+            folder = self.saver.cluster.path_for_workers(self.folder.path / "profiles" / f"step_{number}")
+            own = [(folder / f"{role.name}_rank_{rank}",) for rank in range(role.workers.size)]
+            role.workers.submit(None, "start_profile", own).result()
+        yield
+        for role in roles:
+            role.workers.submit(None, "stop_profile", [()] * role.workers.size).result()
 
     def _samples(self, step: Step) -> list[Sample]:
         if self.inputs.replay:

@@ -10,6 +10,7 @@ from checkpoint_convert.formats.megatron_folder import iteration_name
 from checkpoint_convert.model_config import read_model_config
 from checkpoint_convert.model_files import find_model
 from mindrl.cluster.interface import Cluster, WorkerGroup
+from mindrl.cluster.self_test import prove_device
 from mindrl.config.placement import Pool, token_budget
 from mindrl.stages.inputs import Inputs
 from mindrl.training.checkpoints import RunState, role_folder
@@ -77,6 +78,8 @@ def start_roles(
     recipe = inputs.recipe
     dtype = device.default_dtype if recipe.model.dtype == "auto" else recipe.model.dtype
     workers = cluster.start(pools)
+    if device.name != "cpu":
+        prove_device(workers.values(), device, dtype)
     _choose_gemm(inputs, list(workers.values()), dtype, state)
     roles, loading = {}, []
     for name, role in inputs.roles.items():

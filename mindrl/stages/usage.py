@@ -15,7 +15,7 @@ _MB = 2**20
 
 class UsageMeter:
     def __init__(self, roles: Mapping[str, RoleHandle]) -> None:
-        self.roles = roles
+        self.roles, self.said = roles, set[str]()
         self.per_unit = {name: flops_per_unit(role.spec.model) for name, role in roles.items()}
         self.devices = sum(
             role.workers.size for name, role in roles.items() if name == "actor" or role.spec.role.devices
@@ -31,6 +31,9 @@ class UsageMeter:
         usages = {name: pending.result() for name, pending in asked.items()}
         done = sum(flops(usage.work, self.per_unit[name]) for name, ranks in usages.items() for usage in ranks)
         every = [usage for ranks in usages.values() for usage in ranks]
+        for notice in sorted({notice for usage in every for notice in usage.notices} - self.said):
+            log.warning("%s", notice)
+            self.said.add(notice)
         if step == 1:
             for rank in self.roles["actor"].first_replica():
                 usage = usages["actor"][rank]

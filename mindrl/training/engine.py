@@ -66,7 +66,7 @@ class MegatronEngine:
                 if objective:
                     loss, statistics = objective({**batch.columns(columns, stream), **outputs})
                     sums.update({name: float(value.detach()) for name, value in {**statistics, "loss": loss}.items()})
-                return loss, torch.zeros((), dtype=torch.int), None
+                return loss, hidden.new_zeros((), dtype=torch.int), None
 
             return model(stream), finish
 
@@ -149,4 +149,4 @@ class MegatronEngine:
 
     def take_usage(self) -> Usage:
         work, self.network.work = self.network.work, Work()
-        return Usage(work, self.device.memory(), self.device.peak_memory())
+        return Usage(work, self.device.memory(), self.device.peak_memory(), tuple(self.device.notices))

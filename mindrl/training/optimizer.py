@@ -28,7 +28,11 @@ class Optimizer:
         settings, config = role.optimizer, network.config
         self.clip, self.scales_loss = settings.clip_grad, config.fp16
         self.sharded = settings.distributed and parallel_state.get_data_parallel_world_size(True) > 1
-        buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=self.sharded)
+        buffers = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=self.sharded,
+            overlap_grad_reduce=network.overlaps_gradient_sums,
+        )
         self.models = [DistributedDataParallel(config, buffers, chunk) for chunk in network.chunks]
         # With gradients on, the distributed optimizer's fp32 shards would be views that no optimizer accepts.
         self.megatron = torch.no_grad()(get_megatron_optimizer)(
@@ -46,6 +50,10 @@ class Optimizer:
         )
         self.parts = self.megatron.chained_optimizers
         config.finalize_model_grads_func = _sum_gradients
+        if network.overlaps_gradient_sums:
+            # Only the last micro-batch's backward pass starts the sums.
+            holds = [model.no_sync for model in self.models]
+            config.no_sync_func = holds if len(holds) > 1 else holds[0]
         if config.fp16:
             config.grad_scale_func = lambda loss: loss * self.parts[0].get_loss_scale()
 
@@ -105,7 +113,9 @@ class Optimizer:
     def set_loss_scale_state(self, state: dict[str, float] | None) -> None:
         for part in self.parts if state and self.scales_loss else ():
             assert state
-            part.grad_scaler.load_state_dict({**state, "scale": torch.tensor([state["scale"]])})
+            part.grad_scaler.load_state_dict(
+                {**state, "scale": torch.tensor([state["scale"]], device=part.get_loss_scale().device)}
+            )
 
     def set_step_count(self, count: int) -> None:
         for part in self.active:

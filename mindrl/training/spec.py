@@ -40,6 +40,8 @@ class Usage:
     work: Work
     allocated: int
     peak: int
+    # Each kernel that has been passed over so far, and why.
+    notices: tuple[str, ...]
 
 
 @dataclass

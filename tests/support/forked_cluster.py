@@ -11,9 +11,10 @@ from multiprocessing.connection import wait
 
 from mindrl.cluster.interface import Cluster, by_layout
 from mindrl.cluster.worker import Worker
+from patches import get_device
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["mindrl.training.engine", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["mindrl.models", "mindrl.training.engine", "torch._dynamo"])
 
 
 def _serve(connection):
@@ -49,7 +50,7 @@ class _Call:
 class ForkedGroup:
     """Also runs a module's function on each rank, with the worker as its first argument."""
 
-    def __init__(self, size, parallel):
+    def __init__(self, size, parallel, device=None):
         self.size, self.connections, self.processes, self.last = size, [], [], None
         for _ in range(size):
             ours, theirs = CONTEXT.Pipe()
@@ -57,8 +58,8 @@ class ForkedGroup:
             self.processes[-1].start()
             self.connections.append(ours)
         self.folder = tempfile.TemporaryDirectory()
-        meeting = f"{self.folder.name}/store"
-        self.submit(None, "join", [(rank, size, meeting, "cpu", 0, parallel) for rank in range(size)]).result()
+        meeting, device = f"{self.folder.name}/store", device or get_device("cpu")
+        self.submit(None, "join", [(rank, size, meeting, device, 0, parallel) for rank in range(size)]).result()
 
     def submit(self, role, method, arguments):
         if self.last:
@@ -79,14 +80,14 @@ class ForkedGroup:
 
 
 class ForkedCluster(Cluster):
-    def __init__(self):
-        self.groups = []
+    def __init__(self, device):
+        self.device, self.groups = device, []
 
     def start(self, pools):
         by_role = {}
         for pool in pools:
             for parallel, roles in by_layout(pool):
-                self.groups.append(ForkedGroup(pool.devices, parallel))
+                self.groups.append(ForkedGroup(pool.devices, parallel, self.device))
                 by_role.update(dict.fromkeys(roles, self.groups[-1]))
         return by_role
 

@@ -68,7 +68,7 @@ def test_hydra_defaults_and_interpolation_see_overrides(tmp_path):
         ("reward.verifiers=[maths]", "did you mean math?"),
         ("data.train=absent.jsonl", "absent.jsonl does not exist"),
         ("actor.parallel.tp=2", "tp x pp x cp = 2 does not divide its 1 device(s)"),
-        ("cluster.device=npu", "'npu' is not supported yet"),
+        ("cluster.device=cdua", "did you mean cuda"),
         ("steps", "write key=value"),
         ("run.steps=[1", "cannot read the value"),
     ],

@@ -103,7 +103,7 @@ def test_a_finished_run_trains_nothing_until_its_steps_are_raised(tmp_path, sett
 
 
 def test_automatic_choices_are_kept(tmp_path, settings, monkeypatch):
-    from patches import cpu
+    from patches.devices import cpu
 
     monkeypatch.setattr(cpu, "_onednn_is_faster", lambda size: False)
     first = runs.read_state(runs.train(tmp_path / "run", settings(steps=1)))

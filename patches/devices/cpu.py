@@ -1,16 +1,19 @@
-import resource
-import sys
+import platform
 import time
 from collections.abc import Callable
+from functools import cached_property
 
 import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patches.cpu_attention import merged_tree_attention
-from patches.device import Device, DeviceError
-from patches.segment_tree import SegmentTree
+from patches.devices.device import Device
+from patches.devices.host_api import HOST_API
+from patches.errors import DeviceError
+from patches.operators.cpu_attention import merged_tree_attention
+from patches.operators.kernel import Kernel
+from patches.operators.torch_kernels import grouped_mm
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -43,6 +46,27 @@ class CpuDevice(Device):
     name = "cpu"
     backend = "gloo"
     default_dtype = "float32"
+    interface_variable = "GLOO_SOCKET_IFNAME"
+    lacks = frozenset({"average", "uneven_all_gather"})
+    can_overlap = False
+    api = HOST_API
+    torch_device = torch.device("cpu")
+
+    def describe(self, index: int) -> str:
+        memory = psutil.virtual_memory().total / 1e9
+        return f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {memory:.0f} GB"
+
+    def select(self, index: int) -> None:
+        """There is one device, and it always repeats."""
+
+    def all_kernels(self) -> dict[str, Kernel]:
+        attention = Kernel("attention merged by log-sum-exp", merged_tree_attention, lambda *arguments: ())
+        return {"tree_attention": attention, "grouped_matmul": grouped_mm(None)}
+
+    @cached_property
+    def kernels(self) -> dict[str, Kernel]:
+        """Whatever the switches say: the portable attention would take quadratic memory here."""
+        return self.all_kernels()
 
     def choose_gemm(self, choice: str, hidden_size: int, dtype: torch.dtype) -> str:
         usable = dtype == torch.float32 and _onednn_works()
@@ -50,12 +74,6 @@ class CpuDevice(Device):
             raise DeviceError("cluster.cpu_gemm=onednn needs float32 and a torch built with oneDNN; use auto")
         self.has_own_linear = choice == "onednn" or (choice == "auto" and usable and _onednn_is_faster(hidden_size))
         return "onednn" if self.has_own_linear else "default"
-
-    def memory(self) -> int:
-        return psutil.Process().memory_info().rss
-
-    def peak_memory(self) -> int:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def _use_onednn(self, inputs: Tensor, weight: Tensor) -> bool:
         # With other strides oneDNN falls back to a reference loop, a thousand times slower.
@@ -67,13 +85,7 @@ class CpuDevice(Device):
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         # For a short inner dimension, the temporary costs more than the faster product saves.
-        if len(right) >= 64 and self._use_onednn(left, right.T):
+        if len(right) >= 64 and right.dtype == torch.float32 and self._use_onednn(left, right.T):
             total.add_(_onednn_linear(left, right.T))
         else:
             super().add_product(total, left, right)
-
-    def _has_grouped_kernel(self, dtype: torch.dtype) -> bool:
-        return True
-
-    def tree_attention(self, query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float) -> Tensor:
-        return merged_tree_attention(query, key, value, tree, scale)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -27,11 +28,39 @@ class Call(NamedTuple):
     has_ancestors: bool
 
 
+# A segment's ancestors, and then the segment.
+Path = list[Segment]
+
+
+def _length(path: Path) -> int:
+    return sum(segment.stop - segment.start for segment in path)
+
+
+class Sequences:
+    """Consecutive segments, as the sequences of one call of a kernel for varying lengths."""
+
+    def __init__(self, tree: "SegmentTree", paths: list[Path]) -> None:
+        lengths = [_length(path[-1:]) for path in paths], [_length(path) for path in paths]
+        self.query_ends, self.key_ends = (list(accumulate(each)) for each in lengths)
+        self.longest, self._device = tuple(map(max, lengths)), tree.device
+        has_copies = self.key_ends != self.query_ends
+        self.keys = tree.key_index(paths) if has_copies else slice(paths[0][0].start, paths[-1][0].stop)
+
+    @cached_property
+    def bounds(self) -> list[Tensor]:
+        """Of queries and of keys, from 0, on the device."""
+        return [
+            torch.tensor([0, *ends], dtype=torch.int32, device=self._device)
+            for ends in (self.query_ends, self.key_ends)
+        ]
+
+
 class SegmentTree:
     """A stream in depth-first order: token `i` sees token `j` when `j <= i < subtree_stops[j]`."""
 
     def __init__(self, subtree_stops: np.ndarray, device: torch.device) -> None:
         self.subtree_stops, self.device = subtree_stops, device
+        self._sequences: dict[tuple[int, int], list[Sequences]] = {}
         starts = [0, *(np.flatnonzero(np.diff(subtree_stops)) + 1).tolist()]
         self.segments = [
             Segment(start, stop, int(subtree_stops[start]))
@@ -46,12 +75,30 @@ class SegmentTree:
             path = [*path, segment]
 
     @cached_property
-    def paths(self) -> list[tuple[Segment, Tensor]]:
-        """Each segment with the index of its keys: its ancestors' tokens, then its own."""
-        return [
-            (segment, torch.cat([torch.arange(s.start, s.stop, device=self.device) for s in (*ancestors, segment)]))
-            for segment, ancestors in self._with_ancestors()
-        ]
+    def paths(self) -> list[Path]:
+        return [[*ancestors, segment] for segment, ancestors in self._with_ancestors()]
+
+    @cached_property
+    def longest_path(self) -> int:
+        return max(map(_length, self.paths))
+
+    def key_index(self, paths: list[Path]) -> Tensor:
+        index = np.concatenate([np.arange(segment.start, segment.stop) for path in paths for segment in path])
+        return torch.from_numpy(index).to(self.device)
+
+    def as_sequences(self, most_sequences: int, most_keys: int) -> list[Sequences]:
+        """The segments in order, cut into calls that keep to a kernel's limits."""
+        if (most_sequences, most_keys) not in self._sequences:
+            batches: list[list[Path]] = []
+            keys = 0
+            for path in self.paths:
+                keys += _length(path)
+                if not batches or len(batches[-1]) == most_sequences or keys > most_keys:
+                    batches.append([])
+                    keys = _length(path)
+                batches[-1].append(path)
+            self._sequences[most_sequences, most_keys] = [Sequences(self, paths) for paths in batches]
+        return self._sequences[most_sequences, most_keys]
 
     @cached_property
     def calls(self) -> list[Call]:

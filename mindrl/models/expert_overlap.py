@@ -1,0 +1,90 @@
+"""Experts that work on one half of the tokens while the other half travels, in both passes."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import tensor_parallel
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from torch import Tensor
+
+
+class _Exchange:
+    """An all-to-all that runs between `send` and `receive`. Its gradient travels between the same two points."""
+
+    def __init__(self, group: dist.ProcessGroup, sent: Any, received: Any) -> None:
+        self.group, self.sizes = group, (sent.tolist(), received.tolist())
+
+    def start(self, tensor: Tensor, backward: bool) -> Tensor:
+        sent, received = self.sizes[::-1] if backward else self.sizes
+        arriving = tensor.new_empty(sum(received), *tensor.shape[1:])
+        work = dist.all_to_all_single(arriving, tensor.contiguous(), received, sent, self.group, async_op=True)
+        self.under_way = work, arriving.detach()
+        return arriving
+
+    def finish(self) -> Tensor:
+        work, arrived = vars(self).pop("under_way")
+        work.wait()
+        return arrived
+
+
+class _Send(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.start(tensor, backward=False)
+
+    @staticmethod
+    def backward(ctx: Any, unused: Tensor) -> tuple[Tensor, None]:
+        return ctx.exchange.finish(), None
+
+
+class _Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, arriving: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.finish()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.exchange.start(grad, backward=True)
+        return grad, None
+
+
+def _send(tensor: Tensor, group: dist.ProcessGroup, sent: Any, received: Any) -> tuple[Tensor, _Exchange]:
+    exchange = _Exchange(group, sent, received)
+    return _Send.apply(tensor, exchange), exchange
+
+
+class OverlappedMoE(MoELayer):
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        # Decoding has too few tokens to gain from twice the calls.
+        if not self.training:
+            return super().forward(hidden_states, *args, **kwargs)
+        if self.moe_layer_recompute:
+            return tensor_parallel.checkpoint(self._in_halves, False, hidden_states), None
+        return self._in_halves(hidden_states), None
+
+    def _in_halves(self, hidden: Tensor) -> Tensor:
+        weights, chosen = self.route(hidden)
+        # Megatron's dispatcher remembers one batch, so each half has its own.
+        halves = [copy.copy(self.token_dispatcher) for _ in range(2)]
+        parts = zip(halves, *(tensor.tensor_split(2) for tensor in (hidden, chosen, weights)), strict=True)
+        sorted_halves = []
+        for half, *tensors in parts:
+            sorted_halves.append(half.dispatch_preprocess(*tensors))
+            half.tokens_per_expert = half._maybe_dtoh_and_synchronize("before_ep_alltoall", half.tokens_per_expert)
+        outbound = [
+            [_send(tensor, half.ep_group, half.input_splits, half.output_splits) for tensor in tensors]
+            for half, tensors in zip(halves, sorted_halves, strict=True)
+        ]
+        shared = self.shared_experts_compute(hidden)
+        inbound = []
+        for half, travelling in zip(halves, outbound, strict=True):
+            output, _ = self.experts(*half.dispatch_postprocess(*(_Receive.apply(*one) for one in travelling)))
+            inbound.append(_send(half.combine_preprocess(output), half.ep_group, half.output_splits, half.input_splits))
+        routed = torch.cat(
+            [half.combine_postprocess(_Receive.apply(*one)) for half, one in zip(halves, inbound, strict=True)]
+        )
+        return routed if shared is None else routed + shared

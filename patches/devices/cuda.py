@@ -1,0 +1,24 @@
+from types import MappingProxyType
+
+from patches.devices.device import Device
+from patches.operators import torch_kernels
+from patches.operators.kernel import Kernel
+from patches.operators.triton_kernels import triton_kernels
+
+
+class CudaDevice(Device):
+    name = "cuda"
+    backend = "nccl"
+    ray_resource = "GPU"
+    visible_devices_variable = "CUDA_VISIBLE_DEVICES"
+    interface_variable = "NCCL_SOCKET_IFNAME"
+    deterministic_environment = MappingProxyType({"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring"})
+
+    def all_kernels(self) -> dict[str, Kernel]:
+        capability = self.api.get_device_capability()
+        return {
+            **triton_kernels(),
+            "tree_attention": torch_kernels.flash_attention(capability),
+            "grouped_matmul": torch_kernels.grouped_mm(capability),
+            "wide_linear": torch_kernels.half_product(capability),
+        }

@@ -1,0 +1,48 @@
+import importlib
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+from patches.devices.device import Device
+from patches.errors import DeviceError
+from patches.operators.kernel import Kernel
+
+
+class NpuDevice(Device):
+    """Huawei Ascend, through torch-npu."""
+
+    name = "npu"
+    backend = "hccl"
+    ray_resource = "NPU"
+    visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    interface_variable = "HCCL_SOCKET_IFNAME"
+    deterministic_environment = MappingProxyType({"HCCL_DETERMINISTIC": "true", "CLOSE_MATMUL_K_SHIFT": "1"})
+    # Recent releases of torch-npu emulate the first two, and older ones do not.
+    lacks = frozenset({"average", "uneven_all_gather", "float64"})
+
+    @cached_property
+    def _torch_npu(self) -> Any:
+        try:
+            return importlib.import_module("torch_npu")
+        except (ImportError, OSError) as error:
+            raise DeviceError(
+                f"the device npu needs torch-npu and CANN's set_env.sh (see docs/install-ascend.md): {error}"
+            ) from None
+
+    @property
+    def api(self) -> Any:
+        return self._torch_npu.npu
+
+    @property
+    def profiler(self) -> Any:
+        return self._torch_npu.profiler
+
+    def select(self, index: int) -> None:
+        super().select(index)
+        # It would compile each operator again for every length of the stream, and has narrower limits.
+        self.api.set_compile_mode(jit_compile=False)
+
+    def all_kernels(self) -> dict[str, Kernel]:
+        from patches.operators import npu_expert_kernels, npu_kernels
+
+        return {**npu_kernels.KERNELS, **npu_expert_kernels.KERNELS}

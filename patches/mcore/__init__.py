@@ -1,0 +1,1 @@
+"""Monkey-patches of Megatron-Core."""

@@ -1,0 +1,43 @@
+import importlib
+import logging
+import os
+import sys
+import warnings
+from types import FunctionType, ModuleType
+from unittest import mock
+
+_MODULES = (
+    "models.gpt",
+    "distributed",
+    "optimizer",
+    "pipeline_parallel",
+    "transformer.moe.moe_layer",
+    "transformer.moe.shared_experts",
+)
+
+
+def without_compile(module: ModuleType) -> None:
+    """Unwrap the functions of a module that was imported with torch.compile at work."""
+    classes = [item for item in vars(module).values() if isinstance(item, type)]
+    for owner in (module, *(item for item in classes if item.__module__ == module.__name__)):
+        for name, item in list(vars(owner).items()):
+            is_static = isinstance(item, staticmethod)
+            function = item.__func__ if is_static else item
+            if isinstance(function, FunctionType) and hasattr(function, "get_compiler_config"):
+                plain = vars(function)["_torchdynamo_orig_callable"]
+                setattr(owner, name, staticmethod(plain) if is_static else plain)
+
+
+def import_megatron() -> None:
+    """Import Megatron-Core without its warnings about optional packages, and without torch.compile.
+
+    Its small fused functions are wrapped in torch.compile as they are defined, which would need a
+    compiler at run time and would compile again for each length of the token stream.
+    """
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    for name in [name for name in sys.modules if name.startswith("megatron.")]:
+        without_compile(sys.modules[name])
+    with warnings.catch_warnings(), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+        warnings.simplefilter("ignore")
+        for module in _MODULES:
+            importlib.import_module(f"megatron.core.{module}")

@@ -1,0 +1,1 @@
+"""The operators that a device may have its own kernels for."""

@@ -1,0 +1,49 @@
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+# (whether the arguments break a limit, what the kernel needs)
+Limits = Iterable[tuple[object, str]]
+
+
+class Kernel(NamedTuple):
+    """A device's own form of an operator. `run` and `limits` take the arguments of the operator's reference."""
+
+    name: str
+    run: Callable[..., Any]
+    limits: Callable[..., Limits]
+
+    def obstacle(self, *arguments: Any) -> str | None:
+        return next((need for broken, need in self.limits(*arguments) if broken), None)
+
+
+@dataclass(frozen=True)
+class Switches:
+    """The `kernels` section of a recipe."""
+
+    use_fused_rmsnorm: bool = True
+    use_fused_swiglu: bool = True
+    use_fused_rotary_pos_emb: bool = True
+    use_flash_attn: bool = True
+    use_fused_experts: bool = True
+    use_fused_moe_permute: bool = True
+    use_fused_logprobs: bool = True
+    use_mc2: bool = False
+    overlap_grad_reduce: bool = True
+    overlap_expert_all_to_all: bool = True
+
+
+SWITCH_OF = {
+    "rms_norm": "use_fused_rmsnorm",
+    "swiglu": "use_fused_swiglu",
+    "rotate": "use_fused_rotary_pos_emb",
+    "tree_attention": "use_flash_attn",
+    "grouped_matmul": "use_fused_experts",
+    "permute": "use_fused_moe_permute",
+    "unpermute": "use_fused_moe_permute",
+    "wide_linear": "use_fused_logprobs",
+    "softmax_statistics": "use_fused_logprobs",
+    "logit_gradients": "use_fused_logprobs",
+    "gather_matmul": "use_mc2",
+    "matmul_scatter": "use_mc2",
+}

@@ -1,0 +1,106 @@
+"""Every operator in plain torch. These define the operators, and serve wherever a device has no kernel."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from patches.operators.angles import Angles
+from patches.operators.segment_tree import SegmentTree
+
+
+def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(inputs, weight.shape, weight, eps)
+
+
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def rotate(heads: Tensor, angles: Angles) -> Tensor:
+    """[tokens, heads, size], where element `i` pairs with `i + size / 2`."""
+    cos, sin = angles.signed
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin)
+
+
+def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float) -> Tensor:
+    """Attention over [tokens, heads, size] tensors: each segment sees its ancestors and, causally, itself."""
+    repeats = query.shape[1] // key.shape[1]
+    queries = query.split([segment.stop - segment.start for segment in tree.segments])
+    # One gather for all segments, so that the backward pass is one scatter.
+    index, sizes = tree.key_index(tree.paths), [sum(s.stop - s.start for s in path) for path in tree.paths]
+    keys, values = (tensor[index].repeat_interleave(repeats, 1).split(sizes) for tensor in (key, value))
+    outputs = []
+    for tensors in zip(queries, keys, values, strict=True):
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in tensors)
+        output = F.scaled_dot_product_attention(q, k, v, causal_lower_right(q.shape[2], k.shape[2]), scale=scale)
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def grouped_matmul(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """Consecutive runs of `counts` rows, each times its own matrix of `weights` [groups, in, out]."""
+    runs = inputs.split(counts.tolist())
+    return torch.cat([run @ weight for run, weight in zip(runs, weights.unbind(), strict=True)])
+
+
+def permute(tokens: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
+    """A copy of each token for each of its `experts` [tokens, k], sorted by expert; and the row of each copy."""
+    order = experts.flatten().float().argsort(stable=True)  # Ascend sorts integers on its slow cores
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    return tokens.index_select(0, order // experts.shape[1]), places.view_as(experts)
+
+
+def unpermute(copies: Tensor, places: Tensor) -> Tensor:
+    """Each token's copies, summed."""
+    return copies.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1)
+
+
+def wide_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T` with an fp32 result, outside autograd."""
+    return F.linear(inputs.float(), weight.float())
+
+
+def softmax_statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row of `logits * scale`: its peak, and with `z` the row less that, the sums of exp(z) and z exp(z).
+
+    `logits` may be overwritten.
+    """
+    logits = logits if scale == 1 else logits.mul_(scale)
+    peak = logits.amax(1)
+    exponentials = logits.sub_(peak[:, None]).exp()
+    return peak, exponentials.sum(1), exponentials.mul_(logits).sum(1)
+
+
+def logit_gradients(
+    logits: Tensor, scale: float, peak: Tensor, log_mass: Tensor, constant: Tensor, slope: Tensor | None
+) -> Tensor:
+    """`p * (constant + slope * log p)` by row, where `log p = logits * scale - peak - log_mass`.
+
+    `logits` may be overwritten.
+    """
+    logprobs = (logits if scale == 1 else logits.mul_(scale)).sub_(peak[:, None]).sub_(log_mass[:, None])
+    if slope is None:
+        return logprobs.exp_().mul_(constant[:, None])
+    return logprobs.exp().mul_(logprobs.mul_(slope[:, None]).add_(constant[:, None]))
+
+
+def gather_rows(part: Tensor, group: dist.ProcessGroup) -> Tensor:
+    whole = part.new_empty(len(part) * group.size(), *part.shape[1:])
+    dist.all_gather_into_tensor(whole, part.contiguous(), group)
+    return whole
+
+
+def gather_matmul(left: Tensor, right: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+    """All ranks' rows of `left` times `right`, and those rows; outside autograd."""
+    gathered = gather_rows(left, group)
+    return gathered @ right, gathered
+
+
+def matmul_scatter(left: Tensor, right: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """This rank's rows of the sum of all ranks' `left @ right`, outside autograd."""
+    part = left.new_empty(len(left) // group.size(), right.shape[1])
+    dist.reduce_scatter_tensor(part, left @ right, group=group)
+    return part

@@ -1,0 +1,45 @@
+"""The two linear layers of sequence parallelism, each product joined with its collective."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from patches.devices.device import Device
+from patches.operators.reference import gather_rows
+
+
+def _like(rows: Tensor, tensor: Tensor) -> Tensor:
+    """Rows as [sequence, batch, size] again."""
+    return rows.view(-1, *tensor.shape[1:-1], rows.shape[1])
+
+
+class GatherThenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, group: dist.ProcessGroup, device: Device) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.group, ctx.device = group, device
+        return _like(device.gather_matmul(inputs.flatten(0, -2), weight.T, group)[0], inputs)
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        (inputs, weight), grads = ctx.saved_tensors, output_grad.flatten(0, -2)
+        # Gathered again, since keeping all ranks' inputs is what sequence parallelism avoids.
+        weight_grad = grads.T @ gather_rows(inputs.flatten(0, -2), ctx.group) if ctx.needs_input_grad[1] else None
+        return _like(ctx.device.matmul_scatter(grads, weight, ctx.group), inputs), weight_grad, None, None
+
+
+class LinearThenScatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, group: dist.ProcessGroup, device: Device) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.group, ctx.device = group, device
+        return _like(device.matmul_scatter(inputs.flatten(0, -2), weight.T, group), inputs)
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        inputs, weight = ctx.saved_tensors
+        input_grad, grads = ctx.device.gather_matmul(output_grad.flatten(0, -2), weight, ctx.group)
+        weight_grad = grads.T @ inputs.flatten(0, -2) if ctx.needs_input_grad[1] else None
+        return _like(input_grad, inputs), weight_grad, None, None

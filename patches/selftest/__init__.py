@@ -1,0 +1,1 @@
+"""A device's kernels and collectives, each against a known answer."""

@@ -1,0 +1,75 @@
+"""Tells host tensors from device tensors where both are on the CPU, and refuses to mix them as an accelerator would."""
+
+import traceback
+from itertools import islice
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+DEVICE = torch.device("cpu", 1)
+_HOST = torch.device("cpu")
+_MAY_MIX = ("copy_", "_has_compatible_shallow_copy_type", "__set__", "split", "tensor_split")
+_COLLECTIVES = "torch.distributed.distributed_c10d"
+
+
+class WrongDevice(AssertionError):
+    pass
+
+
+def on_host(tensor):
+    storage = tensor.untyped_storage()
+    # Memory that numpy or a file owns cannot be resized.
+    return getattr(storage, "on_host", not storage.resizable())
+
+
+def _tensors(items):
+    return [item for item in tree_leaves(items) if isinstance(item, torch.Tensor) and not item.is_meta]
+
+
+def _sends_objects():
+    """torch pickles them into tensors on the backend's own device, which for gloo is the host."""
+    return any("object" in frame.f_code.co_name for frame, _ in islice(traceback.walk_stack(None), 8))
+
+
+class PlacementGuard(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if func == torch.Tensor.device.__get__:
+            return func(*args) if args[0].is_meta else _HOST if on_host(args[0]) else DEVICE
+        if func in (torch.autograd.backward, torch.Tensor.backward, torch.autograd.grad):
+            with self:  # the backward pass is watched too
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        inputs = _tensors((args, kwargs))
+        to_host = self._destination(name, args, kwargs, inputs)
+        if name in ("to", "cpu") and inputs and to_host != on_host(args[0]):
+            result = func(*args, **kwargs).clone()
+        else:
+            self._check(func, name, args, inputs)
+            result = func(*args, **kwargs)
+        old = {id(tensor.untyped_storage()) for tensor in inputs}
+        for tensor in _tensors(result):
+            if id(tensor.untyped_storage()) not in old and name != "__get__":
+                tensor.untyped_storage().on_host = to_host
+        return result
+
+    def _destination(self, name, args, kwargs, inputs):
+        named = [
+            kwargs.get("device"),
+            *(item for item in args if name == "to" and isinstance(item, str | torch.device)),
+        ]
+        if device := next((item for item in named if item is not None), None):
+            assert "cuda" not in str(device), f"{name} asks for {device}"
+            return torch.device(device) != DEVICE
+        return name == "cpu" or all(map(on_host, inputs))
+
+    def _check(self, func, name, args, inputs):
+        hosted = [tensor for tensor in inputs if on_host(tensor)]
+        if name in ("numpy", "__array__") and not hosted:
+            raise WrongDevice("a device tensor is read as an array")
+        if getattr(func, "__module__", "") == _COLLECTIVES and hosted and not _sends_objects():
+            raise WrongDevice(f"{name} is given a host tensor")
+        # Host scalars go anywhere, and a host index may index a device tensor.
+        indexes = name in ("__getitem__", "__setitem__") and not on_host(args[0])
+        if any(tensor.dim() for tensor in hosted) and len(hosted) < len(inputs) and not (indexes or name in _MAY_MIX):
+            raise WrongDevice(f"{name} mixes host and device tensors")

@@ -1,0 +1,133 @@
+"""Whole runs through the accelerators' code, on doubles that also trap `torch.cuda` and misplaced tensors."""
+
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from mindrl import RunError
+from mindrl.cluster import connect
+from mindrl.config.schema import Parallel
+from tests.support import device_doubles, runs
+from tests.support.forked_cluster import ForkedCluster, ForkedGroup
+
+DENSE = {"rms_norm", "swiglu", "rotate", "tree_attention"}
+EXPERTS = {"grouped_matmul", "permute", "unpermute"}
+MC2 = {"gather_matmul", "matmul_scatter"}
+TRITON = {"rms_norm", "swiglu", "rotate", "softmax_statistics", "logit_gradients"}
+# Two steps, since Megatron overlaps its sums only from the second.
+LEARNING = {**runs.keep_gradient(), "algorithm": {"entropy_coef": 0.01}, "rollout.temperature": 0.8}
+SMALL_STEPS = {"actor.optimizer.lr": 1e-9, "actor.max_tokens_per_micro_batch": 40}
+
+
+@pytest.fixture
+def used(monkeypatch, tmp_path):
+    """Runs on the doubles. It counts the kernels that the model called, after the self-test."""
+    monkeypatch.syspath_prepend(device_doubles.install_as_plugins(tmp_path))
+    calls, usual = Counter(), connect._cluster
+
+    class Counting(ForkedCluster):
+        def close(self):
+            for group in self.groups:
+                if len(group.last.results) == group.size:
+                    calls.update(sum(group.run(device_doubles.kernel_calls), Counter()))
+            super().close()
+
+    def choose(recipe, device, pools):
+        return usual(recipe, device, pools) if device.name == "cpu" else Counting(device)
+
+    monkeypatch.setattr(connect, "_cluster", choose)
+    return calls
+
+
+def compare(tmp_path, settings, on_device, tolerance=1e-4):
+    expected = runs.train(tmp_path / "cpu", settings, {"model.dtype": "float32"})
+    found = runs.train(tmp_path / "device", settings, {"model.dtype": "float32", "cluster.devices": 1, **on_device})
+    runs.assert_close_per_tensor(runs.last_gradient(found), runs.last_gradient(expected), tolerance)
+    return found, expected
+
+
+@pytest.mark.parametrize(
+    ("family", "devices", "actor", "kernels"),
+    [
+        ("qwen3", 1, {}, DENSE),
+        ("llama", 4, {"parallel": {"tp": 2}}, DENSE | MC2),
+        ("qwen2", 4, {"parallel": {"pp": 2, "vpp": 2}, "recompute": {"granularity": "full"}}, DENSE),
+        ("deepseek_v3", 4, {"parallel": {"tp": 2, "cp": 2, "ep": 4}}, DENSE | EXPERTS | MC2),
+        (
+            "qwen3_moe",
+            4,
+            {"parallel": {"tp": 2, "ep": 2, "etp": 2}, "recompute": {"granularity": "selective", "modules": ["moe"]}},
+            DENSE | EXPERTS | MC2,
+        ),
+    ],
+)
+def test_the_npu_path_gives_the_cpus_gradient(tiny, rollouts, tmp_path, used, family, devices, actor, kernels):
+    settings = {**runs.replay_settings(tiny(family), rollouts, steps=2), **LEARNING, **SMALL_STEPS}
+    on_device = {"cluster.device": "lenient", "cluster.devices": devices, "kernels.use_mc2": kernels >= MC2}
+    compare(tmp_path, settings, {**on_device, **{f"actor.{key}": value for key, value in actor.items()}})
+    assert set(used) == kernels
+
+
+def test_within_the_npus_limits_every_operator_trains_in_bfloat16(tiny, rollouts, tmp_path, used):
+    # Every token goes to every expert, so that rounding cannot change a route.
+    sizes = {"hidden_size": 256, "head_dim": 128, "num_hidden_layers": 1, "num_experts_per_tok": 4}
+    settings = {**runs.replay_settings(tiny("qwen3_moe", **sizes), rollouts), **LEARNING}
+    layout = {"cluster.devices": 2, "actor.parallel": {"tp": 2, "ep": 2}, "kernels.use_mc2": True}
+    found, _ = compare(tmp_path, settings, {"cluster.device": "npu", "model.dtype": "auto", **layout}, tolerance=0.15)
+    assert set(used) == DENSE | EXPERTS | MC2 and "portable" not in (found / "train.log").read_text()
+
+
+def test_beyond_a_limit_the_portable_operator_serves_and_says_so_once(tiny, rollouts, tmp_path, used):
+    settings = {**runs.replay_settings(tiny("mixtral"), rollouts, steps=2), **LEARNING, **SMALL_STEPS}
+    switches = {"use_mc2": True, "use_fused_rmsnorm": False, "overlap_expert_all_to_all": False}
+    layout = {"cluster.devices": 2, "actor.parallel": {"tp": 2, "ep": 2}}
+    found, _ = compare(tmp_path, settings, {"cluster.device": "npu", "kernels": switches, **layout})
+    assert set(used) == {"swiglu", "rotate", "tree_attention", "grouped_matmul"}
+    log = (found / "train.log").read_text()
+    assert log.count("npu_moe_token_permute needs bfloat16, so the portable operator is used") == 1
+    assert log.count("npu_all_gather_base_mm needs float16 or bfloat16") == 1
+
+
+def test_ppo_samples_saves_and_resumes_on_the_npu_as_on_the_cpu(tiny, tmp_path, used):
+    settings = {**runs.sampling_settings(tiny("deepseek_v3")), **LEARNING, "stage": "ray_ppo", "algorithm.kl_coef": 0.1}
+    settings |= {**SMALL_STEPS, "reward_model.path": tiny("llama", scalar_head=True), "rollout.top_p": 0.9}
+    offload = {"parameters": True, "gradients": True, "optimizer": True}
+    on_device = {"cluster.device": "npu", "cluster.devices": 2, "rollout.devices": 1, "actor.offload": offload}
+    runs.train(tmp_path / "device", settings, {**on_device, "model.dtype": "float32", "run.steps": 1})
+    found, expected = compare(tmp_path, settings, on_device, tolerance=1e-3)
+    assert [row["reward/mean"] for row in runs.metrics(found)] == pytest.approx(
+        [row["reward/mean"] for row in runs.metrics(expected)], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "devices", "tolerance", "kernels"),
+    [("float32", 2, 1e-4, TRITON), ("float16", 1, 2e-2, TRITON | {"tree_attention", "wide_linear"})],
+)
+def test_the_cuda_path_gives_the_cpus_gradient(tiny, rollouts, tmp_path, used, dtype, devices, tolerance, kernels):
+    pytest.importorskip("triton")
+    settings = {**runs.replay_settings(tiny("qwen3", num_hidden_layers=1), rollouts), **LEARNING}
+    on_device = {"cluster.device": "cuda_double", "cluster.devices": devices, "actor.parallel.tp": devices}
+    scale = {"actor.optimizer.initial_loss_scale": 256} if dtype == "float16" else {}
+    compare(tmp_path, settings, {**on_device, "model.dtype": dtype, **scale}, tolerance)
+    assert set(used) == kernels
+
+
+def test_a_wrong_kernel_stops_a_run_before_it_loads_weights(tiny, rollouts, tmp_path, used):
+    settings = {**runs.replay_settings(tiny(), rollouts), "cluster.device": "broken", "cluster.devices": 1}
+    with pytest.raises(RunError, match=r"npu_swiglu on rank 0: .* 5.0e-01 backward.*use_fused_swiglu=false"):
+        runs.train(tmp_path / "run", settings)
+    assert not list(tmp_path.glob("run/checkpoints/*"))
+    assert len(runs.metrics(runs.train(tmp_path / "run", settings, {"kernels.use_fused_swiglu": False}))) == 1
+
+
+def test_the_doubles_notice_a_misplaced_tensor_and_a_call_of_cuda():
+    with closing(ForkedGroup(1, Parallel(), device_doubles.DoubleNpu())) as ranks:
+        assert ranks.run(device_doubles.mistakes_noticed)[0] == [
+            "add mixes host and device tensors",
+            "mul mixes host and device tensors",
+            "a device tensor is read as an array",
+            "all_reduce is given a host tensor",
+            "torch.cuda.synchronize was reached",
+        ]
