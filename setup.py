@@ -17,13 +17,14 @@ setup(
     entry_points={"console_scripts": ["mindrl=mindrl.cli:main"]},
     install_requires=[
         "torch>=2.10",
-        "megatron-core==0.16.1",
+        "megatron-core>=0.16.1,<0.22",
         "transformers>=5.5",
         "huggingface-hub",
         "hydra-core>=1.3",
         "jinja2",
         "math-verify>=0.9",
         "numpy",
+        "packaging",
         "protobuf",  # with sentencepiece, for models that ship only tokenizer.model
         "psutil",
         "pydantic>=2.7",

@@ -1,7 +1,17 @@
 """RL post-training of language models on Megatron-Core. Importing this package does not import torch."""
 
-from mindrl.api import evaluate, gather, plan, rehearse, train
+from mindrl.api import add_stages_to_megatron, evaluate, gather, plan, rehearse, train
 from mindrl.errors import InputError, RunError, Stopped
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "RunError", "Stopped", "evaluate", "gather", "plan", "rehearse", "train"]
+__all__ = [
+    "InputError",
+    "RunError",
+    "Stopped",
+    "add_stages_to_megatron",
+    "evaluate",
+    "gather",
+    "plan",
+    "rehearse",
+    "train",
+]

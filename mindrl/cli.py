@@ -83,6 +83,12 @@ def _check(args: argparse.Namespace) -> int:
     return int(any(finding.status == "FAIL" for finding in findings))
 
 
+def _doctor(args: argparse.Namespace) -> int:
+    from mindrl.doctor.examine import examine
+
+    return 0 if examine(args.device, args.devices, args.dtype) else 1
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mindrl", description="RL post-training of language models on Megatron-Core.")
     parser.add_argument("--version", action="version", version=f"mindrl {mindrl.__version__}")
@@ -117,6 +123,13 @@ def _parser() -> argparse.ArgumentParser:
     added.add_argument("--baseline", metavar="FILE.json", type=Path)
     added.add_argument("--tolerance", type=float, help="relative, at each step (default: the baseline's, or 0.02)")
     added.add_argument("--record", action="store_true", help="write the baseline from this run")
+
+    added = command("doctor", _doctor, "Check the install, and each kernel and collective on this machine's devices.")
+    added.add_argument(
+        "--device", default="auto", help="cpu, cuda, npu or xpu (default: an accelerator, if there is one)"
+    )
+    added.add_argument("--devices", type=int, help="how many to use (default: all; on CPU, 2 processes)")
+    added.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: the device's own")
     return parser
 
 

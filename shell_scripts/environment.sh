@@ -1,5 +1,5 @@
 # Sourced by the other scripts: sets up .venv, or $MINDRL_VENV, once, and puts it on PATH.
-# MINDRL_EXTRAS names extras of setup.py to install as well.
+# MINDRL_EXTRAS names extras of setup.py to install as well. MINDRL_MEGATRON is the release of megatron-core.
 
 MINDRL_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -8,7 +8,7 @@ mindrl_set_up() {
   local has_torch='import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'
   local stamp wanted
   stamp=$venv/.mindrl-${MINDRL_EXTRAS:-base}
-  wanted="$MINDRL_ROOT $(cksum < "$MINDRL_ROOT/setup.py")"
+  wanted="$MINDRL_ROOT ${MINDRL_MEGATRON:-} $(cksum < "$MINDRL_ROOT/setup.py")"
 
   if [[ ! -x $venv/bin/pip ]]; then
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10) and "mindrl needs Python 3.10 or newer: set PYTHON")'
@@ -24,11 +24,11 @@ mindrl_set_up() {
   # An install with any extras serves a script that needs none.
   if ! grep -qsxF -- "$wanted" "$venv"/.mindrl-${MINDRL_EXTRAS:-*}; then
     echo "Installing mindrl into $venv (a few minutes, once)" >&2
-    local torch=torch==2.13.0
+    local torch=torch==2.13.0 megatron=megatron-core==${MINDRL_MEGATRON:-0.16.1}
     if "$venv/bin/python" -c "$has_torch"; then
       torch=torch==$("$venv/bin/python" -c 'import importlib.metadata as m; print(m.version("torch"))')
     fi
-    if ! "$venv/bin/python" -m pip install "$torch" --editable "$MINDRL_ROOT${MINDRL_EXTRAS:+[$MINDRL_EXTRAS]}" \
+    if ! "$venv/bin/python" -m pip install "$torch" "$megatron" --editable "$MINDRL_ROOT${MINDRL_EXTRAS:+[$MINDRL_EXTRAS]}" \
       > "$venv/install.log" 2>&1; then
       tail -n 20 "$venv/install.log" >&2
       echo "The install failed; all of it is in $venv/install.log" >&2

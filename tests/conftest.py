@@ -15,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (else the test running beside them starves Ray's workers)
     if not config.getoption("--hardware"):
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 

@@ -228,10 +228,15 @@ def load_recipe(path: Path, overrides: Mapping[str, Any], needs_environment: boo
     return recipe
 
 
+def literal_yaml(values: Mapping[str, Any]) -> str:
+    """YAML that reads back as these values, even where one looks like an interpolation."""
+    return OmegaConf.to_yaml(_literal(values))
+
+
 def recipe_yaml(recipe: Recipe, whole: bool = True) -> str:
     """Unless `whole`, only the keys that are not at their defaults."""
     if whole:
-        return OmegaConf.to_yaml(_literal(recipe.model_dump()))
+        return literal_yaml(recipe.model_dump())
     short, values = OmegaConf.create(), flatten(recipe.model_dump())
     for key in changed_keys(recipe):
         OmegaConf.update(short, key, _literal(values[key]), force_add=True)

@@ -1,5 +1,6 @@
 """What other code may ask of a device."""
 
+import inspect
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -121,14 +122,15 @@ class Device:
         return {name: kernel for name, kernel in self.all_kernels().items() if getattr(self.switches, SWITCH_OF[name])}
 
     def _operator(self, portable: Callable[P, R]) -> Callable[P, R]:
-        def run(*arguments: P.args, **options: P.kwargs) -> R:
+        def run(*args: P.args, **kwargs: P.kwargs) -> R:
+            arguments = inspect.signature(portable).bind(*args, **kwargs).args if kwargs else args
             kernel, first = self.kernels.get(portable.__name__), arguments[0]
             # No kernel takes an empty tensor, and there is no time to lose on one.
             if kernel and isinstance(first, Tensor) and first.numel():
-                if not (need := kernel.obstacle(*arguments, **options)):
-                    return kernel.run(*arguments, **options)
+                if not (need := kernel.obstacle(*arguments)):
+                    return kernel.run(*arguments)
                 self._say_once(f"{kernel.name} needs {need}, so the portable operator is used")
-            return portable(*arguments, **options)
+            return portable(*args, **kwargs)
 
         return run
 

@@ -1,5 +1,6 @@
 """The NPU and CUDA devices, with all their own code, over stand-ins on the CPU. They are for forked ranks only."""
 
+import os
 import sys
 import types
 from collections import Counter
@@ -166,6 +167,16 @@ def mistakes_noticed(worker):
         except AssertionError as error:
             messages.append(str(error))
     return messages
+
+
+def determinism(worker):
+    return os.environ["HCCL_DETERMINISTIC"], torch.are_deterministic_algorithms_enabled()
+
+
+def spoil_broadcast_on_rank_1(worker):
+    right = torch.distributed.broadcast
+    if torch.distributed.get_rank() == 1:
+        torch.distributed.broadcast = lambda tensor, **options: right(tensor, **options) or tensor.zero_()
 
 
 def install_as_plugins(folder):

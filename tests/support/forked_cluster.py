@@ -4,7 +4,9 @@ Starting Ray and importing Megatron in each worker would cost half a minute for 
 """
 
 import multiprocessing
+import os
 import pickle
+import socket
 import tempfile
 import traceback
 from multiprocessing.connection import wait
@@ -21,6 +23,7 @@ def _serve(connection):
     import torch
 
     torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     worker = Worker()
     while True:
         role, method, arguments = pickle.loads(connection.recv_bytes())
@@ -48,7 +51,7 @@ class _Call:
 
 
 class ForkedGroup:
-    """Also runs a module's function on each rank, with the worker as its first argument."""
+    """Also runs a module's function on each rank, given the worker first. With no layout, it joins no group."""
 
     def __init__(self, size, parallel, device=None):
         self.size, self.connections, self.processes, self.last = size, [], [], None
@@ -59,7 +62,8 @@ class ForkedGroup:
             self.connections.append(ours)
         self.folder = tempfile.TemporaryDirectory()
         meeting, device = f"{self.folder.name}/store", device or get_device("cpu")
-        self.submit(None, "join", [(rank, size, meeting, device, 0, parallel) for rank in range(size)]).result()
+        if parallel:
+            self.submit(None, "join", [(rank, size, meeting, device, 0, parallel) for rank in range(size)]).result()
 
     def submit(self, role, method, arguments):
         if self.last:

@@ -110,10 +110,6 @@ def _save(model, folder):
 
     from megatron.core.dist_checkpointing.strategies import filesystem_async
 
-    import patches
-
-    patches.undo_patches()  # so that modules loaded since are patched as well
-    patches.apply_patches(patches.get_device("cpu"))
     multiprocessing.current_process()._config["daemon"] = False  # Megatron writes from child processes
     filesystem_async._get_write_results_queue = queue.Queue
     dist_checkpointing.save({"model": model.sharded_state_dict()}, str(folder))

@@ -1,4 +1,5 @@
 import ast
+import re
 import statistics
 from contextlib import closing
 
@@ -27,15 +28,21 @@ def test_patches_are_applied_by_a_call_and_can_be_undone():
     assert schedules.torch is torch and torch.Tensor.type is type_name
 
 
-def test_a_patch_checks_its_target_first():
+@pytest.mark.parametrize(
+    ("target", "parameters"), [("statistics:mean", "values"), ("statistics:absent", None), ("json.*:absent", None)]
+)
+def test_a_patch_checks_its_target_first(target, parameters):
     mean = statistics.mean
-    for patch in (
-        Patch("statistics:mean", lambda old: None, "", (), ("values",)),
-        Patch("statistics:absent", lambda old: None, "", ()),
-    ):
-        with pytest.raises(PatchError, match=patch.target):
-            patch.apply()
+    with pytest.raises(PatchError, match=rf"{re.escape(target)} does not fit .* works with 0.16.1 to"):
+        Patch(target, lambda old, device: None, "", parameters=parameters).apply(patches.get_device("cpu"))
     assert statistics.mean is mean
+
+
+def test_a_patch_that_does_not_fit_leaves_none_in_force(monkeypatch):
+    monkeypatch.setattr("megatron.core.tensor_parallel.mappings._reduce", lambda input_, group, new: None)
+    with pytest.raises(PatchError, match=r"mappings:_reduce .* takes \(input_, group, new\)"):
+        patches.apply_patches(patches.get_device("cpu"))
+    assert not any(patch.applied for patch in patches.PATCHES)
 
 
 def test_a_gradient_that_is_not_contiguous_is_still_reduced():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from mindrl.config.dialects import mindspeed_llm, mindspeed_rl, unirl
+from mindrl.config.dialects import megatron_flags, mindspeed_llm, mindspeed_rl, unirl
 from mindrl.config.dialects.reader import Reader
 
 
@@ -26,6 +26,7 @@ DIALECTS = (
     Dialect("MindSpeed-RL", ("megatron_training", "actor_config", "rl_config"), mindspeed_rl.read, "a2"),
     Dialect("MindSpeed-LLM", ("resource_pool", "training"), mindspeed_llm.read, "a2"),
     Dialect("UniRL", ("bundle", "data_source", "num_rollouts"), unirl.read, "h100"),
+    Dialect("Megatron", (megatron_flags.SECTION,), megatron_flags.read, "h100"),
 )
 
 

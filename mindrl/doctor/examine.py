@@ -1,0 +1,79 @@
+"""Printed as it goes, so that a crash in a driver or a kernel shows where it happened."""
+
+import importlib
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from mindrl.config.schema import Cluster, Kernels, Parallel, Recipe, Role
+from mindrl.doctor import packages
+from mindrl.errors import InputError
+
+if TYPE_CHECKING:
+    from patches import Device
+
+
+def _say(status: str, text: str) -> bool:
+    print(f"  {status:8}{text}", flush=True)
+    return status != "FAIL"
+
+
+def _examine_packages() -> tuple[bool, bool]:
+    """(whether nothing conflicts, whether torch and Megatron import)"""
+    versions = packages.installed()
+    print(f"{packages.interpreter()}\n  " + ", ".join(f"{name} {version}" for name, version in versions.items()))
+    conflicts = [_say("FAIL", conflict) for conflict in packages.conflicts(versions)]
+    try:
+        importlib.import_module("patches").import_megatron()
+    except Exception as error:
+        cause = error.__cause__ or error
+        advice = "; source CANN's set_env.sh first" * ("torch_npu" in str(error))
+        return False, _say("FAIL", f"torch and Megatron-Core do not import: {type(cause).__name__}: {cause}{advice}")
+    return not conflicts and _say("ok", "no known conflicts"), True
+
+
+def _show_device(device: "Device") -> None:
+    from patches.mcore.applying import patches_for
+
+    print(
+        f"Device {device.name}, with {device.backend}"
+        + f", which lacks {', '.join(sorted(device.lacks))}" * bool(device.lacks)
+    )
+    for index in range(device.count()):
+        print(f"  {index}: {device.describe(index)}")
+    print("Patches in force")
+    for patch in patches_for(device):
+        print(f"  {patch.target}\n      {patch.reason}")
+
+
+def _examine_device(name: str, devices: int | None, dtype: str | None) -> bool:
+    from mindrl.cluster.connect import connect
+    from mindrl.cluster.self_test import self_test
+    from patches import get_device
+
+    device = get_device(name)
+    # Two processes on CPU, so that the collectives have something to do.
+    devices = devices or (2 if device.name == "cpu" else max(device.count(), 1))
+    recipe = Recipe.model_validate({"model": {"path": "none"}})
+    recipe.cluster, recipe.kernels = Cluster(device=name, devices=devices, hang_timeout=180), Kernels(use_mc2=True)
+    with ExitStack() as stack:
+        cluster, device, pools = connect(recipe, {"actor": Role(parallel=Parallel(tp=devices))}, stack)
+        _show_device(device)
+        dtype = dtype or device.default_dtype
+        print(f"Collectives and kernels, in {dtype} on {devices} rank(s)", flush=True)
+        findings = self_test(cluster.start(pools)["actor"], dtype, quick=False)
+    return all([_say(finding.status, f"{finding.name}: {finding.detail}") for finding in findings])  # noqa: C419
+
+
+def examine(device: str, devices: int | None, dtype: str | None) -> bool:
+    """Whether all is well."""
+    if devices is not None and devices < 1:
+        raise InputError(f"--devices must be 1 or more, not {devices}")
+    fits, imports = _examine_packages()
+    if not imports:
+        return False
+    from patches import DeviceError
+
+    try:
+        return _examine_device(device, devices, dtype) and fits
+    except DeviceError as error:
+        raise InputError(str(error)) from None

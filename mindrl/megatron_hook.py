@@ -1,0 +1,94 @@
+"""`--stage` for scripts built on `megatron.training`, which Megatron-Core ships from 0.17 on."""
+
+import argparse
+import importlib.util
+import inspect
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mindrl.cli import main
+from mindrl.config.dialects.megatron_flags import SECTION
+from mindrl.config.loading import literal_yaml
+from mindrl.errors import InputError
+from patches import Device, Patch, get_device, import_megatron, undo_patches
+
+Function = Callable[..., Any]
+_STAGES = ("ray_grpo", "ray_ppo")
+
+
+def _given(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, Any]:
+    """The flags on the command line, by their own names. Megatron's defaults are for pretraining."""
+    typed, found = {word.partition("=")[0] for word in sys.argv[1:]}, {}
+    for action in parser._actions:
+        for flag in typed.intersection(action.option_strings) - {"--rl"}:
+            value = True if action.nargs == 0 else getattr(args, action.dest)
+            value = value[0] if isinstance(value, list) and len(value) == 1 else value
+            found[flag[2:].replace("-", "_")] = value if isinstance(value, int | float | list) else str(value)
+    return found
+
+
+def _hand_over(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoReturn:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        parser.exit(2, "error: --stage starts its own workers, so run one process, and pass --rl cluster.devices=N\n")
+    for patch in _HOOKS:
+        patch.undo()
+    undo_patches()  # each worker applies those of the recipe's device and kernels
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = Path(folder, f"{args.stage}.yaml")
+        recipe.write_text(literal_yaml({SECTION: _given(parser, args)}), encoding="utf-8")
+        sys.exit(main(["train", str(recipe), *args.rl]))
+
+
+def _parse_args(original: Function, device: Device) -> Function:
+    def parse_args(
+        extra_args_provider: Function | None = None, ignore_unknown_args: bool = False
+    ) -> argparse.Namespace:
+        parsers = []
+
+        def add_ours(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+            parsers.append(parser := extra_args_provider(parser) if extra_args_provider else parser)
+            group = parser.add_argument_group(title="mindrl")
+            group.add_argument("--stage", choices=_STAGES, help="train by RL instead")
+            group.add_argument("--rl", nargs="+", action="extend", default=[], metavar="key=value", help="recipe keys")
+            return parser
+
+        args = original(add_ours, ignore_unknown_args)
+        if args.rl and not args.stage:
+            parsers[0].exit(2, "error: --rl needs --stage\n")
+        return _hand_over(parsers[0], args) if args.stage else args
+
+    return parse_args
+
+
+def _initialize(original: Function, device: Device) -> Function:
+    def initialize_megatron(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        if any(word.partition("=")[0] == "--stage" for word in sys.argv):
+            importlib.import_module("megatron.training.arguments").parse_args(given.get("extra_args_provider"))
+        return original(*args, **kwargs)
+
+    return initialize_megatron
+
+
+_HOOKS = (
+    Patch(
+        "megatron.training.*:parse_args",
+        _parse_args,
+        "takes --stage, and then hands the run over",
+        parameters="extra_args_provider ignore_unknown_args",
+    ),
+    Patch("megatron.training.*:initialize_megatron", _initialize, "0.17 asks for CUDA before it reads the flags"),
+)
+
+
+def add_stages() -> None:
+    import_megatron()
+    if not importlib.util.find_spec("megatron.training"):
+        raise InputError("this Megatron-Core has no megatron.training; install 0.17 or newer, or use `mindrl train`")
+    importlib.import_module("megatron.training")
+    for patch in _HOOKS:
+        patch.apply(get_device("cpu"))

@@ -1,0 +1,54 @@
+"""Our calls against the real torch-npu wheel. It is only read: installed without CANN, it would break `import torch`."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from mindrl.config.schema import Parallel
+from patches import Switches
+from tests.support import runs, torch_npu_double
+from tests.support.device_doubles import DoubleNpu
+from tests.support.forked_cluster import ForkedGroup
+from tests.support.npu_schemas import self_test_through
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "mindrl-tests"
+SOURCE = "".join(path.read_text() for path in (runs.ROOT / "patches").rglob("*.py"))
+
+
+@pytest.fixture(scope="module", params=["2.10.0.post4", "2.13.0"])
+def wheel(request):
+    pattern = f"torch_npu-{request.param}-*.whl"
+    if not list(CACHE.glob(pattern)):
+        wanted = ["--platform=manylinux_2_28_x86_64", "--python-version=3.11", f"torch-npu=={request.param}"]
+        command = [sys.executable, "-m", "pip", "download", "--no-deps", "--retries=1", f"--dest={CACHE}", *wanted]
+        if subprocess.run(command, capture_output=True).returncode:
+            pytest.skip(f"torch-npu {request.param} could not be downloaded")
+    with zipfile.ZipFile(next(CACHE.glob(pattern))) as archive:
+        yield lambda name: archive.read(f"torch_npu/{name}").decode()
+
+
+def test_every_call_binds_to_the_wheels_schema(wheel):
+    called = set(re.findall(r"torch_npu\.(npu_\w+)\(", SOURCE))
+    declared = wheel("csrc/aten/npu_native_functions_by_codegen.yaml")
+    schemas = [re.search(rf"func: ({name}\(.*)", declared)[1] for name in called]
+    with closing(ForkedGroup(2, Parallel(tp=2), DoubleNpu(Switches(use_mc2=True)))) as ranks:
+        findings, calls, refusal = ranks.run(self_test_through, schemas)[0]
+    assert [finding for finding in findings if finding.status != "ok"] == []
+    assert set(calls) == called == set(torch_npu_double.OPERATORS) and "eps" in refusal
+
+
+def test_the_wheel_has_the_rest_of_what_we_use(wheel):
+    exported = re.search(r"__all__ = \[(.*?)\]", wheel("npu/__init__.py"), re.DOTALL)[1]
+    ours = set(re.findall(r"\bapi\.(\w+)", SOURCE)) - {"get_device_capability"}
+    megatrons = {"manual_seed", "Stream", "Event", "stream", "current_stream", "default_stream", "empty_cache"}
+    assert len(ours) > 9 and ours | megatrons <= set(re.findall(r"\w+", exported))
+    assert "def set_compile_mode(jit_compile" in wheel("npu/npu_config.py")
+    assert all(name in wheel("profiler/__init__.py") for name in re.findall(r"self\.profiler\.(\w+)", SOURCE))
+    assert re.search(r"get_hccl_comm_name\(\w*rank\w*\)", wheel("_op_plugin_docs.py"))
+    assert "func: _fused_adamw_(" in wheel("csrc/aten/npu_native_functions_by_codegen.yaml")
