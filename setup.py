@@ -35,6 +35,9 @@ setup(
         "tqdm",
     ],
     extras_require={
+        # The releases that vllm-ascend 0.23 pins. CANN's Python side imports the last three without declaring them.
+        "ascend": ["torch==2.10.0", "torch-npu==2.10.0.post4", "megatron-core==0.16.1", "attrs", "decorator", "scipy"],
+        "cuda": ["torch==2.13.0", TRITON],
         "bench": ["trl==1.20.*"],
         "dev": ["hypothesis", "mypy==2.5.*", "pytest", "pytest-xdist", "ruff==0.17.*", TRITON, "types-PyYAML"],
     },

@@ -25,6 +25,7 @@ mindrl_set_up() {
   if ! grep -qsxF -- "$wanted" "$venv"/.mindrl-${MINDRL_EXTRAS:-*}; then
     echo "Installing mindrl into $venv (a few minutes, once)" >&2
     local torch=torch==2.13.0 megatron=megatron-core==${MINDRL_MEGATRON:-0.16.1}
+    [[ ${MINDRL_EXTRAS:-} == *ascend* ]] && torch=torch==2.10.0
     if "$venv/bin/python" -c "$has_torch"; then
       torch=torch==$("$venv/bin/python" -c 'import importlib.metadata as m; print(m.version("torch"))')
     fi

@@ -14,7 +14,7 @@ from mindrl.models.linear import empty_parameter
 class Router(TopKRouter):
     """Chooses as transformers does. Megatron ranks groups by another sum, and always renormalises sigmoids."""
 
-    def routing(self, logits: Tensor, padding_mask: None = None) -> tuple[Tensor, Tensor]:
+    def routing(self, logits: Tensor, *args: Any, **unused: Any) -> tuple[Tensor, Tensor]:
         experts = self.config.shape.experts
         logits = logits.view(-1, experts.count)
         scores = logits.sigmoid() if experts.sigmoid else logits.softmax(-1)

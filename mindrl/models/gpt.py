@@ -6,6 +6,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.gpt import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
@@ -72,6 +73,7 @@ class PackedGPT(GPTModel):
             post_process=stage == layout.stages - 1,
             share_embeddings_and_output_weights=shape.tied,
             position_embedding_type="none",
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             vp_stage=chunk if layout.vpp > 1 else None,
         )
         if self.post_process and shape.scalar_head:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from mindrl.data.packing import Packed
@@ -14,7 +15,7 @@ from mindrl.models.rope import Rotation, softmax_scale
 from patches import SegmentTree
 
 
-class Stream(ABC):
+class Stream(PackedSeqParams, ABC):
     """This rank's tokens, and how they attend. Queries, keys and values are [tokens, heads, size]."""
 
     qkv_format = "thd"
@@ -30,7 +31,7 @@ class Stream(ABC):
     def to_device(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self.device.torch_device)
 
-    def remember(self, layer: int, key: Tensor, value: Tensor | None) -> None:  # noqa: B027
+    def remember(self, layer: int, key: Tensor, value: Tensor | None) -> None:
         """Store a layer's keys and values. With no value, the key also serves as the value."""
 
     @abstractmethod

@@ -13,6 +13,7 @@ _MODULES = (
     "pipeline_parallel",
     "transformer.moe.moe_layer",
     "transformer.moe.shared_experts",
+    "transformer.torch_norm",
 )
 
 

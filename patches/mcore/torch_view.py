@@ -54,9 +54,13 @@ def _cuda_view(device: Device) -> ModuleType:
     return view
 
 
+def _means_cuda(device: Any) -> bool:
+    return isinstance(device, int) or str(device).startswith("cuda")
+
+
 def _creating_on(own: Device, factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def create(*args: Any, **kwargs: Any) -> torch.Tensor:
-        if isinstance(kwargs.get("device"), int) or str(kwargs.get("device")).startswith("cuda"):
+        if _means_cuda(kwargs.get("device")):
             kwargs["device"] = own.torch_device
         if own.name == "cpu":
             kwargs.pop("pin_memory", None)
@@ -65,6 +69,23 @@ def _creating_on(own: Device, factory: Callable[..., torch.Tensor]) -> Callable[
     return create
 
 
+def _device_type(own: Device) -> type:
+    class LikeTorchDevice(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
+            return own.torch_device if args and _means_cuda(args[0]) else torch.device(*args, **kwargs)
+
+        def __instancecheck__(cls, item: Any) -> bool:
+            return isinstance(item, torch.device)
+
+    return LikeTorchDevice("device", (), {})
+
+
 def torch_view(device: Device) -> ModuleType:
     factories = {name: _creating_on(device, getattr(torch, name)) for name in _FACTORIES}
-    return _overlay(torch, cuda=_cuda_view(device), distributed=_overlay(dist, **stand_ins(device)), **factories)
+    return _overlay(
+        torch,
+        cuda=_cuda_view(device),
+        device=_device_type(device),
+        distributed=_overlay(dist, **stand_ins(device)),
+        **factories,
+    )

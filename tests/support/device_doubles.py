@@ -188,4 +188,6 @@ def install_as_plugins(folder):
     lines = [f"{name} = {__name__}:{target}" for name, target in classes.items()]
     lines += ["missing = no_such_module:Device", "other = json:JSONDecoder"]
     (info / "entry_points.txt").write_text("\n".join(["[mindrl.devices]", *lines]))
+    # Ray asks CANN what kind of NPU a node has.
+    (folder / "acl.py").write_text("def get_soc_name():\n    return 'double'\n")
     return folder

@@ -11,9 +11,8 @@ def _behind_schema(operator, checked):
     def call(*args, **kwargs):
         # It raises unless the names, the order and the types fit.
         bound = torch._C._jit_resolve_packet(checked._qualified_op_name, *args, **kwargs)
-        assert bound == "default" and len(checked.default._schema.returns) == _count(
-            result := operator(*args, **kwargs)
-        )
+        result = operator(*args, **kwargs)
+        assert bound == "default" and len(checked.default._schema.returns) == _count(result)
         return result
 
     return call

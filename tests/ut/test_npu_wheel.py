@@ -1,4 +1,4 @@
-"""Our calls against the real torch-npu wheel. It is only read: installed without CANN, it would break `import torch`."""
+"""Our calls against the real torch-npu wheel. It is only read: without CANN, installing it breaks `import torch`."""
 
 import os
 import re

@@ -51,7 +51,7 @@ def test_one_call_gives_a_script_the_device_its_kernels_and_averages(tmp_path):
 
 @pytest.mark.skipif(HAS_TRAINING, reason="this release has megatron.training")
 def test_the_hook_says_which_releases_it_needs():
-    with pytest.raises(mindrl.InputError, match="0.17 or newer"):
+    with pytest.raises(mindrl.InputError, match=r"0\.17 or newer"):
         mindrl.add_stages_to_megatron()
 
 

@@ -168,6 +168,7 @@ def test_ppo_with_a_scalar_head_of_every_family(tmp_path, tiny, rollouts, family
     critic = plain_rl.Learner(tiny_models.load(folders[1], scalar_head=True), **ADAM)
     expected = plain_rl.ppo_step(actor, critic, tiny_models.load(folders[2]), runs.random_rollouts(), **PPO)
     found = runs.metrics(run)[0]
-    assert (found["actor/loss"], found["critic/vf_loss"]) == pytest.approx(expected, rel=1e-4)
+    # The actor's loss sums whitened advantages of about 1 to nearly 0, so its error is one of fp32 at 1.
+    assert (found["actor/loss"], found["critic/vf_loss"]) == pytest.approx(expected, rel=1e-4, abs=2e-7)
     assert_close_per_tensor(runs.last_gradient(run), actor.gradient())
     assert_close_per_tensor(runs.last_gradient(run, "critic"), critic.gradient())
