@@ -458,7 +458,7 @@ class Run(Section):
     """In steps. With `data.eval`, step 0 and the last step are always evaluated."""
     save_rollouts: bool = False
     """Writes each step's samples to `rollouts/`."""
-    profile_steps: Annotated[list[Count], BeforeValidator(_as_list)] = []
+    profile: Annotated[list[Count], BeforeValidator(_as_list)] = []
     """Writes a trace of these steps from every rank into `profiles/`."""
     max_restarts: Whole = 0
     """Times to restart from the last checkpoint after a worker has failed."""

@@ -84,7 +84,7 @@ class Loop:
     @contextmanager
     def _profiled(self, number: int) -> Iterator[None]:
         groups = {id(role.workers): role for role in reversed(list(self.roles.values()))}
-        roles = list(groups.values()) if number in self.recipe.run.profile_steps else []
+        roles = list(groups.values()) if number in self.recipe.run.profile else []
         for role in roles:
             folder = self.saver.cluster.path_for_workers(self.folder.path / "profiles" / f"step_{number}")
             own = [(folder / f"{role.name}_rank_{rank}",) for rank in range(role.workers.size)]

@@ -112,7 +112,7 @@ def test_conflicts_are_found_without_importing(tmp_path, monkeypatch):
 
 
 def test_a_step_is_profiled(tiny, rollouts, tmp_path):
-    run = runs.train(tmp_path, runs.replay_settings(tiny(), rollouts, steps=2), {"run.profile_steps": 2})
+    run = runs.train(tmp_path, runs.replay_settings(tiny(), rollouts, steps=2), {"run.profile": 2})
     (trace,) = run.glob("profiles/*/*/*.json")
     assert trace.parent == run / "profiles/step_2/actor_rank_0"
     assert any("_TiledLogProbs" in event.get("name", "") for event in json.loads(trace.read_text())["traceEvents"])
