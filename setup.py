@@ -39,6 +39,15 @@ setup(
         "ascend": ["torch==2.10.0", "torch-npu==2.10.0.post4", "megatron-core==0.16.1", "attrs", "decorator", "scipy"],
         "cuda": ["torch==2.13.0", TRITON],
         "bench": ["trl==1.20.*"],
-        "dev": ["hypothesis", "mypy==2.5.*", "pytest", "pytest-xdist", "ruff==0.17.*", TRITON, "types-PyYAML"],
+        "dev": [
+            "hypothesis",
+            "msgspec",
+            "mypy==2.5.*",
+            "pytest",
+            "pytest-xdist",
+            "ruff==0.17.*",
+            TRITON,
+            "types-PyYAML",
+        ],
     },
 )

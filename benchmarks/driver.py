@@ -9,6 +9,7 @@ import pickle
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -57,7 +58,7 @@ def _time_step(prompt_length: int, response_length: int) -> list[object]:
     recipe, ranks, random = Recipe.model_validate(settings), SimulatedRanks(), np.random.default_rng(0)
     inputs = Inputs(recipe, True, ExitStack())
     spec = EngineSpec(recipe.actor, parse_model_config(MODEL), None, "bfloat16", True, 1.0)
-    roles = {name: RoleHandle(name, spec, ranks, 10240) for name in inputs.roles}
+    roles = {name: RoleHandle(name, replace(spec, token_budget=10240), ranks) for name in inputs.roles}
     samples = []
     for group in range(384):
         prompt = random.integers(0, 129280, prompt_length, dtype=np.int32)

@@ -1,10 +1,13 @@
 """RL post-training of language models on Megatron-Core. Importing this package does not import torch."""
 
 from mindrl.api import add_stages_to_megatron, evaluate, gather, plan, rehearse, train
+from mindrl.environments.interface import Environment, Feedback, tool_calls
 from mindrl.errors import InputError, RunError, Stopped
 
 __version__ = "0.1.0"
 __all__ = [
+    "Environment",
+    "Feedback",
     "InputError",
     "RunError",
     "Stopped",
@@ -13,5 +16,6 @@ __all__ = [
     "gather",
     "plan",
     "rehearse",
+    "tool_calls",
     "train",
 ]

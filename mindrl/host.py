@@ -3,8 +3,13 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
 
 import psutil
 
@@ -27,28 +32,60 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+class DaemonThreads:
+    """Like ThreadPoolExecutor, but a call that never returns does not keep the process from ending."""
+
+    def __init__(self, most: int) -> None:
+        self.most, self.count, self.lock = most, 0, threading.Lock()
+        self.calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self.lock:
+            self.calls.append((future, partial(function, *arguments)))
+            if self.count < self.most:
+                self.count += 1
+                threading.Thread(target=self._work, daemon=True).start()
+        return future
+
+    def _work(self) -> None:
+        while True:
+            with self.lock:
+                if not self.calls:
+                    self.count -= 1
+                    return
+                future, call = self.calls.popleft()
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+
 def kill_process(process: psutil.Process) -> None:
     with suppress(psutil.NoSuchProcess):
         process.kill()
 
 
 @contextmanager
-def ending_with_us(processes: Iterable[psutil.Process]) -> Iterator[None]:
+def ending_with_us(processes: Iterable[psutil.Process], with_children: bool = False) -> Iterator[None]:
     """Kill the processes when the block ends, or when this process does, even by SIGKILL."""
-    command = [sys.executable, __file__, *(str(p.pid) for p in processes)]
+    command = [sys.executable, __file__, str(int(with_children)), *(str(p.pid) for p in processes)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield
 
 
-def _kill_when_input_closes(process_ids: Iterable[str]) -> None:
+def _kill_when_input_closes(with_children: bool, process_ids: Iterable[str]) -> None:
     processes = []
     for process_id in process_ids:
         with suppress(psutil.NoSuchProcess):
             processes.append(psutil.Process(int(process_id)))  # which notices if the id is reused
     sys.stdin.read()
+    for process in list(processes) if with_children else ():
+        with suppress(psutil.NoSuchProcess):
+            processes += process.children(recursive=True)
     for process in processes:
         kill_process(process)
 
 
 if __name__ == "__main__":
-    _kill_when_input_closes(sys.argv[1:])
+    _kill_when_input_closes(sys.argv[1] == "1", sys.argv[2:])

@@ -54,6 +54,10 @@ def forked(monkeypatch):
     usual = connect._cluster
 
     def choose(recipe, device, pools):
-        return ForkedCluster(device) if sum(pool.devices for pool in pools) > 1 else usual(recipe, device, pools)
+        return (
+            ForkedCluster(device, recipe.cluster.env)
+            if sum(pool.devices for pool in pools) > 1
+            else usual(recipe, device, pools)
+        )
 
     monkeypatch.setattr(connect, "_cluster", choose)

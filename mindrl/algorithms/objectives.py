@@ -38,7 +38,7 @@ class PolicyObjective:
         losses = self.policy_loss.load()(policy, config)
         if not isinstance(losses, Tensor) or losses.shape != logprobs.shape:
             raise InputError(f"algorithm.policy_loss: {self.policy_loss.name} must return one loss per token")
-        if config.importance.correction != "none":
+        if config.importance.correction in ("truncate", "mask"):
             losses = losses * importance_weights(policy, tokens["sampler_logprobs"], config.importance)
 
         ratio = bounded_exp(policy.log_ratio.detach())

@@ -35,7 +35,8 @@ def connect(recipe: Recipe, roles: Mapping[str, Role], stack: ExitStack) -> tupl
 
 
 def _cluster(recipe: Recipe, device: Device, pools: list[Pool]) -> Cluster:
-    if not recipe.cluster.address and sum(pool.devices for pool in pools) == 1:
+    # vLLM changes its process for good, and only from outside can a crash or a hang in it be named.
+    if not recipe.cluster.address and sum(pool.devices for pool in pools) == 1 and recipe.rollout.engine != "vllm":
         return LocalCluster(device)
     if not recipe.cluster.address:
         prepare_private_ray()

@@ -9,6 +9,10 @@ from typing import Any, Protocol
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Parallel
 
+# Where ranks find each other: rank 0's host and port; a file, on one machine; or nothing, for one rank.
+# A file, because torch's TCP store asks DNS for its peer's name even on loopback.
+Meeting = tuple[str, int] | str | None
+
 
 class Pending(Protocol):
     def result(self) -> list[Any]:
@@ -56,6 +60,10 @@ class Cluster(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def meeting(self, workers: WorkerGroup) -> Meeting:
+        """A place where these workers can meet any others."""
+        return None
 
     def path_for_workers(self, path: Path) -> Path:
         return path.resolve() if self.shares_storage else path

@@ -11,11 +11,10 @@ import psutil
 import ray
 
 from mindrl.cluster import node_files
-from mindrl.cluster.interface import Cluster, WorkerGroup, by_layout, move_tree, remove_tree
+from mindrl.cluster.interface import Cluster, Meeting, WorkerGroup, by_layout, move_tree, remove_tree
 from mindrl.cluster.ray_placement import Slot, reserve
 from mindrl.cluster.ray_runtime import is_loopback, private_ray
 from mindrl.cluster.ray_workers import RayGroup, RayWorker
-from mindrl.cluster.worker import Meeting
 from mindrl.config import schema
 from mindrl.config.placement import Pool
 from mindrl.errors import WorkerError
@@ -28,6 +27,7 @@ class RayCluster(Cluster):
         self.settings, self.device = settings, device
         self.shares_storage = not (settings.address and settings.no_shared_storage)
         self.groups: list[RayGroup] = []
+        self.meetings: dict[int, Meeting] = {}
         self.cleanup = ExitStack()
 
     def _environment(self, slot: Slot, devices: int) -> dict[str, str]:
@@ -68,7 +68,7 @@ class RayCluster(Cluster):
             process_ids = ray.get([actor.process_id.remote() for actor in group.actors])
             if not self.settings.address:
                 self.cleanup.enter_context(ending_with_us(map(psutil.Process, process_ids)))  # a stuck one ignores Ray
-            meeting = self._meeting(group, slots)
+            meeting = self.meetings[id(group)] = self._meeting(group, slots)
             arguments = [(rank, len(slots), meeting, self.device, s.index, parallel) for rank, s in enumerate(slots)]
             calls.append(group.submit(None, "join", arguments))
         for call in calls:
@@ -77,10 +77,18 @@ class RayCluster(Cluster):
 
     def _meeting(self, group: RayGroup, slots: Sequence[Slot]) -> Meeting:
         if all(is_loopback(slot.host) for slot in slots):
-            return os.path.join(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mindrl-")), "store")
+            return self._new_file()
         return group.submit(None, "open_store", [(rank, slot.host) for rank, slot in enumerate(slots)]).result()[0]
 
+    def _new_file(self) -> str:
+        return os.path.join(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mindrl-")), "store")
+
+    def meeting(self, workers: WorkerGroup) -> Meeting:
+        return own if isinstance(own := self.meetings[id(workers)], tuple) else self._new_file()
+
     def close(self) -> None:
+        if closing := [actor.call.remote(None, "close_sampler") for group in self.groups for actor in group.actors]:
+            ray.wait(closing, num_returns=len(closing), timeout=3)  # a rank may be dead or stuck
         self.cleanup.close()
 
     def remove(self, path: Path) -> None:

@@ -13,7 +13,7 @@ import ray
 
 from checkpoint_convert import CheckpointError
 from mindrl.cluster.worker import Worker
-from mindrl.errors import InputError, WorkerError
+from mindrl.errors import InputError, RunError, WorkerError
 
 # After one rank fails, its peers fail on their next collective. This long is allowed for the first cause to arrive.
 _GRACE_SECONDS = 3.0
@@ -41,7 +41,11 @@ class RayWorker:
             return self.worker.call(role, method, *arguments)
         except Exception as error:
             bad_input = isinstance(error, InputError | CheckpointError)
-            summary = str(error) if bad_input else f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            summary = (
+                str(error)
+                if bad_input or isinstance(error, RunError)
+                else f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            )
             raise _Failure(time.time(), summary, traceback.format_exc(), bad_input) from None
 
     @ray.method(concurrency_group="watch")

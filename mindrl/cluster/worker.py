@@ -5,24 +5,46 @@ torch is imported late, so that a new process can set its environment first.
 
 from __future__ import annotations
 
+import importlib
 import os
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mindrl.cluster.interface import Meeting
     from mindrl.config.schema import Parallel
+    from mindrl.rollout.sync.plan import BucketPlan
+    from mindrl.rollout.sync.stream import WeightStream
     from mindrl.training.spec import EngineSpec
     from patches import Device
     from patches.selftest.finding import Finding
 
 # The driver watches for hangs, and can tell a slow rank from a stuck one. A collective's own limit cannot.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
-# Where ranks find each other: rank 0's host and port; a file, on one machine; or nothing, for one rank.
-# A file, because torch's TCP store asks DNS for its peer's name even on loopback.
-Meeting = tuple[str, int] | str | None
+_ENGINES = {
+    "megatron": "mindrl.training.engine:MegatronEngine",
+    "vllm": "mindrl.rollout.vllm.sampler:VllmSampler",
+    "sglang": "mindrl.rollout.sglang.sampler:SglangSampler",
+}
+
+
+def _own_address(meeting: Meeting) -> str:
+    if not isinstance(meeting, tuple):
+        return "127.0.0.1"
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
+        route.connect(meeting)  # sends nothing
+        return route.getsockname()[0]
+
+
+def _store(meeting: Meeting, size: int) -> Any:
+    import torch.distributed as dist
+
+    if isinstance(meeting, tuple):
+        return dist.TCPStore(*meeting, timeout=_COLLECTIVE_TIMEOUT)
+    return dist.FileStore(meeting, size) if meeting else dist.HashStore()
 
 
 class Worker:
@@ -30,6 +52,7 @@ class Worker:
         self.progress = 0
         self.engines: dict[str, Any] = {}
         self.store: Any = None
+        self.stream: WeightStream | None = None
         self.profile = ExitStack()
 
     def call(self, role: str | None, method: str, *arguments: Any) -> Any:
@@ -43,16 +66,12 @@ class Worker:
         self.progress += 1
 
     def open_store(self, rank: int, host: str) -> tuple[str, int] | None:
-        """On rank 0: where the other ranks find it. Left to itself, torch would listen on every interface."""
-        import torch.distributed as dist
+        """On rank 0: where the other ranks find it."""
+        from mindrl.cluster.side_groups import listening_store
 
         if rank:
             return None
-        listener = socket.create_server((host, 0))
-        port = listener.getsockname()[1]
-        self.store = dist.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        self.store, port = listening_store(host)
         return host, port
 
     def join(self, rank: int, size: int, meeting: Meeting, device: Device, index: int, parallel: Parallel) -> None:
@@ -64,6 +83,8 @@ class Worker:
             interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
             for variable in filter(None, ("GLOO_SOCKET_IFNAME", device.interface_variable)):
                 os.environ.setdefault(variable, interface)
+        # Left to itself, vLLM finds its address by routing towards a public DNS server.
+        os.environ.setdefault("VLLM_HOST_IP", _own_address(meeting))
         self.device = device
         device.on_notice = None  # the driver says each once, for all ranks
         self.device.select(index)
@@ -72,10 +93,7 @@ class Worker:
 
         from megatron.core import parallel_state, tensor_parallel
 
-        if isinstance(meeting, tuple):
-            self.store = self.store or dist.TCPStore(*meeting, timeout=_COLLECTIVE_TIMEOUT)
-        else:
-            self.store = dist.FileStore(meeting, size) if meeting else dist.HashStore()
+        self.store = self.store or _store(meeting, size)
         dist.init_process_group(
             self.device.backend, store=self.store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
         )
@@ -110,11 +128,45 @@ class Worker:
     def add_engine(self, role: str, spec: EngineSpec) -> None:
         import warnings
 
-        from mindrl.training.engine import MegatronEngine
-
         # Megatron's advice on Transformer Engine and CUDA settings, and torch's notices about Megatron's calls.
         warnings.filterwarnings("ignore", module=r"(megatron|torch\.distributed)\.")
-        self.engines[role] = MegatronEngine(spec, self.device, self._advance)
+        module, _, name = _ENGINES[spec.rollout.engine if spec.rollout else spec.role.backend].partition(":")
+        self.engines[role] = getattr(importlib.import_module(module), name)(spec, self.device, self._advance)
+
+    def open_stream(
+        self, plan: list[BucketPlan], senders: list[int], size: int, meeting: Meeting, rank: int | None, on_host: bool
+    ) -> None:
+        """Join the `size` ranks between which weights are synced, unless `rank` is None."""
+        import torch
+        import torch.distributed as dist
+
+        from mindrl.cluster.side_groups import side_group
+        from mindrl.rollout.sync.stream import WeightStream
+
+        if rank is None:
+            return
+        backend, device = ("gloo", torch.device("cpu")) if on_host else (self.device.backend, self.device.torch_device)
+        group = (
+            side_group("sync", _store(meeting, size), rank, size, backend, _COLLECTIVE_TIMEOUT) if size > 1 else None
+        )
+        actor_rank = dist.get_rank() if "actor" in self.engines else None
+        self.stream = WeightStream(plan, group, senders, actor_rank, device, self._advance)
+
+    def sync_weights(self, version: int) -> None:
+        if not self.stream:
+            return
+        actor, sampler = self.engines.get("actor"), self.engines.get("sampler")
+        with actor.blocks() if actor else nullcontext({}) as own:
+            buckets = self.stream.buckets(own, receives=sampler is not None)
+            if sampler:
+                sampler.load_weights(buckets, version)
+            for _ in buckets:
+                pass
+
+    def close_sampler(self) -> None:
+        """A server of ours must end, and somebody else's must be left as it was found."""
+        if close := getattr(self.engines.pop("sampler", None), "close", None):
+            close()
 
     def close(self) -> None:
         import torch.distributed as dist
@@ -123,6 +175,7 @@ class Worker:
         import patches
 
         self.profile.close()
+        self.close_sampler()
         self.engines.clear()
         if dist.is_initialized():
             parallel_state.destroy_model_parallel()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from importlib.metadata import entry_points
 
+from mindrl.config.engine_checks import engine_rules
 from mindrl.config.keys import changed_keys, schema_keys
 from mindrl.config.schema import Recipe
 from mindrl.errors import nearest
@@ -21,10 +22,15 @@ _SERVER = (
     "prefix_caching",
     "engine_options",
 )
+_SGLANG = ("rollout.urls", "rollout.python", "rollout.retries")
 
 
 def recipe_problems(recipe: Recipe, training: bool) -> list[str]:
-    rules = [*_common_rules(recipe), *(_training_rules(recipe) if training else _evaluation_rules(recipe))]
+    rules = [
+        *_common_rules(recipe),
+        *engine_rules(recipe),
+        *(_training_rules(recipe) if training else _evaluation_rules(recipe)),
+    ]
     return [message for broken, message in rules if broken]
 
 
@@ -40,7 +46,8 @@ def _common_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
         yield device not in known, f"cluster.device is {device!r}; {nearest(device, known)}"
     yield not recipe.replays and not recipe.rollout.max_new_tokens, "rollout.max_new_tokens is required"
     yield (
-        not names and not recipe.reward_model.path and (recipe.eval_sets or not recipe.replays),
+        not (names or recipe.reward_model.path or recipe.rollout.environment.name)
+        and (recipe.eval_sets or not recipe.replays),
         "reward.verifiers is empty and reward_model.path is unset, so nothing would give a reward",
     )
     yield recipe.data.split is not None and not any(recipe.data.split[:1]), "data.split must begin with a share above 0"
@@ -109,13 +116,39 @@ def _idle_settings(
     shaping = ("reward.truncated_reward", "reward.overlong_*", "reward.missing_eos_penalty")
     sampling = (*(f"rollout.{key}" for key in _SAMPLING), "data.train", "data.shuffle", "algorithm.dynamic_*")
     yield recipe.replays, (*sampling, *shaping), "rollouts and their rewards are replayed"
-    scoring = ("data.*", "reward.*", "reward_model.*", "rollout.stop_token_ids", "rollout.max_sequences")
+    scoring = (
+        "data.*",
+        "reward.*",
+        "reward_model.*",
+        "rollout.stop_token_ids",
+        "rollout.max_sequences",
+        "rollout.environment.*",
+    )
     yield recipe.replays and not recipe.eval_sets, scoring, "rollouts and their rewards are replayed"
     yield not recipe.replays, ("rollout.path",), "rollout.engine is not replay"
     yield rollout.temperature == 0, ("rollout.top_?", "rollout.min_p"), "temperature 0 is greedy"
     yield not rollout.uses_server, tuple(f"rollout.{key}" for key in _SERVER), f"the engine is {rollout.engine}"
+    yield rollout.engine != "sglang", _SGLANG, f"the engine is {rollout.engine}"
+    yield not rollout.uses_server, ("rollout.timeout",), f"the engine is {rollout.engine}"
+    launching = (
+        *(f"rollout.{key}" for key in _SERVER if key not in ("dtype", "max_model_len")),
+        "rollout.parallel.*",
+        "rollout.python",
+    )
+    yield rollout.engine == "sglang" and rollout.urls, launching, "the servers of rollout.urls have their own settings"
+    on_cpu = ("rollout.memory_fraction", "rollout.eager")
+    yield rollout.engine == "vllm" and device == "cpu", on_cpu, "on CPU, vLLM is eager and its cache fits max_sequences"
+    yield rollout.engine == "native", ("rollout.replay_routes",), "the native engine reports no routes"
+    yield not rollout.max_staleness, ("rollout.partial",), "with rollout.max_staleness 0, no response spans a sync"
+    yield not rollout.environment.name, ("rollout.environment.*",), "it has no name"
+    drawing = ("rollout.max_staleness", "rollout.agreement.*")
+    yield recipe.replays, drawing, "rollouts and their rewards are replayed"
     in_actor = "sampler" not in roles and not rollout.uses_server
-    yield in_actor, ("rollout.parallel.*", "rollout.sync.*"), "without rollout.devices, sampling runs in the actor"
+    yield (
+        in_actor,
+        ("rollout.parallel.*", "rollout.sync.*", "rollout.agreement.probe_*"),
+        "without rollout.devices, sampling runs in the actor",
+    )
     yield not recipe.actor.lora.rank, ("rollout.sync.merge_lora",), "actor.lora.rank is 0"
     yield "wandb" not in recipe.run.trackers, ("run.wandb",), "run.trackers lacks wandb"
     yield device == "cpu", ("kernels.*",), "the CPU has no fused kernels, and no streams to overlap"
@@ -140,7 +173,7 @@ def _idle_settings(
     by_std = recipe.estimator == "grpo" or ":" in recipe.estimator
     yield not by_std, ("algorithm.normalize_by_std",), f"the estimator is {recipe.estimator}"
     yield algorithm.policy_loss in ("gspo", "cispo"), ("algorithm.dual_clip",), f"the loss is {algorithm.policy_loss}"
-    yield algorithm.importance.correction == "none", ("algorithm.importance.*",), "its correction is none"
+    yield recipe.correction == "none", ("algorithm.importance.*",), "its correction is none"
     yield not algorithm.loss_aggregation.endswith("norm"), ("algorithm.horizon",), "the aggregation has no horizon"
     yield recipe.reward.truncated_reward != "soft", ("reward.overlong_*",), "reward.truncated_reward is not soft"
     yield not recipe.eval_sets, ("eval.*", "run.eval_interval"), "data.eval is unset"
@@ -154,7 +187,11 @@ def _idle_settings(
     )
     yield device != "cpu", ("cluster.cpu_gemm",), f"the device is {device}"
     watching = ("cluster.hang_timeout", "cluster.devices_per_node", "run.max_restarts")
-    yield devices == 1 and not recipe.cluster.address, watching, "one device runs in the driver's own process"
+    yield (
+        devices == 1 and not recipe.cluster.address and rollout.engine != "vllm",
+        watching,
+        "one device runs in the driver's own process",
+    )
     for name in ("actor", "critic"):
         role = getattr(recipe, name)
         decay = (f"{name}.optimizer.decay_steps", f"{name}.optimizer.min_lr")

@@ -41,7 +41,7 @@ def pool_problems(recipe: Recipe, pools: list[Pool], visible: int | None) -> lis
         )
     per_node = recipe.cluster.devices_per_node
     for pool in pools:
-        hosts_engine = "actor" in pool.roles and recipe.rollout.uses_server and not recipe.rollout.devices
+        hosts_engine = "actor" in pool.roles and recipe.rollout.shares_devices
         for name, role in {**pool.roles, **({"sampler": recipe.sampler} if hosts_engine else {})}.items():
             if name not in ("actor", "sampler") and "actor" in pool.roles and role.parallel == recipe.actor.parallel:
                 continue

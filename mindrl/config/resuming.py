@@ -33,8 +33,9 @@ def changes(saved: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
 
 
 def unsound_changes(saved: Mapping[str, Any], recipe: Recipe) -> list[str]:
+    switches_replay = (saved["rollout"]["engine"] == "replay") != recipe.replays
     return [
         f"{key} changed ({change}), but {_UNSOUND[key]}"
         for key, change in changes(saved, recipe).items()
-        if key in _UNSOUND
+        if key in _UNSOUND and (key != "rollout.engine" or switches_replay)
     ]

@@ -118,9 +118,35 @@ class Sync(Section):
     interval: Count = 1
     """Steps between syncs."""
     bucket_mb: Positive = 256.0
-    """The most MiB of weights in one transfer."""
+    """The most MiB of weights in one transfer, unless one tensor is larger."""
+    transport: Literal["device", "host"] = "device"
+    """`host` goes through the CPU's memory and gloo, which is slower and works anywhere."""
     merge_lora: bool = True
     """Sends weights with their adapters merged in. False sends the adapters alone."""
+
+
+class Agreement(Section):
+    warn: Positive | None = 1.05
+    """Warns when a step's `token_mult_prob_error` is above this."""
+    stop: Positive | None = 10.0
+    """Stops the run when it is above this."""
+    probe_interval: Count | None = None
+    """Probes the engine at every so many syncs. It is always probed after the first."""
+    probe_tolerance: Positive | Auto = "auto"
+    """The most `token_mult_prob_error` that a probe allows. `auto` is 1.002 in float32, else 1.1."""
+
+
+class EnvironmentSettings(Section):
+    name: Text | None = None
+    """`calculator`, `module:Class` or `file.py:Class`. Unset, a response is one turn."""
+    options: dict[str, Any] = {}
+    """Keyword arguments of the class."""
+    max_turns: Count = 8
+    """The model's turns in an episode."""
+    timeout: Positive = 600.0
+    """Seconds for one call of `reset` or `step`."""
+    concurrency: Count = 256
+    """Calls that may run at a time."""
 
 
 class Rollout(Section):
@@ -164,8 +190,22 @@ class Rollout(Section):
     """For vLLM and SGLang: computes a shared prefix once. The cache is reset at every sync."""
     engine_options: dict[str, Any] = {}
     """Further arguments of vLLM or SGLang, by their Python names."""
+    urls: Annotated[list[Text], BeforeValidator(_as_list)] = []
+    """For SGLang: servers that are running already, one for each replica."""
+    python: Text | None = None
+    """For SGLang: the interpreter of the environment that has it. Unset, mindrl's own."""
+    timeout: Positive = 3600.0
+    """For vLLM and SGLang: seconds in which some sample must finish. Also for SGLang's start and requests."""
+    retries: Whole = 2
+    """For SGLang: further tries of a sample whose request failed or came back empty."""
+    replay_routes: bool = False
+    """Trains with the experts that vLLM or SGLang chose, or that saved rollouts hold."""
     sync: Sync = Sync()
     """How weights reach the sampler."""
+    agreement: Agreement = Agreement()
+    """How far the sampler's probabilities may be from the trainer's."""
+    environment: EnvironmentSettings = EnvironmentSettings()
+    """What answers the model's turns."""
     max_staleness: Whole = 0
     """The steps by which sampling may run ahead of training."""
     partial: bool = False
@@ -174,6 +214,21 @@ class Rollout(Section):
     @property
     def uses_server(self) -> bool:
         return self.engine in ("vllm", "sglang")
+
+    @property
+    def shares_devices(self) -> bool:
+        """Whether an engine takes turns with the actor, and so must sleep."""
+        return self.uses_server and not (self.devices or self.urls)
+
+    @property
+    def keeps_weights_asleep(self) -> bool:
+        return self.sync.interval > 1
+
+    @property
+    def lags(self) -> bool:
+        """Whether a sample may come from older weights than those that it trains."""
+        has_copy = self.uses_server or bool(self.devices)
+        return self.engine != "replay" and has_copy and (self.max_staleness > 0 or self.sync.interval > 1)
 
 
 class Verifier(Section):
@@ -211,8 +266,8 @@ class Reward(Section):
 
 
 class Importance(Section):
-    correction: Literal["none", "truncate", "mask"] = "none"
-    """Weights the policy loss by trainer / sampler probability, clamped to the bounds, or 0 outside them."""
+    correction: Literal["auto", "none", "truncate", "mask"] = "auto"
+    """Weights the policy loss by trainer / sampler probability, clamped or masked. `auto` clamps if sampling lags."""
     level: Literal["token", "sequence"] = "token"
     """One ratio per token, or their product over the response."""
     low: NonNegative = 0.0
@@ -511,6 +566,11 @@ class Recipe(Section):
         return name if name != "auto" else "gae" if self.stage == "ray_ppo" else "grpo"
 
     @property
+    def correction(self) -> str:
+        chosen = self.algorithm.importance.correction
+        return chosen if chosen != "auto" else "truncate" if self.rollout.lags else "none"
+
+    @property
     def kl_in_reward(self) -> bool:
         if self.algorithm.kl_in == "auto":
             return self.stage == "ray_ppo" or self.estimator == "reinforce++"
@@ -536,6 +596,6 @@ class Recipe(Section):
             roles["critic"] = self.critic
         if self.reward_model.path and not (self.replays and not self.eval_sets):
             roles["reward_model"] = self.reward_model
-        if training and self.rollout.devices and not self.replays:
+        if (training or self.rollout.uses_server) and self.rollout.devices and not self.replays:
             roles["sampler"] = self.sampler
         return roles

@@ -7,11 +7,6 @@ from mindrl.config.schema import Recipe
 
 def _rules(recipe: Recipe) -> Iterator[tuple[object, str, str]]:
     """(when, key, reason)"""
-    rollout = recipe.rollout
-    yield rollout.uses_server, "rollout.engine", f"{rollout.engine} is not supported yet; set rollout.engine=native"
-    yield rollout.max_staleness, "rollout.max_staleness", "sampling ahead of training is not supported yet"
-    yield rollout.partial, "rollout.partial", "partial rollouts are not supported yet"
-    yield rollout.sync.interval > 1, "rollout.sync.interval", "syncing less often is not supported yet"
     yield recipe.run.trackers, "run.trackers", "trackers are not supported yet; metrics.jsonl has every metric"
     for name, role in recipe.roles().items():
         yield role.backend != "megatron", f"{name}.backend", f"fsdp2 is not supported yet; set {name}.backend=megatron"

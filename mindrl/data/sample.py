@@ -28,6 +28,8 @@ class Sample:
     sampler_logprobs: np.ndarray | None = None
     # The number of updates that the sampler's weights had had.
     weight_versions: np.ndarray | None = None
+    # [tokens, layers, k]: the experts that the sampler chose, for the prompt's tokens and all but the last of these.
+    routes: np.ndarray | None = None
     reward: float = 0.0
     # The verifiers' and reward model's weighted sum, before any length penalty, and its parts by metric name.
     score: float = 0.0
@@ -47,4 +49,5 @@ class Sample:
 
     def for_engine(self, columns: dict[str, Any] | None = None) -> "Sample":
         """Only what a model needs, so that little is sent to workers."""
-        return Sample(self.group, self.prompt_ids, self.response_ids, loss_mask=self.loss_mask, columns=columns or {})
+        ids = self.prompt_ids, self.response_ids
+        return Sample(self.group, *ids, loss_mask=self.loss_mask, routes=self.routes, columns=columns or {})

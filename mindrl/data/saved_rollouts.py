@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from checkpoint_convert.shape import ModelShape
 from mindrl.data.sample import Sample
 from mindrl.errors import InputError
 
@@ -30,6 +31,8 @@ def write_rollouts(path: Path, step: int, samples: Sequence[Sample]) -> None:
                 "response_ids": sample.response_ids.tolist(),
                 "logprobs": None if sample.sampler_logprobs is None else sample.sampler_logprobs.tolist(),
                 "loss_mask": None if sample.loss_mask is None else sample.loss_mask.astype(int).tolist(),
+                "weight_versions": None if sample.weight_versions is None else sample.weight_versions.tolist(),
+                "routes": None if sample.routes is None else sample.routes.tolist(),
             }
             file.write(json.dumps({key: value for key, value in row.items() if value is not None}) + "\n")
 
@@ -44,6 +47,20 @@ def _numbers(row: dict[str, Any], key: str, kinds: str, where: str) -> np.ndarra
     if key in ("logprobs", "loss_mask") and len(array) != len(row["response_ids"]):
         raise InputError(f"{where}: {key} has {len(array)} entries, but response_ids has {len(row['response_ids'])}")
     return array
+
+
+def read_routes(row: dict[str, Any], where: str, shape: ModelShape) -> np.ndarray:
+    assert shape.experts
+    wanted = len(row["prompt_ids"]) + len(row["response_ids"]) - 1, shape.layers, shape.experts.per_token
+    try:
+        routes = np.array(row.get("routes"))
+    except (ValueError, OverflowError):
+        routes = np.array(None)
+    if routes.shape != wanted or routes.dtype.kind != "i" or routes.min() < 0 or routes.max() >= shape.experts.count:
+        raise InputError(
+            f"{where}: rollout.replay_routes needs routes, as experts' numbers of the shape {list(wanted)}"
+        )
+    return routes.astype(np.int16)
 
 
 def read_sample(row: dict[str, Any], where: str, vocab_size: int, context: int) -> tuple[int, Sample]:

@@ -13,6 +13,7 @@ from mindrl.data.sample import Prompt
 from mindrl.errors import InputError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken")
+_MARKS = ("MINDRLTURN", "MINDRLMESSAGE")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -20,9 +21,10 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool, tools: Sequence[Any] = ()) -> None:
         import transformers
 
+        self.tools = list(tools)
         transformers.logging.set_verbosity_error()
         if not has_tokenizer(folder):
             raise InputError(f"{folder} has no tokenizer; copy the model's tokenizer files into it")
@@ -57,6 +59,24 @@ class Tokenizer:
             prompts.append(Prompt(np.array(ids, dtype=np.int32), text, row.answer, row.fields, row.origin))
         return prompts
 
+    def reworded(self, prompt: Prompt, text: str, data: Data) -> Prompt:
+        """With `text` as the user's only message."""
+        return self.prompts([Row(prompt=text, answer=prompt.answer, fields=prompt.row, origin=prompt.origin)], data)[0]
+
+    def between_turns(self, last_id: int, role: str, text: str, data: Data) -> list[int]:
+        """What the chat template puts between two turns of the model around a message. No sampled id is touched."""
+        before, after = "\n", "\n"
+        if data.use_chat_template and self.inner.chat_template:
+            said = zip(("user", "assistant", role), ("?", _MARKS[0], _MARKS[1]), strict=True)
+            rendered = self._chat([{"role": who, "content": what} for who, what in said], data, f"a {role} message")
+            before, found, after = rendered.partition(_MARKS[0])[2].partition(_MARKS[1])
+            if not found:
+                raise InputError(f"the model's chat template leaves out messages of the role {role!r}")
+        opening, closing = self.inner([before, after], add_special_tokens=False)["input_ids"]
+        # The message stays text, even where it spells a special token.
+        message = self.inner(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        return opening[opening[:1] == [last_id] :] + message + closing
+
     def _tokenised_prompt(self, row: Row) -> Prompt:
         ids = row.fields["input_ids"]
         if not len(ids) or min(field.min(initial=0) for field in row.fields.values()) < 0:
@@ -77,11 +97,15 @@ class Tokenizer:
             if not isinstance(row.prompt, str):
                 raise InputError(f"{row.origin} holds messages, but no chat template is in use; give plain text")
             return "\n\n".join(message["content"] for message in messages)
-        arguments: dict[str, Any] = {"add_generation_prompt": True, **data.chat_template_kwargs, "tokenize": False}
+        return self._chat(messages, data, row.origin)
+
+    def _chat(self, messages: list[Any], data: Data, origin: str) -> str:
+        arguments: dict[str, Any] = {"add_generation_prompt": True, "tools": self.tools or None}
+        arguments |= {**data.chat_template_kwargs, "tokenize": False}
         try:
             return self.inner.apply_chat_template(messages, **arguments)
         except Exception as error:  # a template may raise anything
-            raise InputError(f"{row.origin}: the chat template refused it: {error}") from None
+            raise InputError(f"{origin}: the chat template refused it: {error}") from None
 
 
 def _as_messages(row: Row) -> list[Message]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import tensor_parallel
-from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
+
+from mindrl.models.experts import ExpertLayer
 
 
 class _Exchange:
@@ -57,16 +57,11 @@ def _send(tensor: Tensor, group: dist.ProcessGroup, sent: Any, received: Any) ->
     return _Send.apply(tensor, exchange), exchange
 
 
-class OverlappedMoE(MoELayer):
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+class OverlappedExpertLayer(ExpertLayer):
+    def _compute(self, hidden: Tensor) -> Tensor:
         # Decoding has too few tokens to gain from twice the calls.
         if not self.training:
-            return super().forward(hidden_states, *args, **kwargs)
-        if self.moe_layer_recompute:
-            return tensor_parallel.checkpoint(self._in_halves, False, hidden_states), None
-        return self._in_halves(hidden_states), None
-
-    def _in_halves(self, hidden: Tensor) -> Tensor:
+            return super()._compute(hidden)
         weights, chosen = self.route(hidden)
         # Megatron's dispatcher remembers one batch, so each half has its own.
         halves = [copy.copy(self.token_dispatcher) for _ in range(2)]

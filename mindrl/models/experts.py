@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
+from megatron.core import tensor_parallel
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
@@ -13,6 +15,9 @@ from mindrl.models.linear import empty_parameter
 
 class Router(TopKRouter):
     """Chooses as transformers does. Megatron ranks groups by another sum, and always renormalises sigmoids."""
+
+    # The sampler's choices, for the present micro-batch.
+    routes: Tensor | None = None
 
     def routing(self, logits: Tensor, *args: Any, **unused: Any) -> tuple[Tensor, Tensor]:
         experts = self.config.shape.experts
@@ -25,7 +30,10 @@ class Router(TopKRouter):
             closed = torch.ones_like(strength, dtype=torch.bool)
             closed.scatter_(1, strength.topk(experts.groups_per_token).indices, False)
             ranking = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
-        chosen = torch.zeros_like(ranking, dtype=torch.bool).scatter_(1, ranking.topk(experts.per_token).indices, True)
+        best = ranking.topk(experts.per_token).indices
+        if self.routes is not None:
+            best = torch.where(self.routes >= 0, self.routes.long(), best)
+        chosen = torch.zeros_like(ranking, dtype=torch.bool).scatter_(1, best, True)
 
         weights = scores * chosen
         if experts.normalize:
@@ -35,6 +43,34 @@ class Router(TopKRouter):
             weights = self._apply_aux_loss(weights, scores / scores.sum(-1, keepdim=True), chosen)
             self._apply_expert_bias(chosen)
         return weights, chosen
+
+
+class ExpertLayer(MoELayer):
+    """Recomputes by itself, so that a micro-batch meets its own routes again."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.recomputes, self.moe_layer_recompute = self.moe_layer_recompute, False  # type: ignore[has-type]
+
+    def forward(self, hidden_states: Tensor, *args: Any, **unused: Any) -> tuple[Tensor, None]:
+        routes = self.router.routes
+
+        def compute(hidden: Tensor) -> Tensor:
+            self.router.routes = routes
+            return self._compute(hidden)
+
+        if self.recomputes and self.training:
+            return tensor_parallel.checkpoint(compute, False, hidden_states), None
+        return compute(hidden_states), None
+
+    def _compute(self, hidden: Tensor) -> Tensor:
+        return super().forward(hidden)[0]
+
+
+def hand_routes_over(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """A hook before a transformer layer, which gets the stream and does not pass it to its experts."""
+    routes = kwargs["packed_seq_params"].routes
+    layer.mlp.router.routes = None if routes is None else routes[:, layer.layer_number - 1]
 
 
 class GroupedExperts(MegatronModule):

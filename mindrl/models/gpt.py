@@ -11,7 +11,7 @@ from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerL
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
@@ -20,8 +20,8 @@ from checkpoint_convert import Layout
 from checkpoint_convert.shards import padded_vocab_size
 from mindrl.models.attention import CoreAttention
 from mindrl.models.config import GPTConfig
-from mindrl.models.expert_overlap import OverlappedMoE
-from mindrl.models.experts import GroupedExperts, Router
+from mindrl.models.expert_overlap import OverlappedExpertLayer
+from mindrl.models.experts import ExpertLayer, GroupedExperts, Router, hand_routes_over
 from mindrl.models.latent_attention import LatentAttention
 from mindrl.models.linear import ColumnLinear, ReplicatedLinear, RowLinear
 from mindrl.models.norm import RMSNorm
@@ -48,7 +48,7 @@ def _layer_spec(config: GPTConfig, layer: int) -> ModuleSpec:
             self_attention=LatentAttention if shape.latent else attention,
             self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=RMSNorm,
-            mlp=ModuleSpec(OverlappedMoE if overlaps else MoELayer, submodules=experts)
+            mlp=ModuleSpec(OverlappedExpertLayer if overlaps else ExpertLayer, submodules=experts)
             if shape.has_experts(layer)
             else ModuleSpec(MLP, submodules=linears),
             mlp_bda=get_bias_dropout_add,
@@ -79,6 +79,9 @@ class PackedGPT(GPTModel):
         if self.post_process and shape.scalar_head:
             del self.output_layer
             self.rm_head = ReplicatedLinear(config, shape.hidden_size, 1, on_split_tokens=False)
+        for layer in self.decoder.layers:
+            if isinstance(layer.mlp, ExpertLayer):
+                layer.register_forward_pre_hook(hand_routes_over, with_kwargs=True)
         self.to(config.device.torch_device)
 
     def forward(self, stream: Stream) -> Tensor:

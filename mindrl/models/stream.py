@@ -22,6 +22,8 @@ class Stream(PackedSeqParams, ABC):
     # Whether keys are stored for later tokens, and whether these tokens attend to stored keys.
     fills_cache = False
     reads_cache = False
+    # [tokens, layers, k]: the experts that the routers must choose, or -1 where they are free.
+    routes: Tensor | None = None
 
     def __init__(self, config: GPTConfig, tokens: np.ndarray, positions: np.ndarray) -> None:
         self.device, self.scale = config.device, softmax_scale(config.shape)

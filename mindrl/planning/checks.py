@@ -18,7 +18,7 @@ def planned_pools(recipe: Recipe, on_cpu: bool, training: bool = True) -> list[P
     if on_cpu or recipe.cluster.devices != "auto":
         return plan_pools(recipe, roles, None)
     sharing = [role.parallel for name, role in roles.items() if name == "actor" or not role.devices]
-    sharing += [recipe.rollout.parallel] * (recipe.rollout.uses_server and not recipe.rollout.devices)
+    sharing += [recipe.rollout.parallel] * recipe.rollout.shares_devices
     fewest = math.lcm(*(size for parallel in sharing for size in (parallel.replica_size, parallel.expert_span)))
     return plan_pools(recipe, roles, fewest + sum(role.devices or 0 for name, role in roles.items() if name != "actor"))
 
@@ -50,7 +50,9 @@ def fit_problems(recipe: Recipe, models: Mapping[str, ModelConfig], training: bo
             found += [problem for problem in own if problem.replace(name, "actor", 1) not in found]
         if name in models and name in ("actor", "critic"):
             found += freeze_problems(f"{name}.freeze", role.freeze, models[name])
-    if "actor" in models and recipe.rollout.uses_server and not recipe.rollout.devices:
+    if "actor" in models and recipe.rollout.replay_routes and not models["actor"].shape.experts:
+        found.append("rollout.replay_routes is set, but the model has no experts")
+    if "actor" in models and recipe.rollout.shares_devices:
         found += model_problems("sampler", recipe.sampler, models["actor"].shape)
     if models:
         found += _length_problems(recipe, min(model.shape.context for model in models.values()))

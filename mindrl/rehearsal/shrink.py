@@ -84,7 +84,9 @@ def shrinking_overrides(recipe: Recipe) -> dict[str, Any]:
     settings.update({"run.steps": STEPS, "run.resume": "never", "run.save_rollouts": True})
     settings.update({f"{name}.max_tokens_per_micro_batch": 128 for name in recipe.roles().keys() - {"sampler"}})
     if recipe.rollout.uses_server:
-        settings["rollout.engine"] = "native"
+        settings.update({"rollout.engine": "native", "rollout.urls": [], "rollout.replay_routes": False})
+    if not settings["rollout.devices"]:
+        settings["rollout.max_staleness"] = 0
     if recipe.eval_sets:
         settings["eval.max_prompts"] = min(recipe.eval.max_prompts or 4, 4)
     return settings

@@ -54,13 +54,17 @@ def token_mean(arrays: Iterable[np.ndarray]) -> float:
     return sum(total for total, _ in sums) / max(sum(count for _, count in sums), 1)
 
 
+def mult_prob_error(scored: Sequence[Sample]) -> float:
+    """0, without any token."""
+    pairs = [(s.columns["old_logprobs"], s.live(s.sampler_logprobs)) for s in scored if s.sampler_logprobs is not None]
+    # The bound keeps a sample's sum within float32.
+    return token_mean(np.exp(np.minimum(np.abs(trainer - sampler), 60)) for trainer, sampler in pairs)
+
+
 def policy_metrics(samples: Sequence[Sample]) -> Metrics:
     """Over the samples that the actor scored before it was updated."""
     scored = [sample for sample in samples if "old_logprobs" in sample.columns]
     metrics = {"actor/entropy": token_mean([sample.columns["entropy"] for sample in scored])}
-    pairs = [(s.columns["old_logprobs"], s.live(s.sampler_logprobs)) for s in scored if s.sampler_logprobs is not None]
-    if pairs:
-        # The bound keeps a sample's sum within float32.
-        errors = (np.exp(np.minimum(np.abs(trainer - sampler), 60)) for trainer, sampler in pairs)
-        metrics["token_mult_prob_error"] = token_mean(errors)
+    if any(sample.sampler_logprobs is not None for sample in scored):
+        metrics["token_mult_prob_error"] = mult_prob_error(scored)
     return metrics

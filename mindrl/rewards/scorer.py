@@ -34,11 +34,11 @@ class Scorer:
             if verifier.sources is None or source in verifier.sources
         ]
 
-    def check(self, prompts: Sequence[Prompt], has_reward_model: bool) -> None:
+    def check(self, prompts: Sequence[Prompt], has_other_reward: bool) -> None:
         needs_answer = self.pool.needs_answer() if self.pool else []
         for prompt in prompts:
             chosen = self._verifiers_of(prompt)
-            if not chosen and not has_reward_model:
+            if not chosen and not has_other_reward:
                 source = prompt.row.get("data_source")
                 raise InputError(f"{prompt.origin}: no entry of reward.verifiers has {source!r} among its sources")
             if prompt.answer in (None, "") and (needy := [self.labels[i] for i in chosen if needs_answer[i]]):

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count, islice
+from typing import Literal
 
 import numpy as np
 import torch
@@ -26,6 +27,16 @@ class _Sequence:
     random: np.random.Generator
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+
+    def response(self, finish: Literal["stop", "length", "paused"]) -> Response:
+        arrays = np.array(self.ids, dtype=np.int32), np.array(self.logprobs, dtype=np.float32)
+        return Response(self.request.group, self.position, *arrays, finish)
+
+
+def _generator(request: Request, position: int) -> np.random.Generator:
+    generator = np.random.default_rng([*request.seed, position])
+    generator.random(request.drawn)
+    return generator
 
 
 def _free_slots(used: set[int], wanted: int) -> list[int]:
@@ -69,6 +80,15 @@ class Decoder:
         finished, self.finished = self.finished, []
         return finished
 
+    def pause(self) -> list[Response]:
+        unstarted = [
+            _Sequence(one, position, 0, _generator(one, position)) for one in self.waiting for position in one.positions
+        ]
+        paused = [sequence.response("paused") for sequence in (*self.running.values(), *self.ready, *unstarted)]
+        for held in (self.waiting, self.ready, self.running):
+            held.clear()
+        return paused
+
     def _any_work(self) -> bool:
         busy = bool(self.waiting or self.ready or self.running)
         layout = self.network.layout
@@ -101,9 +121,9 @@ class Decoder:
         if logits is not None:
             logits = logits.repeat_interleave(stream.to_device(np.array([request.count for request in requests])), 0)
         sequences = [
-            _Sequence(request, position, slot, np.random.default_rng([*request.seed, position]))
+            _Sequence(request, position, slot, _generator(request, position))
             for request, slot in zip(requests, slots, strict=True)
-            for position in range(request.count)
+            for position in request.positions
         ]
         going_on = self._extend(sequences, logits)
         self.ready += [sequence for sequence, goes_on in zip(sequences, going_on, strict=True) if goes_on]
@@ -141,10 +161,7 @@ class Decoder:
             sequence.ids.append(int(token))
             sequence.logprobs.append(logprob)
             stopped = int(token) in settings.stop_ids
-            going_on.append(not stopped and len(sequence.ids) < settings.max_new_tokens)
+            going_on.append(not stopped and len(sequence.ids) < sequence.request.budget)
             if not going_on[-1]:
-                arrays = np.array(sequence.ids, dtype=np.int32), np.array(sequence.logprobs, dtype=np.float32)
-                self.finished.append(
-                    Response(sequence.request.group, sequence.position, *arrays, "stop" if stopped else "length")
-                )
+                self.finished.append(sequence.response("stop" if stopped else "length"))
         return going_on

@@ -1,9 +1,16 @@
 """The interface of a rollout engine: token ids in, token ids out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from mindrl.rollout.sync.stream import Bucket
+
+# Replicas hand in what they have finished this often, so that scoring overlaps with sampling.
+PASSES_PER_CALL = 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,20 @@ class Request:
     count: int
     # With a sample's index, this seeds its randomness, whatever batch or rank it lands on.
     seed: tuple[int, ...]
+    # The most tokens to draw.
+    budget: int
+    # The index of its first sample.
+    first: int = 0
+    # Tokens at the end of `prompt_ids` that this sample drew earlier, before a pause or in another turn.
+    drawn: int = 0
+
+    @property
+    def positions(self) -> range:
+        return range(self.first, self.first + self.count)
+
+    def sample_seed(self, position: int) -> int:
+        """For an engine that takes one number."""
+        return int(np.random.SeedSequence([*self.seed, position, self.drawn]).generate_state(1)[0])
 
 
 @dataclass(frozen=True)
@@ -32,16 +53,24 @@ class Response:
     position: int
     ids: np.ndarray
     logprobs: np.ndarray
-    finish: Literal["stop", "length"]
+    finish: Literal["stop", "length", "paused"]
+    # [tokens, layers, k]: the experts of the prompt's tokens and all but the last of these.
+    routes: np.ndarray | None = None
 
 
-class RolloutEngine(Protocol):
-    version: int
+class Sampler(Protocol):
+    """One rank of an engine. The ranks of a replica get the same calls, and one of them answers."""
 
-    def load_weights(self, version: int) -> None:
-        """Sample from the actor's present weights, which have had `version` updates."""
+    def load_weights(self, buckets: Iterator["Bucket"], version: int) -> None:
+        """Must take every bucket, since other ranks wait for this one."""
 
-    def submit(self, requests: list[Request], settings: SamplingSettings) -> None: ...
+    def start_sampling(self, requests: list[Request], settings: SamplingSettings) -> None: ...
 
-    def collect(self) -> list[Response]:
-        """Wait for some responses. The list is empty only when none is outstanding."""
+    def sample(self) -> list[Response]:
+        """Work for a short while, and return what has finished."""
+
+    def pause(self) -> list[Response]:
+        """Return every outstanding response as far as it has got."""
+
+    def stop_sampling(self) -> None:
+        """Nothing is outstanding."""

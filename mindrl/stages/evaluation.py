@@ -11,7 +11,7 @@ def evaluate_sets(generator: Generator) -> Metrics:
     accuracies = []
     for name, listed in generator.inputs.eval_prompts.items():
         prefix, prompts, seed = f"eval/{name}".rstrip("/"), dict(enumerate(listed)), (recipe.run.seed, 0)
-        greedy = generator.generate(prompts, 1, generator.settings(config.max_new_tokens, None), seed, {})
+        greedy = generator.generate(prompts, 1, generator.settings(config.max_new_tokens, None), seed)
         # A reward model alone cannot say what is correct.
         judged = all(sample.correct is not None for sample in greedy)
         if judged:
@@ -20,9 +20,7 @@ def evaluate_sets(generator: Generator) -> Metrics:
         metrics[f"{prefix}/reward"] = fmean(sample.score for sample in greedy)
         metrics[f"{prefix}/length"] = fmean(len(sample.response_ids) for sample in greedy)
         drawn = (
-            generator.generate(prompts, count, generator.settings(config.max_new_tokens, config), seed, {})
-            if count
-            else []
+            generator.generate(prompts, count, generator.settings(config.max_new_tokens, config), seed) if count else []
         )
         if drawn:
             metrics[f"{prefix}/reward@{count}"] = fmean(sample.score for sample in drawn)

@@ -1,32 +1,52 @@
 """A step's samples and their rewards: drawn, or replayed."""
 
 import logging
+from collections import deque
 
 from mindrl.data.prompt_stream import PromptStream
 from mindrl.data.sample import Sample
 from mindrl.reporting.metrics import Metrics, by_group, sample_metrics
 from mindrl.rewards.scorer import shaped_reward
+from mindrl.rollout.episode import Episode
 from mindrl.stages.generation import Generator
 
 log = logging.getLogger("mindrl")
 
 
-def draw_samples(generator: Generator, prompts: PromptStream, step: int, metrics: Metrics) -> list[Sample]:
+class Experience:
+    """Training prompts in rounds, of which `max_staleness` are launched ahead. Rounds are used in their order."""
+
+    def __init__(self, generator: Generator, position: int) -> None:
+        self.generator, self.recipe = generator, generator.inputs.recipe
+        self.prompts = PromptStream(generator.inputs.train_prompts, self.recipe.data.shuffle, self.recipe.run.seed)
+        # Where a resumed run goes on: what was launched beyond it is drawn again.
+        self.prompts.position = self.position = position
+        self.launched: deque[list[Episode]] = deque()
+
+    def next_round(self, step: int, metrics: Metrics) -> list[Sample]:
+        rollout, run, generator = self.recipe.rollout, self.recipe.run, self.generator
+        while len(self.launched) <= min(rollout.max_staleness, (run.steps or 0) - step):
+            prompts, seed = self.prompts.take(rollout.prompts_per_step), (run.seed, step + len(self.launched))
+            self.launched.append(
+                generator.launch(prompts, rollout.samples_per_prompt, generator.settings(None, rollout), seed)
+            )
+        self.position += rollout.prompts_per_step
+        return generator.finish(self.launched.popleft(), metrics)
+
+
+def draw_samples(experience: Experience, step: int, metrics: Metrics) -> list[Sample]:
     """With dynamic sampling, groups of equal scores give way to new prompts. Metrics cover all that were drawn."""
-    recipe = generator.inputs.recipe
-    rollout, rounds = recipe.rollout, recipe.algorithm.dynamic_sampling_rounds
-    settings, wanted = generator.settings(None, rollout), rollout.prompts_per_step
+    recipe = experience.recipe
+    wanted, rounds = recipe.rollout.prompts_per_step, recipe.algorithm.dynamic_sampling_rounds
     drawn: list[Sample] = []
     for _ in range(rounds):
-        drawn += generator.generate(
-            prompts.take(wanted), rollout.samples_per_prompt, settings, (recipe.run.seed, step), metrics
-        )
+        drawn += experience.next_round(step, metrics)
         groups = by_group(drawn)
         varied = sum(map(_is_varied, groups))
         if varied >= wanted:
             break
     for sample in drawn:
-        sample.reward = shaped_reward(sample, recipe.reward, settings.max_new_tokens)
+        sample.reward = shaped_reward(sample, recipe.reward, recipe.rollout.max_new_tokens or 0)
     metrics.update(sample_metrics(drawn))
     if rounds == 1:
         return drawn

@@ -1,14 +1,21 @@
 """Prompts to scored samples, for training and for evaluation."""
 
 from collections.abc import Mapping, Sequence
+from itertools import count
 
 import numpy as np
 
+from mindrl.cluster.interface import Cluster
 from mindrl.config.schema import Evaluation, Rollout
 from mindrl.data.sample import Prompt, Sample
+from mindrl.environments.turns import Turns
 from mindrl.reporting.metrics import Metrics, timed
-from mindrl.rollout.native import NativeEngine
-from mindrl.rollout.requests import Request, RolloutEngine, SamplingSettings
+from mindrl.rewards.scorer import Verdicts
+from mindrl.rollout.engine import RolloutEngine
+from mindrl.rollout.episode import Episode
+from mindrl.rollout.requests import SamplingSettings
+from mindrl.rollout.scheduler import Scheduler
+from mindrl.stages.agreement import probe
 from mindrl.stages.inputs import Inputs
 from mindrl.training.role import RoleHandle
 
@@ -27,48 +34,69 @@ def reward_model_scores(model: RoleHandle, samples: Sequence[Sample]) -> list[fl
 
 
 class Generator:
-    def __init__(self, inputs: Inputs, roles: Mapping[str, RoleHandle]) -> None:
-        self.inputs, self.reward_model = inputs, roles.get("reward_model")
-        self.engine: RolloutEngine = NativeEngine(roles["actor"], roles.get("sampler"))
+    def __init__(self, inputs: Inputs, roles: Mapping[str, RoleHandle], cluster: Cluster) -> None:
+        self.inputs, self.actor, self.reward_model = inputs, roles["actor"], roles.get("reward_model")
+        recipe, self.config = inputs.recipe, inputs.recipe.rollout
+        self.engine = RolloutEngine(self.config, self.actor, roles.get("sampler"), cluster)
+        turns = inputs.environment and Turns(inputs.environment, self.config.environment, inputs.tokenizer, recipe.data)
+        self.scheduler = Scheduler(self.engine, turns or None, self._start_scoring)
+        self.scoring: dict[Episode, tuple[Sample, Verdicts]] = {}
+        self.tickets, self.syncs = count(), 0
+
+    def load_weights(self, version: int, metrics: Metrics) -> None:
+        """Bring the engine to the actor's weights, and prove that they arrived."""
+        is_sync = version != self.engine.version and self.engine.sampler is not self.actor
+        with timed(metrics, "sync"):
+            self.scheduler.load_weights(version)
+        interval = self.config.agreement.probe_interval
+        if is_sync and (not self.syncs or (interval and self.syncs % interval == 0)):
+            with timed(metrics, "probe"):
+                metrics["rollout/probe_error"] = probe(self.engine, self.inputs)
+        self.syncs += is_sync
 
     def settings(self, max_new_tokens: int | None, filters: Rollout | Evaluation | None) -> SamplingSettings:
         """Greedy, without `filters`."""
-        rollout = self.inputs.recipe.rollout
         chosen = {key: getattr(filters, key) for key in ("temperature", "top_k", "top_p", "min_p") if filters}
         return SamplingSettings(
-            max_new_tokens=max_new_tokens or rollout.max_new_tokens or 0,
-            stop_ids=frozenset(self.inputs.tokenizer.stop_ids | set(rollout.stop_token_ids)),
-            max_sequences=rollout.max_sequences,
+            max_new_tokens=max_new_tokens or self.config.max_new_tokens or 0,
+            stop_ids=frozenset(self.inputs.tokenizer.stop_ids | set(self.config.stop_token_ids)),
+            max_sequences=self.config.max_sequences,
             **(chosen or {"temperature": 0.0}),
         )
 
-    def generate(
-        self,
-        prompts: Mapping[int, Prompt],
-        count: int,
-        settings: SamplingSettings,
-        seed: tuple[int, ...],
-        metrics: Metrics,
-    ) -> list[Sample]:
-        """`count` samples of each prompt, in order. Verifiers work on the first while the rest are being drawn."""
-        scorer, collected = self.inputs.scorer, {}
+    def launch(
+        self, prompts: Mapping[int, Prompt], count: int, settings: SamplingSettings, seed: tuple[int, ...]
+    ) -> list[Episode]:
+        """`count` episodes of each prompt, in order."""
+        episodes = [
+            Episode(prompt, group, position, settings, (*seed, group), ticket, self.inputs.sampling_context)
+            for (group, prompt), ticket in zip(prompts.items(), self.tickets, strict=False)
+            for position in range(count)
+        ]
+        self.scheduler.launch(episodes)
+        return episodes
+
+    def _start_scoring(self, episode: Episode) -> None:
+        """Verifiers work on the first samples while the rest are being drawn. They see the last turn alone."""
+        sample, decode = episode.sample(), self.inputs.tokenizer.decode
+        sample.text = decode(episode.last_turn)
+        self.scoring[episode] = sample, self.inputs.scorer.submit(sample, episode.settings.max_new_tokens)
+        if episode.turns > 1:
+            sample.text = decode(sample.response_ids)
+
+    def finish(self, episodes: Sequence[Episode], metrics: Metrics) -> list[Sample]:
         with timed(metrics, "rollout"):
-            self.engine.submit([Request(group, p.ids, count, (*seed, group)) for group, p in prompts.items()], settings)
-            while responses := self.engine.collect():
-                for response in responses:
-                    prompt = prompts[response.group]
-                    sample = Sample(response.group, prompt.ids, response.ids, response.finish, prompt=prompt)
-                    sample.sampler_logprobs, sample.text = response.logprobs, self.inputs.tokenizer.decode(response.ids)
-                    sample.weight_versions = np.full(len(response.ids), self.engine.version, dtype=np.int32)
-                    collected[response.group, response.position] = (
-                        sample,
-                        scorer.submit(sample, settings.max_new_tokens),
-                    )
-        samples, verdicts = zip(
-            *(collected[group, position] for group in prompts for position in range(count)), strict=True
-        )
+            self.scheduler.finish(episodes)
+        samples, verdicts = zip(*map(self.scoring.pop, episodes), strict=True)
         with timed(metrics, "reward"):
-            scorer.finish(
-                samples, verdicts, reward_model_scores(self.reward_model, samples) if self.reward_model else None
-            )
+            model_scores = reward_model_scores(self.reward_model, samples) if self.reward_model else None
+            self.inputs.scorer.finish(samples, verdicts, model_scores)
+        for sample, episode in zip(samples, episodes, strict=True) if self.inputs.environment else ():
+            sample.score += episode.reward
+            sample.details.update({"environment/score": episode.reward, "environment/turns": episode.turns})
         return list(samples)
+
+    def generate(
+        self, prompts: Mapping[int, Prompt], count: int, settings: SamplingSettings, seed: tuple[int, ...]
+    ) -> list[Sample]:
+        return self.finish(self.launch(prompts, count, settings, seed), {})

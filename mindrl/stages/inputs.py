@@ -1,9 +1,12 @@
 """Everything that a run reads, found and checked before any weights are loaded."""
 
 import hashlib
+import inspect
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +17,12 @@ from checkpoint_convert.model_files import find_model
 from mindrl.algorithms.names import ESTIMATORS, POLICY_LOSSES
 from mindrl.config.loading import refuse
 from mindrl.config.models import model_location, parse_role_model, stated_fields, with_head
-from mindrl.config.schema import Recipe
+from mindrl.config.schema import EnvironmentSettings, Recipe
 from mindrl.data.prompt_stream import fit_lengths
 from mindrl.data.rows import read_rows, share_of
 from mindrl.data.sample import Prompt
 from mindrl.data.tokenizer import Tokenizer, has_tokenizer
+from mindrl.environments.interface import ENVIRONMENTS
 from mindrl.errors import InputError
 from mindrl.planning.checks import fit_problems
 from mindrl.rewards.names import VERIFIERS
@@ -44,6 +48,19 @@ def _stored_model(recipe: Recipe, role: str, folder: Path) -> ModelConfig:
     return model
 
 
+def _environment_class(config: EnvironmentSettings) -> Callable[..., Any] | None:
+    if not config.name:
+        return None
+    kind = find_function("rollout.environment.name", config.name, ENVIRONMENTS).load()
+    if not (hasattr(kind, "reset") and hasattr(kind, "step")):
+        raise InputError(f"rollout.environment.name: {config.name} is not a class with reset and step")
+    try:
+        inspect.signature(kind).bind(**config.options)
+    except TypeError as error:
+        raise InputError(f"rollout.environment.options do not fit {config.name}: {error}") from None
+    return kind
+
+
 class Inputs:
     """Each part is read in the order of its cost, so that a mistake shows as early as it can."""
 
@@ -61,6 +78,7 @@ class Inputs:
             for name, path in recipe.eval_sets.items()
         }
         self.generates = bool(self.train_rows or self.eval_rows)
+        self.environment = _environment_class(recipe.rollout.environment) if self.generates else None
         verifiers = [find_function("reward.verifiers", entry.name, VERIFIERS) for entry in recipe.reward.verifiers]
         pool = (
             stack.enter_context(closing(VerifierPool(verifiers, recipe.reward)))
@@ -97,10 +115,12 @@ class Inputs:
 
     def read_prompts(self) -> None:
         recipe, self.replay = self.recipe, None
+        self.longest_sample = 32  # room for the probe
         self.train_prompts: list[Prompt] = []
         self.eval_prompts: dict[str, list[Prompt]] = {}
         if self.generates:
-            self.tokenizer = Tokenizer(self.tokenizer_folder, recipe.model.trust_remote_code)
+            tools = getattr(self.environment, "tools", ())
+            self.tokenizer = Tokenizer(self.tokenizer_folder, recipe.model.trust_remote_code, tools)
             if recipe.model.config:  # the exported model must know where to stop
                 fields = {"eos_token_id": sorted(self.tokenizer.stop_ids), **self.models["actor"].fields}
                 self.models["actor"] = replace(self.models["actor"], fields=fields)
@@ -110,12 +130,20 @@ class Inputs:
                 self.train_rows, recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens
             )
         elif recipe.replays and recipe.rollout.path:
-            self.replay = Replay(Path(recipe.rollout.path).expanduser(), self.models["actor"].shape)
+            self.replay = Replay(
+                Path(recipe.rollout.path).expanduser(), self.models["actor"].shape, recipe.rollout.replay_routes
+            )
         for name, rows in self.eval_rows.items():
             limit = recipe.eval.max_prompt_tokens or recipe.data.max_prompt_tokens
             self.eval_prompts[name] = self._prompts(
                 rows, limit, recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens
             )
+
+    @property
+    def sampling_context(self) -> int:
+        """The longest prompt with its response."""
+        rollout = self.recipe.rollout
+        return min(self.context, (rollout.uses_server and rollout.max_model_len) or self.longest_sample)
 
     def _prompts(self, rows: list, limit: int | None, new_tokens: int | None) -> list[Prompt]:
         data = self.recipe.data
@@ -127,7 +155,15 @@ class Inputs:
             raise InputError(
                 f"{outside.origin}: the tokenizer gives an id outside the model's vocabulary of {vocab_size}"
             )
-        self.scorer.check(prompts, "reward_model" in self.roles)
+        self.scorer.check(prompts, "reward_model" in self.roles or self.environment is not None)
+        longest, most = max(prompts, key=lambda prompt: len(prompt.ids)), self.recipe.rollout.max_model_len
+        if self.recipe.rollout.uses_server and most and len(longest.ids) >= most:
+            raise InputError(
+                f"{longest.origin}: the prompt has {len(longest.ids)} tokens, which fill rollout.max_model_len"
+            )
+        # An environment may bring prompts of its own.
+        room = (limit or self.context) if self.environment else len(longest.ids)
+        self.longest_sample = max(self.longest_sample, room + (new_tokens or 0))
         return prompts
 
     def _check_vocabularies(self) -> None:

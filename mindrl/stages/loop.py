@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from mindrl.data.prompt_stream import PromptStream
+import numpy as np
+
 from mindrl.data.sample import Sample
 from mindrl.data.saved_rollouts import write_rollouts
 from mindrl.errors import InputError, Stopped, nearest
@@ -12,8 +13,9 @@ from mindrl.reporting import console
 from mindrl.reporting.metrics import Metrics, sample_metrics, timed
 from mindrl.reporting.run_folder import RunFolder
 from mindrl.stages import ray_grpo, ray_ppo
+from mindrl.stages.agreement import check_agreement
 from mindrl.stages.evaluation import evaluate_sets
-from mindrl.stages.experience import draw_samples, vary_flat_groups
+from mindrl.stages.experience import Experience, draw_samples, vary_flat_groups
 from mindrl.stages.generation import Generator
 from mindrl.stages.inputs import Inputs
 from mindrl.stages.saving import Saver
@@ -35,9 +37,8 @@ class Loop:
     ) -> None:
         self.inputs, self.roles, self.state, self.folder, self.saver = inputs, roles, state, folder, saver
         self.recipe, self.steps = inputs.recipe, inputs.recipe.run.steps or 0
-        self.generator, self.usage = Generator(inputs, roles), UsageMeter(roles)
-        self.prompts = PromptStream(inputs.train_prompts, self.recipe.data.shuffle, self.recipe.run.seed)
-        self.prompts.position = state.data_position
+        self.generator, self.usage = Generator(inputs, roles, saver.cluster), UsageMeter(roles)
+        self.experience = Experience(self.generator, state.data_position)
 
     def run(self) -> None:
         if self.state.step == 0 and self.inputs.eval_prompts:
@@ -59,16 +60,18 @@ class Loop:
     def _step(self) -> None:
         step, run = Step(self.state.step + 1, self.inputs, self.roles, self.state), self.recipe.run
         with self._profiled(step.number), step.phase("step"):
-            samples = self._samples(step)
+            samples, version = self._samples(step), self._version
             if self.recipe.reward.vary_flat_groups:
                 vary_flat_groups(samples)
             if run.save_rollouts:
                 write_rollouts(self.folder.rollouts_file(step.number), step.number, samples)
             try:
-                _STAGES[self.recipe.stage](step, samples)
+                with self.generator.scheduler.in_background():
+                    _STAGES[self.recipe.stage](step, samples)
             except NonFiniteUpdate as error:
                 write_rollouts(path := self.folder.rollouts_file(step.number), step.number, samples)
                 raise NonFiniteUpdate(f"{error}; its samples are in {path}, for rollout.engine=replay") from None
+        check_agreement(step.number, samples, version, self.recipe.rollout.agreement)
         step.metrics.update(self.usage.measure(step.number, samples, step.metrics["time/step"]))
         if step.number == 1 or step.number % _SAMPLES_SHOWN_EVERY == 0 or step.number == self.steps:
             console.show_samples(step.number, samples)
@@ -78,7 +81,11 @@ class Loop:
             step.metrics.update(self._evaluate(step.number))
         if step.number == 1:
             self._check_best_metric({**self.state.metrics, **step.metrics})
-        self.state.step, self.state.data_position, self.state.metrics = step.number, self.prompts.position, step.metrics
+        self.state.step, self.state.data_position, self.state.metrics = (
+            step.number,
+            self.experience.position,
+            step.metrics,
+        )
         self._report(step.number, step.metrics)
 
     @contextmanager
@@ -98,17 +105,24 @@ class Loop:
             samples = self.inputs.replay.samples(step.number)
             step.metrics.update(sample_metrics(samples))
             return samples
+        rollout, engine = self.recipe.rollout, self.generator.engine
+        is_due = (step.number - 1) % rollout.sync.interval == 0 or engine.sampler is engine.actor
+        self.generator.load_weights(self._version if is_due or engine.version is None else engine.version, step.metrics)
+        samples = draw_samples(self.experience, step.number, step.metrics)
         with step.phase("sync"):
-            self._load_weights()
-        return draw_samples(self.generator, self.prompts, step.number, step.metrics)
+            engine.sleep()
+        if rollout.lags:
+            step.metrics["rollout/lag"] = self._version - min(int(np.min(s.weight_versions)) for s in samples)  # type: ignore[arg-type]
+        return samples
 
-    def _load_weights(self) -> None:
-        self.generator.engine.load_weights(self.state.roles["actor"]["applied_updates"])
+    @property
+    def _version(self) -> int:
+        return self.state.roles["actor"]["applied_updates"]
 
     def _evaluate(self, number: int) -> Metrics:
         metrics: Metrics = {}
         with timed(metrics, "eval"):
-            self._load_weights()
+            self.generator.load_weights(self._version, {})
             metrics.update(evaluate_sets(self.generator))
         self.usage.reset()
         shown = (

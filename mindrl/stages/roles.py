@@ -9,7 +9,7 @@ from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.formats.megatron_folder import iteration_name
 from checkpoint_convert.model_config import read_model_config
 from checkpoint_convert.model_files import find_model
-from mindrl.cluster.interface import Cluster, WorkerGroup
+from mindrl.cluster.interface import Cluster, Pending, WorkerGroup
 from mindrl.cluster.self_test import prove_device
 from mindrl.config.placement import Pool, token_budget
 from mindrl.stages.inputs import Inputs
@@ -65,6 +65,22 @@ def _saved_weights(role: RoleHandle, checkpoint: Path, state: RunState, cluster:
     return Weights(str(folder / iteration_name(state.step)), read_model_config(folder), not cluster.shares_storage)
 
 
+def _add_engine(role: RoleHandle) -> Pending:
+    return role.workers.submit(None, "add_engine", [(role.name, role.spec)] * role.workers.size)
+
+
+def _served_sampler(inputs: Inputs, workers: WorkerGroup, dtype: str) -> RoleHandle:
+    rollout = inputs.recipe.rollout.model_copy(update={"max_model_len": inputs.sampling_context})
+    dtype = dtype if rollout.dtype == "auto" else rollout.dtype
+    spec = EngineSpec(inputs.recipe.sampler, inputs.models["actor"], None, dtype, False, rollout.temperature or 1.0)
+    where = (
+        ", ".join(rollout.urls)
+        or f"{workers.size} device(s) (tp={rollout.parallel.tp} pp={rollout.parallel.pp} ep={rollout.parallel.ep})"
+    )
+    log.info("sampler: %s, %s on %s", rollout.engine, dtype, where)
+    return RoleHandle("sampler", replace(spec, rollout=rollout), workers)
+
+
 def start_roles(
     inputs: Inputs,
     cluster: Cluster,
@@ -82,7 +98,13 @@ def start_roles(
         prove_device(workers.values(), device, dtype)
     _choose_gemm(inputs, list(workers.values()), dtype, state)
     roles, loading = {}, []
+    if recipe.rollout.uses_server and inputs.generates:
+        # First, since an engine measures the free memory as it starts.
+        roles["sampler"] = _served_sampler(inputs, workers.get("sampler", workers["actor"]), dtype)
+        loading.append(_add_engine(roles["sampler"]))
     for name, role in inputs.roles.items():
+        if name in roles:
+            continue
         spec = EngineSpec(
             role,
             inputs.models[name],
@@ -96,10 +118,11 @@ def start_roles(
             budget = state.token_budgets.setdefault(
                 f"{name} {device.name} tp={role.parallel.tp} cp={role.parallel.cp}", budget
             )
-        handle = roles[name] = RoleHandle(name, spec, workers[name], budget)
+        spec = replace(spec, token_budget=budget, replays_routes=name == "actor" and recipe.rollout.replay_routes)
+        handle = roles[name] = RoleHandle(name, spec, workers[name])
         if checkpoint and name in TRAINED:
             handle.spec = replace(spec, weights=_saved_weights(handle, checkpoint, state, cluster))
-        loading.append(handle.workers.submit(None, "add_engine", [(name, handle.spec)] * handle.workers.size))
+        loading.append(_add_engine(handle))
         if checkpoint and name in TRAINED and training:
             folder = cluster.path_for_workers(role_folder(checkpoint, name))
             loading.append(handle.everywhere("load_optimizer", folder, state.step, state.roles[name]))

@@ -53,7 +53,7 @@ def _check_replay(inputs: Inputs) -> None:
         raise InputError(
             f"run.steps is {recipe.run.steps}, but {recipe.rollout.path} holds {len(replay.steps)} step(s)"
         )
-    if replay and recipe.algorithm.importance.correction != "none" and not replay.has_logprobs:
+    if replay and recipe.correction != "none" and not replay.has_logprobs:
         raise InputError(f"algorithm.importance.correction needs logprobs on every line of {recipe.rollout.path}")
 
 
@@ -128,7 +128,9 @@ def run_evaluation(recipe: Recipe) -> Metrics:
         log.info("evaluating %s", checkpoint or recipe.model.path)
         state, weights = read_state(checkpoint) if checkpoint else RunState(), locate_all(inputs, cluster, checkpoint)
         roles = start_roles(inputs, cluster, device, pools, weights, state, checkpoint, training=False)
-        return evaluate_sets(Generator(inputs, roles))
+        generator = Generator(inputs, roles, cluster)
+        generator.load_weights(0, {})
+        return evaluate_sets(generator)
 
 
 def gather_checkpoint(recipe: Recipe) -> Path:

@@ -81,9 +81,10 @@ def update_actor(step: Step, samples: Sequence[Sample], idle_steps: int = 0) -> 
     recipe, actor = step.inputs.recipe, step.roles["actor"]
     config, moe = recipe.algorithm, recipe.actor.moe
     kl_coef = 0.0 if step.kl_in_reward else step.state.kl_coef
-    objective = PolicyObjective(config, step.inputs.policy_loss, kl_coef)
+    importance = config.importance.model_copy(update={"correction": recipe.correction})
+    objective = PolicyObjective(config.model_copy(update={"importance": importance}), step.inputs.policy_loss, kl_coef)
     columns = ["advantages", *["reference_logprobs"] * bool(kl_coef)]
-    if config.importance.correction != "none":
+    if importance.correction != "none":
         columns.append("sampler_logprobs")
         for sample in samples:
             assert sample.sampler_logprobs is not None

@@ -1,7 +1,8 @@
 """One rank of one role. The driver calls these methods on every rank, each with its own share of the samples."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,14 @@ from torch import Tensor
 
 from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.model_files import find_model
+from checkpoint_convert.regions import Region, full, within
 from mindrl.algorithms.objectives import Objective
 from mindrl.data.sample import Sample
 from mindrl.models.network import Network
 from mindrl.planning.flops import Work
 from mindrl.rollout.decoder import Decoder
-from mindrl.rollout.requests import Request, Response, SamplingSettings
-from mindrl.rollout.weight_sync import Bucket, export_bucket, import_bucket
+from mindrl.rollout.requests import PASSES_PER_CALL, Request, Response, SamplingSettings
+from mindrl.rollout.sync.stream import Blocks, Bucket
 from mindrl.training import rank_files
 from mindrl.training.freezing import is_frozen
 from mindrl.training.micro_batch import MicroBatch
@@ -40,6 +42,8 @@ class MegatronEngine:
             node_layout = network.layout if weights.partial else None
             network.load(open_checkpoint(find_model(weights.location), weights.model, node_layout=node_layout))
         for shard, tensor in network.all_tensors():
+            if not spec.weights:
+                tensor.detach().zero_()  # a sync leaves the vocabulary's padding as it is
             if not spec.trainable or is_frozen(shard, spec.role.freeze):
                 tensor.requires_grad_(False)
         if spec.trainable:
@@ -85,6 +89,9 @@ class MegatronEngine:
         result.statistics = dict(sums)
         return result
 
+    def _batches(self, micro_batches: MicroBatches) -> list[MicroBatch]:
+        return [MicroBatch(samples, self.network, self.spec.replays_routes) for samples in micro_batches]
+
     def _sum(self, value: float, group: dist.ProcessGroup | None = None) -> float:
         total = torch.tensor(float(value), device=self.device.torch_device)
         dist.all_reduce(total, group=group)
@@ -93,13 +100,13 @@ class MegatronEngine:
     @torch.no_grad()
     def score(self, micro_batches: MicroBatches) -> list[Outputs] | None:
         with self.parameters.resident():
-            result = self._run([MicroBatch(samples, self.network) for samples in micro_batches], None, ())
+            result = self._run(self._batches(micro_batches), None, ())
         return result.outputs if self.reports else None
 
     def update(
         self, micro_batches: MicroBatches, objective: Objective, columns: list[str], lr: float
     ) -> UpdateResult | None:
-        batches = [MicroBatch(samples, self.network) for samples in micro_batches]
+        batches = self._batches(micro_batches)
         if coef := self.spec.role.moe.balance_loss_coef:
             # Megatron weights this loss by each micro-batch's tokens, and leaves the division to us.
             tokens = self._sum(
@@ -112,27 +119,45 @@ class MegatronEngine:
             outcome, norm = self.optimizer.step(lr, loss_is_finite)
         return replace(result, outcome=outcome, grad_norm=norm) if self.reports else None
 
-    def start_sampling(self, requests: list[Request], settings: SamplingSettings, prefill_budget: int) -> None:
+    def start_sampling(self, requests: list[Request], settings: SamplingSettings) -> None:
         if self.decoder is None:
             self.parameters.acquire()
-            self.decoder = Decoder(self.network, prefill_budget)
+            self.decoder = Decoder(self.network, self.spec.token_budget // self.spec.role.parallel.cp)
         self.decoder.submit(requests, settings)
 
-    def sample(self, passes: int) -> list[Response]:
+    def sample(self) -> list[Response]:
         assert self.decoder
-        responses = self.decoder.advance(passes)
+        responses = self.decoder.advance(PASSES_PER_CALL)
+        return responses if self.decoder.draws_tokens else []
+
+    def pause(self) -> list[Response]:
+        assert self.decoder
+        responses = self.decoder.pause()
         return responses if self.decoder.draws_tokens else []
 
     def stop_sampling(self) -> None:
         self.decoder = None
         self.parameters.release()
 
-    def export_weights(self, layer: int | None) -> Bucket:
+    @contextmanager
+    def blocks(self) -> Iterator[Blocks]:
         with self.parameters.resident():
-            return export_bucket(self.network, layer) if rank_files.holds_first_copy(self.network) else []
+            found = defaultdict(list)
+            for shard, tensor in self.network.all_tensors():
+                for block in shard.blocks:
+                    found[block.name].append((block.region, shard.view(tensor.detach(), block)))
+            yield found
 
-    def import_weights(self, layer: int | None, *buckets: Bucket) -> None:
-        import_bucket(self.network, layer, buckets)
+    def offered_blocks(self) -> list[tuple[str, Region]]:
+        shards = [shard for shard, _ in self.network.all_tensors() if rank_files.holds_first_copy(self.network)]
+        return [(block.name, block.region) for shard in shards for block in shard.blocks]
+
+    def load_weights(self, buckets: Iterator[Bucket], version: int) -> None:
+        with self.blocks() as own:
+            for bucket in buckets:
+                for name in bucket.keys() & own.keys():
+                    for region, view in own[name]:
+                        view.copy_(bucket[name][within(region, full(bucket[name].shape))])
 
     def save(self, folder: Path, step: int) -> dict[str, float] | None:
         """Returns the loss scaler's state, if there is one."""

@@ -21,15 +21,27 @@ def _joined(arrays: Sequence[np.ndarray], dtype: type) -> np.ndarray:
 
 
 class MicroBatch:
-    def __init__(self, samples: Sequence[Sample], network: Network) -> None:
-        self.samples, self.network = samples, network
+    def __init__(self, samples: Sequence[Sample], network: Network, replays_routes: bool = False) -> None:
+        self.samples, self.network, self.replays_routes = samples, network, replays_routes
         self.counts = [sample.live_count for sample in samples]
         # The last token is only ever a target.
         inputs = [np.concatenate([sample.prompt_ids, sample.response_ids])[:-1] for sample in samples]
         self.packed = pack(inputs, length_multiple(network.config, context_parallel=True))
 
     def stream(self) -> TreeStream:
-        return TreeStream(self.network.config, self.packed)
+        stream = TreeStream(self.network.config, self.packed)
+        if self.replays_routes and self.samples:
+            stream.routes = stream.to_device(self._routes(stream.span))
+        return stream
+
+    def _routes(self, span: slice) -> np.ndarray:
+        """Of the tokens that this rank routes; -1 for padding. A shared prefix follows its first sample."""
+        assert self.samples[0].routes is not None
+        routes = np.full((len(self.packed.tokens), *self.samples[0].routes.shape[1:]), -1, np.int16)
+        for sample, path in reversed(list(zip(self.samples, self.packed.paths, strict=True))):
+            routes[path] = sample.routes
+        parts = self.network.layout.tp if self.network.config.sequence_parallel else 1
+        return np.split(routes[span], parts)[self.network.rank.tp % parts]
 
     def outputs(self, hidden: Tensor, stream: TreeStream, temperature: float) -> dict[str, Tensor]:
         """The head's outputs at every live token. Each CP rank gets them all, and backpropagates its own."""

@@ -16,8 +16,8 @@ from mindrl.training.spec import EngineSpec, Outputs, UpdateResult
 class RoleHandle:
     """Ranks are in Megatron's order: TP varies fastest, then CP, DP and PP."""
 
-    def __init__(self, name: str, spec: EngineSpec, workers: WorkerGroup, budget: int) -> None:
-        self.name, self.spec, self.workers, self.budget = name, spec, workers, budget
+    def __init__(self, name: str, spec: EngineSpec, workers: WorkerGroup) -> None:
+        self.name, self.spec, self.workers = name, spec, workers
         self.parallel = spec.role.parallel
         self.dp = workers.size // self.parallel.replica_size
 
@@ -46,7 +46,7 @@ class RoleHandle:
         """The call, and the order in which its outputs will come."""
         # The interleaved schedule takes micro-batches in rounds of one per stage.
         multiple = self.parallel.pp if self.parallel.vpp > 1 else 1
-        plan = plan_micro_batches(samples, self.dp, self.budget, self.spec.model.shape.hidden_size, multiple)
+        plan = plan_micro_batches(samples, self.dp, self.spec.token_budget, self.spec.model.shape.hidden_size, multiple)
         shares = [[[samples[index] for index in batch] for batch in batches] for batches in plan]
         order = [index for batches in plan for batch in batches for index in batch]
         return order, self.scatter(method, shares, *arguments)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from checkpoint_convert.model_config import ModelConfig
-from mindrl.config.schema import Role
+from mindrl.config.schema import Role, Rollout
 from mindrl.planning.flops import Work
 
 # A sample's `logprobs` and `entropy`, or its `values`, at its live tokens.
@@ -31,6 +31,10 @@ class EngineSpec:
     dtype: str
     trainable: bool
     temperature: float
+    token_budget: int = 0
+    replays_routes: bool = False
+    # Only for vLLM and SGLang.
+    rollout: Rollout | None = None
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,10 @@ def _serve(connection):
         connection.send_bytes(pickle.dumps(reply))
 
 
+def _set_environment(worker, variables):
+    os.environ.update(variables)
+
+
 class _Call:
     def __init__(self, connections):
         self.connections, self.results = connections, {}
@@ -84,16 +88,20 @@ class ForkedGroup:
 
 
 class ForkedCluster(Cluster):
-    def __init__(self, device):
-        self.device, self.groups = device, []
+    def __init__(self, device, environment=()):
+        self.device, self.environment, self.groups = device, dict(environment), []
 
     def start(self, pools):
         by_role = {}
         for pool in pools:
             for parallel, roles in by_layout(pool):
                 self.groups.append(ForkedGroup(pool.devices, parallel, self.device))
+                self.groups[-1].run(_set_environment, self.environment)
                 by_role.update(dict.fromkeys(roles, self.groups[-1]))
         return by_role
+
+    def meeting(self, workers):
+        return f"{workers.folder.name}/sync"
 
     def close(self):
         for group in self.groups:

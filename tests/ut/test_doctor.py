@@ -96,7 +96,9 @@ def test_the_doctor_examines_two_npus_through_ray(tmp_path):
 
 def test_the_doctor_passes_this_machines_cpu(capsys):
     assert main(["doctor", "--device", "cpu", "--devices", "1"]) == 0
-    assert f"torch {torch.__version__}" in (output := capsys.readouterr().out) and "backward" in output
+    assert (
+        f"torch {torch.__version__.partition('+')[0]}" in (output := capsys.readouterr().out) and "backward" in output
+    )
 
 
 def test_conflicts_are_found_without_importing(tmp_path, monkeypatch):

@@ -1,12 +1,8 @@
 """Our calls against the real torch-npu wheel. It is only read: without CANN, installing it breaks `import torch`."""
 
-import os
 import re
-import subprocess
-import sys
 import zipfile
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -16,20 +12,14 @@ from tests.support import runs, torch_npu_double
 from tests.support.device_doubles import DoubleNpu
 from tests.support.forked_cluster import ForkedGroup
 from tests.support.npu_schemas import self_test_through
+from tests.support.wheels import wheel_path
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "mindrl-tests"
 SOURCE = "".join(path.read_text() for path in (runs.ROOT / "patches").rglob("*.py"))
 
 
 @pytest.fixture(scope="module", params=["2.10.0.post4", "2.13.0"])
 def wheel(request):
-    pattern = f"torch_npu-{request.param}-*.whl"
-    if not list(CACHE.glob(pattern)):
-        wanted = ["--platform=manylinux_2_28_x86_64", "--python-version=3.11", f"torch-npu=={request.param}"]
-        command = [sys.executable, "-m", "pip", "download", "--no-deps", "--retries=1", f"--dest={CACHE}", *wanted]
-        if subprocess.run(command, capture_output=True).returncode:
-            pytest.skip(f"torch-npu {request.param} could not be downloaded")
-    with zipfile.ZipFile(next(CACHE.glob(pattern))) as archive:
+    with zipfile.ZipFile(wheel_path("torch-npu", request.param)) as archive:
         yield lambda name: archive.read(f"torch_npu/{name}").decode()
 
 

@@ -1,0 +1,1 @@
+"""What a model talks to over several turns."""

@@ -1,0 +1,90 @@
+"""Runs the environments' calls in threads, and writes their answers into the episodes."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+from mindrl.config.schema import Data, EnvironmentSettings
+from mindrl.data.tokenizer import Tokenizer
+from mindrl.environments.interface import Feedback
+from mindrl.errors import RunError
+from mindrl.host import DaemonThreads
+from mindrl.rollout.episode import Episode
+
+
+class Turns:
+    def __init__(self, kind: Callable[..., Any], config: EnvironmentSettings, tokenizer: Tokenizer, data: Data) -> None:
+        self.kind, self.config, self.tokenizer, self.data = kind, config, tokenizer, data
+        self.threads = DaemonThreads(config.concurrency)
+        self.calls: dict[Future[Any], Episode] = {}
+        self.deadlines: dict[Episode, float] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.calls)
+
+    def _call(self, episode: Episode, function: Callable[[], Any]) -> None:
+        def timed() -> Any:
+            self.deadlines[episode] = time.monotonic() + self.config.timeout
+            try:
+                return function()
+            finally:
+                del self.deadlines[episode]
+
+        self.calls[self.threads.submit(timed)] = episode
+
+    def reset(self, episode: Episode) -> None:
+        def begin() -> Any:
+            episode.environment = self.kind(**self.config.options)
+            return episode.environment.reset(episode.prompt.text, episode.prompt.answer, episode.prompt.row)
+
+        self._call(episode, begin)
+
+    def step(self, episode: Episode) -> None:
+        text = self.tokenizer.decode(episode.last_turn)
+        self._call(episode, lambda: episode.environment.step(text))
+
+    def _error(self, episode: Episode, problem: str) -> RunError:
+        return RunError(f"the environment {self.config.name}, on {episode.prompt.origin}, {problem}")
+
+    def answered(self, patient: bool) -> list[Episode]:
+        """The episodes that have ended or can go on. If `patient`, it waits a little for one."""
+        done = wait(self.calls, 0.05 if patient else 0, FIRST_COMPLETED).done
+        for episode, deadline in dict(self.deadlines).items():
+            if time.monotonic() > deadline:
+                raise self._error(episode, f"took over {self.config.timeout:g} s (rollout.environment.timeout)")
+        episodes = []
+        for future in done:
+            episodes.append(episode := self.calls.pop(future))
+            if error := future.exception():
+                raise self._error(episode, f"raised {type(error).__name__}: {error}") from error
+            (self._feed_back if episode.ids else self._begin)(episode, future.result())
+        return episodes
+
+    def _begin(self, episode: Episode, text: Any) -> None:
+        if not isinstance(text, str | None):
+            raise self._error(episode, f"returned {text!r:.80} from reset, where text or None belongs")
+        if text is not None:
+            episode.prompt = self.tokenizer.reworded(episode.prompt, text, self.data)
+        if episode.room < 1:
+            raise self._error(
+                episode, f"gave a prompt of {len(episode.prompt.ids)} tokens; raise rollout.max_model_len"
+            )
+
+    def _feed_back(self, episode: Episode, feedback: Any) -> None:
+        valid = isinstance(feedback, Feedback) and isinstance(feedback.observation, str | None)
+        if not (valid and isinstance(feedback.reward, int | float) and math.isfinite(feedback.reward)):
+            raise self._error(
+                episode, f"returned {feedback!r:.80} from step, not a Feedback of text and a finite reward"
+            )
+        episode.reward += feedback.reward
+        if feedback.observation is None:
+            episode.finish = "stop"
+            return
+        ids = self.tokenizer.between_turns(episode.ids[-1], feedback.role, feedback.observation, self.data)
+        if episode.turns == self.config.max_turns or len(ids) >= episode.room:
+            episode.finish = "length"
+        else:
+            episode.add_observation(ids)

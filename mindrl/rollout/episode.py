@@ -1,0 +1,73 @@
+"""One sample in the making: over several turns, and over pauses for new weights."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from mindrl.data.sample import Prompt, Sample
+from mindrl.rollout.requests import Response, SamplingSettings
+
+
+@dataclass(eq=False)
+class Episode:
+    prompt: Prompt
+    group: int
+    position: int
+    settings: SamplingSettings
+    seed: tuple[int, ...]
+    # Names its group to the engine, where groups of training and of evaluation may meet.
+    ticket: int
+    # The longest prompt with its response.
+    context: int
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    is_drawn: list[bool] = field(default_factory=list)
+    routes: np.ndarray | None = None
+    # Set when it has ended.
+    finish: Literal["stop", "length"] | None = None
+    # The turns begun, where the last one starts in `ids`, and the environment's instance and rewards.
+    turns: int = 1
+    turn_start: int = 0
+    environment: Any = None
+    reward: float = 0.0
+
+    @property
+    def room(self) -> int:
+        return min(self.settings.max_new_tokens, self.context - len(self.prompt.ids)) - len(self.ids)
+
+    @property
+    def last_turn(self) -> np.ndarray:
+        return np.array(self.ids[self.turn_start :], dtype=np.int32)
+
+    def tokens(self) -> np.ndarray:
+        return np.concatenate([self.prompt.ids, np.array(self.ids, dtype=np.int32)]) if self.ids else self.prompt.ids
+
+    def _extend(self, ids: list[int], logprobs: list[float], version: int, is_drawn: bool) -> None:
+        self.ids += ids
+        self.logprobs += logprobs
+        self.versions += [version] * len(ids)
+        self.is_drawn += [is_drawn] * len(ids)
+
+    def add_response(self, response: Response, version: int) -> None:
+        self._extend(response.ids.tolist(), response.logprobs.tolist(), version, is_drawn=True)
+        self.routes = response.routes
+
+    def add_observation(self, ids: list[int]) -> None:
+        self._extend(ids, [0.0] * len(ids), self.versions[-1], is_drawn=False)
+        self.turns, self.turn_start = self.turns + 1, len(self.ids)
+
+    def sample(self) -> Sample:
+        assert self.finish
+        return Sample(
+            self.group,
+            self.prompt.ids,
+            np.array(self.ids, dtype=np.int32),
+            self.finish,
+            loss_mask=None if all(self.is_drawn) else np.array(self.is_drawn),
+            sampler_logprobs=np.array(self.logprobs, dtype=np.float32),
+            weight_versions=np.array(self.versions, dtype=np.int32),
+            routes=self.routes,
+            prompt=self.prompt,
+        )

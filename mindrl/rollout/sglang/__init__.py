@@ -1,0 +1,1 @@
+"""SGLang servers, launched by our workers or given by URL."""

@@ -1,0 +1,67 @@
+"""One SGLang server's HTTP interface."""
+
+import http.client
+import json
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from mindrl.errors import WorkerError
+
+T = TypeVar("T")
+
+
+class Transient(Exception):
+    """Another try may go better."""
+
+
+class Client:
+    def __init__(self, url: str, key: str | None, timeout: float, retries: int) -> None:
+        self.url, self.address, self.timeout, self.retries = url, urlsplit(url), timeout, retries
+        self.headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
+
+    def connection(self) -> http.client.HTTPConnection:
+        """Not urllib, which would follow the environment's proxy and any redirect."""
+        kind = http.client.HTTPSConnection if self.address.scheme == "https" else http.client.HTTPConnection
+        return kind(self.address.hostname or "", self.address.port, timeout=self.timeout)
+
+    def once(self, route: str, body: dict[str, Any] | None) -> Any:
+        connection, content = self.connection(), None if body is None else json.dumps(body)
+        try:
+            connection.request(
+                "GET" if body is None else "POST", self.address.path.rstrip("/") + route, content, self.headers
+            )
+            reply = connection.getresponse()
+            text = reply.read().decode(errors="replace")
+        except TimeoutError:
+            raise Transient(f"no answer in {self.timeout:g} s (rollout.timeout)") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise Transient(f"{type(error).__name__}: {error}") from None
+        finally:
+            connection.close()
+        if reply.status >= 500 or reply.status == 429:
+            raise Transient(f"HTTP {reply.status}: {text[:200]}")
+        if reply.status != 200:
+            raise WorkerError(f"SGLang at {self.url} refused {route} with HTTP {reply.status}: {text[:400]}")
+        try:
+            return json.loads(text)
+        except ValueError:
+            return text
+
+    def retrying(self, route: str, attempt: Callable[[], T], retries: int | None = None) -> T:
+        tries = 1 + (self.retries if retries is None else retries)
+        for number in range(tries):
+            time.sleep(min(2**number - 1, 30) / 4)
+            try:
+                return attempt()
+            except Transient as error:
+                cause = error
+        raise WorkerError(f"SGLang at {self.url} failed on {route} in {tries} attempt(s): {cause}")
+
+    def get(self, route: str) -> Any:
+        return self.retrying(route, lambda: self.once(route, None))
+
+    def post(self, route: str, /, **body: Any) -> Any:
+        """Tried once, since it changes the server."""
+        return self.retrying(route, lambda: self.once(route, body), retries=0)

@@ -1,0 +1,123 @@
+"""An SGLang server of our own, on loopback."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from mindrl.errors import InputError, WorkerError
+from mindrl.host import ending_with_us
+from mindrl.rollout.sglang.client import Client, Transient
+from mindrl.training.spec import EngineSpec
+from patches import Device
+
+# SGLang may live in an environment of its own, without mindrl. Its options come on the standard input, with their key.
+_LAUNCH = """
+import json, sys
+from sglang.launch_server import run_server
+from sglang.srt.server_args import ServerArgs
+run_server(ServerArgs(**json.load(sys.stdin)))
+"""
+
+
+def sglang_options(spec: EngineSpec, folder: str, device: Device) -> dict[str, Any]:
+    config, parallel = spec.rollout, spec.role.parallel
+    assert config and config.max_model_len
+    options = {
+        "model_path": folder,
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "skip_server_warmup": True,
+        "log_level": "warning",
+        "device": device.name,
+        "base_gpu_id": device.torch_device.index or 0,
+        "dtype": spec.dtype,
+        "tp_size": parallel.tp,
+        "ep_size": parallel.ep,
+        "mem_fraction_static": config.memory_fraction,
+        # SGLang keeps a few places of the context to itself.
+        "context_length": min(config.max_model_len + 8, spec.model.shape.context),
+        "max_running_requests": config.max_sequences,
+        "chunked_prefill_size": config.max_batched_tokens,
+        "disable_cuda_graph": config.eager,
+        "disable_radix_cache": not config.prefix_caching,
+        "enable_memory_saver": config.shares_devices,
+        "enable_weights_cpu_backup": config.shares_devices and config.keeps_weights_asleep,
+        "enable_return_routed_experts": config.replay_routes,
+        "enable_deterministic_inference": device.deterministic,
+    }
+    return options | config.engine_options
+
+
+class Server:
+    def __init__(self, spec: EngineSpec, folder: str, device: Device, on_progress: Callable[[], None]) -> None:
+        config = spec.rollout
+        assert config
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        # The key keeps the machine's other users out.
+        key, self.log, self.cleanup = secrets.token_hex(16), Path(folder, "sglang.log"), ExitStack()
+        options = {**sglang_options(spec, folder, device), "host": "127.0.0.1", "port": port, "api_key": key}
+        self.client = Client(f"http://127.0.0.1:{port}", key, config.timeout, config.retries)
+        try:
+            self._start(config.python or sys.executable, options)
+            self._wait(config.timeout, on_progress)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, python: str, options: dict[str, Any]) -> None:
+        environment = {"SGLANG_HOST_IP": "127.0.0.1", **os.environ, "SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}
+        with open(self.log, "wb") as log:
+            try:
+                self.process = subprocess.Popen(
+                    [os.path.expanduser(python), "-c", _LAUNCH],
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    env=environment,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise InputError(f"rollout.python cannot be run: {error}") from None
+        self.cleanup.callback(self.process.wait)
+        self.cleanup.enter_context(ending_with_us([psutil.Process(self.process.pid)], with_children=True))
+        assert self.process.stdin
+        with self.process.stdin as pipe:
+            pipe.write(json.dumps(options).encode())
+
+    def _wait(self, timeout: float, on_progress: Callable[[], None]) -> None:
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            self.check_alive()
+            try:
+                self.client.once("/model_info", None)
+                return
+            except Transient:
+                time.sleep(0.2)
+                on_progress()
+        raise WorkerError(f"SGLang did not start in {timeout:g} s (rollout.timeout): {self._last_line()}")
+
+    def _last_line(self) -> str:
+        return self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+
+    def check_alive(self) -> None:
+        if (code := self.process.poll()) is None:
+            return
+        if "No module named 'sglang" in (line := self._last_line()):
+            raise InputError("rollout.engine is sglang, which is not installed; set rollout.python or rollout.urls")
+        if line.startswith("TypeError") and "unexpected keyword" in line:
+            raise InputError(f"rollout.engine_options: {line}")
+        raise WorkerError(f"SGLang exited with code {code}: {line}")
+
+    def close(self) -> None:
+        self.cleanup.close()

@@ -1,0 +1,1 @@
+"""vLLM, and vllm-ascend through it, inside our own workers."""

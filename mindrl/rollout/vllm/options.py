@@ -1,0 +1,63 @@
+"""A recipe's rollout section as vLLM's arguments and environment."""
+
+from typing import Any
+
+from mindrl.config.schema import Parallel
+from mindrl.planning.pass_memory import cache_bytes_per_token
+from mindrl.rollout.sync.plan import width
+from mindrl.training.spec import EngineSpec
+
+_CPU_BLOCK = 128
+
+
+def expert_replicas(parallel: Parallel) -> int:
+    """vLLM's data parallel size: the replicas that share their experts."""
+    return max(parallel.ep // parallel.tp, 1)
+
+
+def vllm_environment(parallel: Parallel, rank: int, index: int) -> dict[str, str]:
+    return {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        # vllm-ascend refuses to wake or reload weights that it has laid out as NZ.
+        "VLLM_ASCEND_ENABLE_NZ": "0",
+        # vLLM derives its data parallel rank from this, and knows of one set of expert shards only.
+        "RANK": str(rank % (expert_replicas(parallel) * parallel.tp * parallel.pp)),
+        "LOCAL_RANK": str(index),
+    }
+
+
+def vllm_options(spec: EngineSpec, folder: str, device: str) -> dict[str, Any]:
+    config, parallel = spec.rollout, spec.role.parallel
+    assert config and config.max_model_len
+    options: dict[str, Any] = {
+        "model": folder,
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "distributed_executor_backend": "external_launcher",
+        "logprobs_mode": "raw_logprobs",
+        "seed": 0,
+        "dtype": spec.dtype,
+        "tensor_parallel_size": parallel.tp,
+        "pipeline_parallel_size": parallel.pp,
+        "data_parallel_size": expert_replicas(parallel),
+        "enable_expert_parallel": parallel.ep > 1,
+        "gpu_memory_utilization": config.memory_fraction,
+        "max_model_len": config.max_model_len,
+        "max_num_seqs": config.max_sequences,
+        "max_num_batched_tokens": config.max_batched_tokens,
+        "enforce_eager": config.eager or device == "cpu",
+        "enable_prefix_caching": config.prefix_caching,
+        "enable_sleep_mode": config.shares_devices and device != "cpu",
+        "enable_return_routed_experts": config.replay_routes,
+    }
+    if device == "cpu":
+        # Otherwise every rank would take its fraction of the whole machine's memory.
+        tokens = (config.max_sequences + 1) * -(-config.max_model_len // _CPU_BLOCK) * _CPU_BLOCK
+        options["kv_cache_memory_bytes"] = tokens * cache_bytes_per_token(spec.model.shape, parallel, width(spec.dtype))
+    options |= config.engine_options
+    if device == "npu":
+        options["additional_config"] = {**options.get("additional_config", {}), "weight_nz_mode": 0}
+    return options

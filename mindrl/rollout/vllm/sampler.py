@@ -1,0 +1,167 @@
+"""One rank of vLLM. Its ranks step together, as under torchrun, so weights reach it with no further process."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from checkpoint_convert.regions import share
+from mindrl.errors import InputError, RunError
+from mindrl.rollout.requests import PASSES_PER_CALL, Request, Response, SamplingSettings
+from mindrl.rollout.served import ServedSampler
+from mindrl.rollout.sync.stream import Bucket
+from mindrl.rollout.vllm.options import vllm_environment, vllm_options
+from mindrl.training.spec import EngineSpec
+from patches import Device
+
+
+@dataclass
+class _Sequence:
+    request: Request
+    position: int
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+class VllmSampler(ServedSampler):
+    def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
+        super().__init__(spec, device, on_progress)
+        parallel = spec.role.parallel
+        os.environ.update(vllm_environment(parallel, dist.get_rank(), device.torch_device.index or 0))
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        try:
+            from vllm import EngineArgs, LLMEngine
+        except ImportError as error:
+            raise InputError(f"rollout.engine is vllm, which does not import ({error}); see docs/engines.md") from None
+        try:
+            arguments = EngineArgs(**vllm_options(spec, self.folder.name, device.name))
+        except TypeError as error:
+            raise InputError(f"rollout.engine_options: {error}") from None
+        self.engine = LLMEngine.from_engine_args(arguments)
+        self.runner = self.engine.model_executor.driver_worker.worker.model_runner
+        self.model = self.runner.get_model()
+        self._apply_temperature()
+        self.answers = dist.get_rank() % (parallel.tp * parallel.pp) == 0
+        self.sequences: dict[str, _Sequence] = {}
+        self.sleeping: set[str] = set()
+        if self.config.shares_devices:
+            self.sleep()
+
+    def _apply_temperature(self) -> None:
+        """vLLM reports log-probs before the temperature, or after top-k and top-p too. We need them in between."""
+        compute = self.model.compute_logits
+
+        def compute_logits(*args: Any, **kwargs: Any) -> Tensor | None:
+            logits = compute(*args, **kwargs)
+            return None if logits is None else logits.float().div_(self.spec.temperature)
+
+        if self.spec.temperature != 1:
+            self.model.compute_logits = compute_logits
+
+    def _own_tensors(self, buckets: Iterator[Bucket]) -> Iterator[tuple[str, Tensor]]:
+        """vLLM keeps a layer's tensors until it has them all, so it gets no other rank's experts, and no views."""
+        from vllm.distributed import get_ep_group
+
+        experts, ep = self.spec.model.shape.experts, self.spec.role.parallel.ep
+        own = share(range(experts.count), get_ep_group().rank_in_group, ep) if experts and ep > 1 else None
+        for bucket in buckets:
+            for name in list(bucket):
+                tensor = bucket.pop(name)
+                if not (own and (expert := re.search(r"\.experts\.(\d+)\.", name))):
+                    yield name, tensor
+                elif int(expert[1]) in own:
+                    yield name, tensor.clone()
+
+    @torch.no_grad()
+    def load_weights(self, buckets: Iterator[Bucket], version: int) -> None:
+        from vllm.config import set_current_vllm_config
+
+        self._wake("weights")
+        with set_current_vllm_config(self.engine.vllm_config):
+            self.runner.reload_weights(weights_iterator=self._own_tensors(buckets))
+            head = getattr(self.model, "lm_head", None)
+            if self.spec.model.shape.tied and hasattr(head, "cpu_linear"):
+                # On CPU the head multiplies with a packed copy, which reloading the embedding leaves stale.
+                head.quant_method.process_weights_after_loading(head)  # type: ignore[union-attr]
+        if not self.engine.reset_prefix_cache():
+            raise RunError("vLLM could not reset its prefix cache, which holds keys of the old weights")
+
+    def sleep(self) -> None:
+        self.engine.sleep(level=1 if self.config.keeps_weights_asleep else 2)
+        self.sleeping = {"weights", "kv_cache"}
+
+    def _wake(self, part: str) -> None:
+        if part in self.sleeping:
+            self.device.api.empty_cache()
+            parameters = [(m, n, p) for m in self.model.modules() for n, p in m.named_parameters(recurse=False)]
+            self.engine.wake_up([part])
+            # vllm-ascend turns expert weights back to their stored layout, which the reload does not take.
+            for module, name, parameter in parameters:
+                setattr(module, name, parameter)
+            self.sleeping.remove(part)
+
+    def wake(self) -> None:
+        self._wake("weights")
+        self._wake("kv_cache")
+
+    def start_sampling(self, requests: list[Request], settings: SamplingSettings) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        for request in requests:
+            for position in request.positions:
+                options = SamplingParams(
+                    max_tokens=request.budget,
+                    temperature=settings.temperature / self.spec.temperature,
+                    top_k=max(settings.top_k, 0),
+                    top_p=settings.top_p,
+                    min_p=settings.min_p,
+                    seed=request.sample_seed(position),
+                    stop_token_ids=sorted(settings.stop_ids),
+                    ignore_eos=True,
+                    logprobs=0,
+                    detokenize=False,
+                    output_kind=RequestOutputKind.DELTA,
+                )
+                name = f"{request.group}-{position}"
+                self.sequences[name] = _Sequence(request, position)
+                self.engine.add_request(
+                    name, {"type": "token", "prompt_token_ids": request.prompt_ids.tolist()}, options
+                )
+
+    def _response(self, name: str, finish: Literal["stop", "length", "paused"], routes: Any = None) -> Response:
+        sequence = self.sequences.pop(name)
+        request, ids = sequence.request, np.array(sequence.ids, dtype=np.int32)
+        if self.answers:
+            self.count_work(request, sequence.position, len(ids))
+        if self.config.replay_routes and finish != "paused":
+            routes = self.checked_routes(routes, len(request.prompt_ids) + len(ids) - 1)
+        return Response(request.group, sequence.position, ids, np.array(sequence.logprobs, np.float32), finish, routes)
+
+    def sample(self) -> list[Response]:
+        responses = []
+        for _ in range(PASSES_PER_CALL):
+            if not self.engine.has_unfinished_requests():
+                if self.sequences:
+                    raise RunError(f"vLLM went idle without finishing {len(self.sequences)} sample(s)")
+                break
+            for output in self.engine.step():
+                sequence, (news,) = self.sequences[output.request_id], output.outputs
+                sequence.ids += news.token_ids
+                sequence.logprobs += [by_id[t].logprob for t, by_id in zip(news.token_ids, news.logprobs, strict=False)]
+                if output.finished and news.finish_reason not in ("stop", "length"):
+                    raise RunError(f"vLLM ended a sample for the reason {news.finish_reason!r}")
+                if output.finished:
+                    responses.append(self._response(output.request_id, news.finish_reason, news.routed_experts))
+            self.on_progress()
+        return responses if self.answers else []
+
+    def pause(self) -> list[Response]:
+        self.engine.abort_request(list(self.sequences))
+        responses = [self._response(name, "paused") for name in list(self.sequences)]
+        return responses if self.answers else []

@@ -1,0 +1,260 @@
+"""A local server in SGLang's place. SGLang's own request types validate what it is sent; transformers answers."""
+
+import ast
+import base64
+import importlib
+import io
+import json
+import pickle
+import random
+import sys
+import threading
+import time
+import types
+import zipfile
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.machinery import ModuleSpec
+from unittest import mock
+
+import numpy as np
+import pydantic
+import torch
+import torch.distributed as dist
+import transformers
+
+# The modules of the wheel that are run. The rest need CUDA kernels, and are left empty.
+_REAL = ("managers.io_struct", "sampling.sampling_params", "utils.msgspec_utils", "utils.field_validators")
+_TYPES = {
+    "generate": "GenerateReqInput",
+    "begin_weight_update": "BeginWeightUpdateReqInput",
+    "end_weight_update": "EndWeightUpdateReqInput",
+    "init_weights_update_group": "InitWeightsUpdateGroupReqInput",
+    "destroy_weights_update_group": "DestroyWeightsUpdateGroupReqInput",
+    "update_weights_from_distributed": "UpdateWeightsFromDistributedReqInput",
+    "update_weights_from_tensor": "UpdateWeightsFromTensorReqInput",
+    "update_weight_version": "UpdateWeightVersionReqInput",
+    "release_memory_occupation": "ReleaseMemoryOccupationReqInput",
+    "resume_memory_occupation": "ResumeMemoryOccupationReqInput",
+    "abort_request": "AbortReq",
+}
+
+
+class _Empty(types.ModuleType):
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return dict if name[0].isupper() else mock.Mock(return_value=None)
+
+
+class Wheel:
+    def __init__(self, path):
+        self.archive = zipfile.ZipFile(path)
+        with mock.patch.dict(sys.modules), mock.patch.object(sys, "meta_path", [self, *sys.meta_path]):
+            for name in [name for name in sys.modules if name.partition(".")[0] == "sglang"]:
+                del sys.modules[name]
+            structs = importlib.import_module("sglang.srt.managers.io_struct")
+            self.sampling = structs.SamplingParams
+            self.requests = {route: getattr(structs, name) for route, name in _TYPES.items()}
+            self.validators = {route: pydantic.TypeAdapter(kind) for route, kind in self.requests.items()}
+
+    def read(self, name):
+        return self.archive.read(f"sglang/{name}").decode()
+
+    def find_spec(self, name, path, target=None):
+        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in ("sglang", "zmq") else None
+
+    def create_module(self, spec):
+        return None if spec.name.removeprefix("sglang.srt.") in _REAL else _Empty(spec.name)
+
+    def exec_module(self, module):
+        if not isinstance(module, _Empty):
+            exec(self.read(module.__name__.removeprefix("sglang.").replace(".", "/") + ".py"), vars(module))
+
+    def definition(self, file, name, **names):
+        """One function or class of a module that cannot be imported."""
+        (node,) = [node for node in ast.parse(self.read(file)).body if getattr(node, "name", None) == name]
+        exec(ast.unparse(node), names)
+        return names[name]
+
+    def server_options(self):
+        files = [name for name in self.archive.namelist() if "/arg_groups/fields/" in name and name.endswith(".py")]
+        nodes = (node for name in files for node in ast.walk(ast.parse(self.archive.read(name))))
+        return {
+            node.target.id for node in nodes if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
+        }
+
+    def validated(self, route, body):
+        assert f'"/{route}"' in self.read("srt/entrypoints/http_server.py")
+        kind = self.requests[route]
+        assert body.keys() <= set(getattr(kind, "__struct_fields__", None) or kind.__dataclass_fields__), body.keys()
+        return self.validators[route].validate_python(body)
+
+
+class Server(ThreadingHTTPServer):
+    """`faults` is a list of what to do with the next requests to generate."""
+
+    daemon_threads, request_queue_size = True, 256
+
+    def __init__(self, wheel, folder, tp_size=1, port=0, api_key=None, store=None, delay=0.0):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.wheel, self.tp_size, self.key, self.store, self.delay = wheel, tp_size, api_key, store, delay
+        config = transformers.AutoConfig.from_pretrained(folder)
+        self.model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+        self.url, self.calls, self.faults = f"http://127.0.0.1:{self.server_port}", Counter(), []
+        self.received, self.asleep, self.groups = None, set(), {}
+        self.running, self.aborts, self.cache_is_stale, self.lock = 0, 0, False, threading.Lock()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, address):
+        """The client has given up."""
+
+    def generate(self, request):
+        assert not self.asleep and self.received is None and not self.cache_is_stale and request.return_logprob
+        options = self.wheel.sampling(**request.sampling_params)
+        options.verify(self.model.config.vocab_size)
+        fault, aborts, drawn, finish = self.faults.pop(0) if self.faults else None, self.aborts, [], "length"
+        if fault == "hang":
+            time.sleep(3)
+        if fault in ("hang", "drop"):
+            raise ConnectionError
+        chance = random.Random(options.sampling_seed)
+        while len(drawn) < options.max_new_tokens and finish == "length" and fault != "empty":
+            time.sleep(self.delay)
+            logits, routes = self._forward([*request.input_ids, *(token for _, token, _ in drawn)])
+            logprobs = (logits / options.temperature).log_softmax(0)
+            best = logprobs.topk(min(options.top_k, len(logprobs)))
+            (token,) = chance.choices(best.indices.tolist(), best.values.exp().tolist())
+            drawn.append((float(logprobs[token]), token, None))
+            finish = "stop" if token in (options.stop_token_ids or ()) else "abort" if self.aborts > aborts else finish
+        information = {"finish_reason": {"type": finish}, "output_token_logprobs": drawn}
+        if request.return_routed_experts:
+            information["routed_experts"] = base64.b64encode(routes.numpy().astype(np.int32).tobytes()).decode()
+        return {"output_ids": [token for _, token, _ in drawn], "meta_info": information}
+
+    @torch.no_grad()
+    def _forward(self, ids):
+        has_experts = hasattr(self.model.config, "num_experts_per_tok")
+        with self.lock:
+            output = self.model(torch.tensor([ids]), **({"output_router_logits": True} if has_experts else {}))
+        chosen = has_experts and [
+            one.topk(self.model.config.num_experts_per_tok).indices for one in output.router_logits
+        ]
+        return output.logits[0, -1], chosen and torch.stack(chosen, 1)
+
+    def abort_request(self, request):
+        self.aborts += request.abort_all
+
+    def begin_weight_update(self, request):
+        assert self.received is None and "weights" not in self.asleep and not self.running
+        self.received = {}
+
+    def update_weights_from_tensor(self, request):
+        load = {"_safe_load_torch_storage": torch.storage._load_from_bytes}
+        unpickler = self.wheel.definition("srt/utils/common.py", "SafeUnpickler", pickle=pickle, **load)
+        copies = [dict(unpickler(io.BytesIO(one)).load()) for one in request.serialized_named_tensors]
+        assert len(copies) == self.tp_size and all(torch.equal(t, copies[0][n]) for n, t in copies[-1].items())
+        self.received.update({name: tensor.clone() for name, tensor in copies[0].items()})
+
+    def init_weights_update_group(self, request):
+        assert self.tp_size == 1
+        create = self.wheel.definition(
+            "srt/utils/common.py", "init_custom_process_group", torch=torch, torch_release=(2, 13)
+        )
+        where = {"init_method": f"tcp://{request.master_address}:{request.master_port}"}
+        if self.store:
+            where = {"store": dist.PrefixStore(request.group_name, dist.FileStore(self.store))}
+        sizes = {"world_size": request.world_size, "rank": request.rank_offset}
+        self.groups[request.group_name] = create(request.backend, **where, **sizes, group_name=request.group_name)
+
+    def destroy_weights_update_group(self, request):
+        dist.destroy_process_group(self.groups.pop(request.group_name))
+
+    def update_weights_from_distributed(self, request):
+        for name, dtype, shape in zip(request.names, request.dtypes, request.shapes, strict=True):
+            self.received[name] = torch.empty(shape, dtype=getattr(torch, dtype))
+            dist.broadcast(self.received[name], src=0, group=self.groups[request.group_name])
+
+    def end_weight_update(self, request):
+        self.model = type(self.model).from_pretrained(
+            None, config=self.model.config, state_dict=self.received, experts_implementation="eager"
+        )
+        self.received, self.cache_is_stale = None, "kv_cache" not in self.asleep
+
+    def update_weight_version(self, request):
+        self.calls[f"version {request.new_version}"] += 1
+
+    def release_memory_occupation(self, request):
+        assert not self.running and not self.asleep
+        self.asleep = set(request.tags)
+        for parameter in self.model.parameters():
+            parameter.detach().fill_(torch.nan)
+
+    def resume_memory_occupation(self, request):
+        assert self.asleep >= set(request.tags)
+        self.asleep -= set(request.tags)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def _reply(self, status, content):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+    def do_GET(self):
+        assert self.path in ("/model_info", "/server_info")
+        self._reply(
+            200, {"tp_size": self.server.tp_size, "calls": self.server.calls, "groups": len(self.server.groups)}
+        )
+
+    def do_POST(self):
+        server, route = self.server, self.path[1:].partition("?")[0]
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            server.calls[route] += 1
+            server.running += route == "generate"
+        try:
+            assert self.headers["Authorization"] == (server.key and f"Bearer {server.key}"), "Unauthorized"
+            server.cache_is_stale &= route != "flush_cache"
+            result = 200, route == "flush_cache" or getattr(server, route)(server.wheel.validated(route, body))
+        except (AssertionError, TypeError, ValueError) as error:
+            result = 400, {"error": repr(error)}
+        finally:
+            with server.lock:
+                server.running -= route == "generate"
+        self._reply(*result)
+
+
+def serve(wheel, options):
+    """As `sglang.launch_server.run_server`."""
+    wheel = Wheel(wheel)
+    if unknown := options.keys() - wheel.server_options():
+        raise TypeError(f"ServerArgs() got an unexpected keyword argument {unknown.pop()!r}")
+    assert options["host"] == "127.0.0.1" and options["load_format"] == "dummy"
+    Server(wheel, options["model_path"], options["tp_size"], options["port"], options["api_key"]).serve_forever()
+
+
+def serve_by_url(wheel, folder, store, connection):
+    """In a process of its own, as a server that joins a process group must be."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    server = Server(Wheel(wheel), folder, store=store)
+    connection.send(server.url)
+    server.serve_forever()
+
+
+def install_as_package(folder, wheel):
+    (folder / "sglang/srt").mkdir(parents=True)
+    (folder / "sglang/srt/server_args.py").write_text("ServerArgs = dict\n")
+    lines = [f"from {__name__} import serve", f"run_server = lambda options: serve({str(wheel)!r}, options)"]
+    (folder / "sglang/launch_server.py").write_text("\n".join(lines))
+    return folder

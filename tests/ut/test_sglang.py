@@ -1,0 +1,135 @@
+"""Against a local server that validates with SGLang's own request types. SGLang itself needs a GPU."""
+
+import json
+import threading
+from urllib.request import ProxyHandler, build_opener
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+from mindrl import InputError, RunError
+from tests.support import runs, sglang_double
+from tests.support.forked_cluster import CONTEXT
+from tests.support.processes import wait_until
+from tests.support.wheels import wheel_path
+
+HOST = {"rollout.engine": "sglang", "rollout.sync": {"transport": "host", "bucket_mb": 0.02}}
+WARM = {"rollout.temperature": 0.7, "rollout.top_k": 9, "rollout.agreement.probe_interval": 1}
+
+
+@pytest.fixture(scope="module")
+def wheel():
+    return sglang_double.Wheel(wheel_path("sglang", "0.5.23"))
+
+
+@pytest.fixture
+def installed(wheel, tmp_path, monkeypatch):
+    folder = sglang_double.install_as_package(tmp_path / "site", wheel.archive.filename)
+    return {"rollout.engine": "sglang", "cluster.env": {"PYTHONPATH": f"{folder}:{runs.ROOT}"}}
+
+
+def servers_left():
+    return [child for child in psutil.Process().children(recursive=True) if "run_server" in " ".join(child.cmdline())]
+
+
+def assert_agrees(run):
+    rows = [row for row in runs.metrics(run) if row["step"]]
+    assert all(row["actor/grad_norm"] > 0 and 1 <= row["token_mult_prob_error"] < 1.0001 for row in rows)
+
+
+def test_two_servers_by_url_get_every_update_and_report_routes(wheel, tiny, tmp_path, monkeypatch):
+    model = tiny("qwen3_moe", num_hidden_layers=2)
+    monkeypatch.setenv("SGLANG_API_KEY", "secret")
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+    with (
+        sglang_double.Server(wheel, model, api_key="secret") as a,
+        sglang_double.Server(wheel, model, 2, api_key="secret") as b,
+    ):
+        engine = {"rollout.urls": [a.url, b.url], "rollout.replay_routes": True, "run.save_rollouts": True}
+        run = runs.train(tmp_path, runs.sampling_settings(model), HOST, WARM, engine)
+    assert_agrees(run)
+    assert all(one.calls["generate"] > 8 and one.calls["version 1"] == 1 for one in (a, b))
+    assert a.calls["update_weights_from_tensor"] > 10 and "routes" in runs.read_jsonl(next(run.glob("rollouts/*")))[0]
+    assert not any("secret" in path.read_text(errors="ignore") for path in run.glob("*.*"))
+
+
+def test_weights_go_by_broadcast_to_a_server_by_url(wheel, tiny, tmp_path, monkeypatch):
+    # A file in place of torch's TCP store, which would ask DNS about 127.0.0.1.
+    store = str(tmp_path / "store")
+    monkeypatch.setattr("mindrl.cluster.side_groups.listening_store", lambda host: (dist.FileStore(store), 1))
+    ours, theirs = CONTEXT.Pipe()
+    server = CONTEXT.Process(target=sglang_double.serve_by_url, args=(wheel.archive.filename, tiny(), store, theirs))
+    server.start()
+    try:
+        assert ours.poll(120)
+        engine = {"rollout.engine": "sglang", "rollout.urls": (url := ours.recv()), "rollout.sync.bucket_mb": 0.05}
+        assert_agrees(runs.train(tmp_path / "run", runs.sampling_settings(tiny()), engine))
+        state = json.load(build_opener(ProxyHandler({})).open(f"{url}/server_info"))
+    finally:
+        server.kill()
+    assert state["calls"]["update_weights_from_distributed"] > 4 and state["groups"] == 0
+
+
+def test_a_launched_server_takes_turns_with_the_actor_and_ends_with_the_run(tiny, tmp_path, installed, forked):
+    layouts = {"cluster.devices": 2, "actor.parallel.pp": 2, "rollout.parallel.tp": 2}
+    evaluation = {"data.eval": "builtin:sums", "eval.max_prompts": 2, "rollout.engine_options": {"page_size": 16}}
+    assert_agrees(runs.train(tmp_path / "run", runs.sampling_settings(tiny()), installed, WARM, layouts, evaluation))
+    wait_until(lambda: not servers_left(), 10)
+
+
+def test_a_launched_server_that_dies_is_named(tiny, tmp_path, installed):
+    def kill_after_a_step():
+        wait_until(lambda: (tmp_path / "run/metrics.jsonl").exists() and runs.metrics(tmp_path / "run"))
+        servers_left()[0].kill()
+
+    threading.Thread(target=kill_after_a_step, daemon=True).start()
+    with pytest.raises(RunError, match=r"SGLang (exited with code -9|at http://127.0.0.1:\d+ failed on)"):
+        runs.train(tmp_path / "run", runs.sampling_settings(tiny(), 10**4), installed, HOST)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({}, "sglang, which is not installed"), ({"rollout.python": "/absent"}, "rollout.python cannot be run")],
+)
+def test_an_absent_sglang_is_named(tiny, tmp_path, settings, message):
+    with pytest.raises(InputError, match=message):
+        runs.train(tmp_path, runs.sampling_settings(tiny()), {"rollout.engine": "sglang", **settings})
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("empty", "returned 0 tokens"), ("drop", "RemoteDisconnected"), ("hang", "no answer in 1 s")]
+)
+def test_a_fault_is_retried_and_then_named(wheel, tiny, tmp_path, fault, message):
+    model, one = tiny(num_hidden_layers=1), {"rollout.prompts_per_step": 1, "rollout.max_new_tokens": 2}
+    with sglang_double.Server(wheel, model) as server:
+        engine = {"rollout.urls": server.url, "rollout.retries": 1, "run.save_rollouts": True}
+        settings = runs.sampling_settings(model, 1), HOST, one, engine
+        server.faults = [None] * 5 + [fault]
+        run = runs.train(tmp_path / "retried", *settings)
+        assert len(runs.read_jsonl(next(run.glob("rollouts/*")))) == 4 and server.calls["generate"] == 4 + 4 + 1
+        server.faults = [fault] * 99
+        with pytest.raises(RunError, match=rf"failed on /generate in 2 attempt\(s\): .*{message}|finished none of 4"):
+            runs.train(tmp_path / "failed", *settings, {"rollout.timeout": 1} if fault == "hang" else {})
+
+
+def test_partial_rollouts_are_aborted_and_go_on_under_new_weights(wheel, tiny, tmp_path):
+    model = tiny(num_hidden_layers=1, eos_token_id=list(range(4)))
+    with sglang_double.Server(wheel, model, delay=0.02) as server:
+        ahead = {
+            "max_staleness": 1,
+            "partial": True,
+            "max_new_tokens": 30,
+            "prompts_per_step": 1,
+            "samples_per_prompt": 3,
+        }
+        settings = {
+            "rollout.urls": server.url,
+            "run.save_rollouts": True,
+            **{f"rollout.{k}": v for k, v in ahead.items()},
+        }
+        run = runs.train(tmp_path, runs.sampling_settings(model, 5), HOST, settings)
+    rows = [row for path in run.glob("rollouts/*") for row in runs.read_jsonl(path)]
+    assert (
+        len(rows) == 15 and server.calls["abort_request"] and any(len(set(row["weight_versions"])) > 1 for row in rows)
+    )

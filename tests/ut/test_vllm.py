@@ -1,0 +1,72 @@
+"""Real vLLM, on CPU: `bash shell_scripts/test_vllm.sh` sets it up. With `--hardware`, on this machine's accelerators."""
+
+import importlib.util
+import shutil
+
+import pytest
+
+from mindrl import InputError, RunError
+from mindrl.cli import main
+from tests.support import runs
+from tests.support.weight_faults import withhold
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="see shell_scripts/test_vllm.sh")
+# vLLM's attention has kernels for some head sizes only.
+SIZES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "num_hidden_layers": 2, "vocab_size": 64}
+MOE = {**SIZES, "moe_intermediate_size": 64}
+VLLM = {"rollout.engine": "vllm", "rollout.agreement.probe_interval": 1, "rollout.sync.bucket_mb": 0.05}
+
+
+def assert_agrees(run):
+    rows = [row for row in runs.metrics(run) if row["step"]]
+    assert all(row["actor/grad_norm"] > 0 and 1 <= row["token_mult_prob_error"] < 1.001 for row in rows), rows
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "settings"),
+    [
+        (
+            "llama",
+            SIZES,
+            {"cluster.devices": 2, "actor.parallel.tp": 2, "rollout.temperature": 0.7, "rollout.top_p": 0.8},
+        ),
+        ("qwen3", SIZES, {"cluster.devices": 3, "actor.parallel.pp": 2, "rollout.devices": 1}),
+        ("qwen3_moe", MOE, {"cluster.devices": 2, "actor.parallel.ep": 2}),
+        ("llama", SIZES, {"cluster.devices": 2, "actor.parallel.pp": 2, "rollout.parallel.tp": 2}),
+        ("qwen3", SIZES, {"cluster.devices": 2, "rollout.parallel.pp": 2}),
+        ("qwen3_moe", MOE, {"cluster.devices": 2, "rollout.parallel": {"tp": 2, "ep": 2}}),
+        ("qwen3_moe", MOE, {"cluster.devices": 2, "rollout.parallel.ep": 2}),
+    ],
+)
+def test_every_update_reaches_vllm(tiny, tmp_path, family, sizes, settings):
+    assert_agrees(runs.train(tmp_path, runs.sampling_settings(tiny(family, **sizes), 3), VLLM, settings))
+
+
+def test_vllm_starts_from_a_megatron_checkpoint_with_another_rope(tiny, tmp_path):
+    source = shutil.copytree(tiny("qwen3", **SIZES), tmp_path / "hf")
+    assert main(["convert", str(source), str(tmp_path / "mcore"), "--tp", "2"]) == 0
+    shutil.rmtree(source)
+    rope = {"model.rope_scaling": {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}}
+    evaluation = {"data.eval": "builtin:sums", "eval.max_prompts": 2}
+    assert_agrees(runs.train(tmp_path / "run", runs.sampling_settings(tmp_path / "mcore"), VLLM, rope, evaluation))
+
+
+def test_the_probe_stops_a_run_whose_sync_withholds_a_tensor(tiny, tmp_path, monkeypatch):
+    withhold(monkeypatch, "model.layers.1.mlp.down_proj.weight")
+    with pytest.raises(RunError, match="vllm engine's log-probs differ from the trainer's"):
+        runs.train(tmp_path, runs.sampling_settings(tiny("llama", **SIZES)), VLLM)
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
+def test_vllm_samples_ahead_and_pauses_for_weights(tiny, tmp_path):
+    ahead = {"rollout": {"devices": 1, "max_staleness": 2, "partial": True, "max_new_tokens": 200, "max_sequences": 8}}
+    model = tiny("llama", **SIZES, eos_token_id=2)
+    run = runs.train(tmp_path, runs.sampling_settings(model, 5), VLLM, ahead, {"run.save_rollouts": True})
+    rows = [row for path in run.glob("rollouts/*") for row in runs.read_jsonl(path)]
+    assert any(len(set(row["weight_versions"])) > 1 for row in rows)
+    assert all(min(row["weight_versions"]) >= row["step"] - 3 for row in rows)
+
+
+def test_an_unknown_option_is_named(tiny, tmp_path):
+    with pytest.raises(InputError, match=r"rollout\.engine_options: .*no_such_option"):
+        runs.train(tmp_path, runs.sampling_settings(tiny()), VLLM, {"rollout.engine_options": {"no_such_option": 1}})
