@@ -1,6 +1,9 @@
 """Runs on forked ranks: Megatron's own modules and loaders, on files that the converter wrote."""
 
 import dataclasses
+import multiprocessing
+import queue
+from contextlib import suppress
 
 import torch
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
@@ -105,13 +108,11 @@ def stock_logits(worker, folder, parallel, tokens, save_to=None):
 
 
 def _save(model, folder):
-    import multiprocessing
-    import queue
-
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
-
     multiprocessing.current_process()._config["daemon"] = False  # Megatron writes from child processes
-    filesystem_async._get_write_results_queue = queue.Queue
+    with suppress(ImportError):  # later releases have no such queue
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+        filesystem_async._get_write_results_queue = queue.Queue
     dist_checkpointing.save({"model": model.sharded_state_dict()}, str(folder))
 
 

@@ -148,7 +148,7 @@ def test_state_is_exact_and_activations_are_within_a_quarter(devices, parallel, 
 def cache_bytes(worker):
     engine = worker.engines["actor"]
     engine.start_sampling([Request(0, np.arange(64), 3, (0,), 64)], SamplingSettings(64, frozenset()))
-    engine.sample(3)
+    engine.decoder.advance(3)
     stores = (engine.decoder.prompts, engine.decoder.responses)
     return sum(part.nbytes for store in stores for parts in store.layers.values() for part in parts)
 

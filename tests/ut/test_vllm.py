@@ -1,4 +1,4 @@
-"""Real vLLM, on CPU: `bash shell_scripts/test_vllm.sh` sets it up. With `--hardware`, on this machine's accelerators."""
+"""Real vLLM, on CPU: `bash shell_scripts/test_vllm.sh` sets it up."""
 
 import importlib.util
 import shutil
