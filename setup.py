@@ -38,6 +38,7 @@ setup(
         # The releases that vllm-ascend 0.23 pins. CANN's Python side imports the last three without declaring them.
         "ascend": ["torch==2.10.0", "torch-npu==2.10.0.post4", "megatron-core==0.16.1", "attrs", "decorator", "scipy"],
         "cuda": ["torch==2.13.0", TRITON],
+        "vllm": ["vllm==0.27.1"],
         "bench": ["trl==1.20.*"],
         "dev": [
             "hypothesis",

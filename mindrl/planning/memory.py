@@ -98,10 +98,9 @@ class Estimator:
         )
 
     def _sync(self) -> Counter[str]:
-        rollout = self.recipe.rollout
-        if rollout.uses_server:
-            return Counter(sync_buffer=2 * int(rollout.sync.bucket_mb * 2**20))
-        return Counter(sync_buffer=self.sizes["actor"].largest_layer(self.recipe.actor.parallel.layout) * self.width)
+        shape = self.sizes["actor"].shape
+        largest = max(shape.vocab_size, shape.ffn_size) * shape.hidden_size * self.width
+        return Counter(sync_buffer=2 * max(int(self.recipe.rollout.sync.bucket_mb * 2**20), largest))
 
     def _working(self, name: str, role: Role, devices: int, rank: int, training: bool) -> Counter[str]:
         shape, on_cpu, batching = self.sizes[name].shape, self.hardware.on_cpu, self.batching(name, role, devices)
@@ -126,7 +125,7 @@ class Estimator:
             return sum(held, Counter[str]())
 
         phases = {}
-        samples = not recipe.replays and ("sampler" if rollout.devices else "actor") in pool.roles
+        samples = not (recipe.replays or rollout.urls) and ("sampler" if rollout.devices else "actor") in pool.roles
         if samples:
             name = "sampler" if rollout.devices else "actor"
             phases["sample"] = holding(None if rollout.uses_server else name) + self._sampling(

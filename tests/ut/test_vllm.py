@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import mindrl
 from mindrl import InputError, RunError
 from mindrl.cli import main
 from tests.support import runs
@@ -65,6 +66,13 @@ def test_vllm_samples_ahead_and_pauses_for_weights(tiny, tmp_path):
     rows = [row for path in run.glob("rollouts/*") for row in runs.read_jsonl(path)]
     assert any(len(set(row["weight_versions"])) > 1 for row in rows)
     assert all(min(row["weight_versions"]) >= row["step"] - 3 for row in rows)
+
+
+@pytest.mark.slow
+def test_the_real_model_learns(tmp_path):
+    run = mindrl.train("quickstart", rollout={"engine": "vllm"}, run={"dir": tmp_path}, cluster={"device": "cpu"})
+    conditions = ["first(reward/mean) < 0.4", "mean(reward/mean[-5:]) >= 0.7", "max(token_mult_prob_error) < 1.01"]
+    assert main(["check", str(run), *conditions, "last(eval/accuracy) > first(eval/accuracy)"]) == 0
 
 
 def test_an_unknown_option_is_named(tiny, tmp_path):

@@ -7,6 +7,8 @@ data:
   max_prompt_tokens: 2048
   overlong_prompts: drop
 rollout:
+  engine: vllm
+  parallel: {tp: 4}
   prompts_per_step: 512
   samples_per_prompt: 16
   max_new_tokens: 20480

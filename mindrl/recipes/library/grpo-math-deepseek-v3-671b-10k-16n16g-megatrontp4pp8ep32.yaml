@@ -7,6 +7,9 @@ data:
   max_prompt_tokens: 8192
   overlong_prompts: drop
 rollout:
+  engine: vllm
+  parallel: {tp: 4, ep: 64}
+  memory_fraction: 0.7
   prompts_per_step: 384
   samples_per_prompt: 16
   max_new_tokens: 2048

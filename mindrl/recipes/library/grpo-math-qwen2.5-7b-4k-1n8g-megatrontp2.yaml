@@ -7,6 +7,8 @@ data:
   max_prompt_tokens: 1024
   overlong_prompts: drop
 rollout:
+  engine: vllm
+  memory_fraction: 0.5
   prompts_per_step: 64
   samples_per_prompt: 8
   max_new_tokens: 3072

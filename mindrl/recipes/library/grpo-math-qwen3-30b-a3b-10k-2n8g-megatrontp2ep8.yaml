@@ -1,4 +1,4 @@
-# GRPO on a mixture of experts. The routers are frozen, so that a sample's routes hold through a step's updates.
+# GRPO on a mixture of experts. Training follows the sampler's routes, and the routers are frozen.
 model:
   path: Qwen/Qwen3-30B-A3B
 data:
@@ -6,6 +6,9 @@ data:
   max_prompt_tokens: 2048
   overlong_prompts: drop
 rollout:
+  engine: sglang
+  parallel: {tp: 4}
+  replay_routes: true
   prompts_per_step: 32
   samples_per_prompt: 8
   max_new_tokens: 8192

@@ -7,6 +7,8 @@ data:
   max_prompt_tokens: 2048
   overlong_prompts: drop
 rollout:
+  engine: vllm
+  parallel: {tp: 8}
   prompts_per_step: 16
   samples_per_prompt: 8
   max_new_tokens: 129024

@@ -8,6 +8,8 @@ data:
   prompt_template: "{prompt}\nWork it out step by step, and put the final answer in \\boxed{}."
   max_prompt_tokens: 1024
 rollout:
+  engine: vllm
+  memory_fraction: 0.4
   prompts_per_step: 256
   samples_per_prompt: 1
   max_new_tokens: 1024
