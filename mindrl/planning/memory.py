@@ -65,7 +65,9 @@ class Estimator:
         """A vLLM or SGLang rank."""
         rollout, sizes = self.recipe.rollout, self.sizes["actor"]
         width = self.width if rollout.dtype == "auto" else 4 if rollout.dtype == "float32" else 2
-        role = Role(parallel=rollout.parallel)
+        # The engines split each expert over the TP ranks that expert parallelism leaves.
+        etp = max(rollout.parallel.tp // rollout.parallel.ep, 1)
+        role = Role(parallel=rollout.parallel.model_copy(update={"etp": etp}))
         weights = max(sizes.state(role, 1, rank, width, False).weights for rank in range(rollout.parallel.pp))
         per_token = pass_memory.cache_bytes_per_token(sizes.shape, rollout.parallel, width)
         longest = rollout.max_model_len or self.prompt + self.response

@@ -16,6 +16,7 @@ from mindrl.errors import InputError, RunError
 from mindrl.rollout.requests import PASSES_PER_CALL, Request, Response, SamplingSettings
 from mindrl.rollout.served import ServedSampler
 from mindrl.rollout.sync.stream import Bucket
+from mindrl.rollout.vllm import cpu_backend
 from mindrl.rollout.vllm.options import vllm_environment, vllm_options
 from mindrl.training.spec import EngineSpec
 from patches import Device
@@ -43,9 +44,13 @@ class VllmSampler(ServedSampler):
             arguments = EngineArgs(**vllm_options(spec, self.folder.name, device.name))
         except TypeError as error:
             raise InputError(f"rollout.engine_options: {error}") from None
+        if device.name == "cpu":
+            cpu_backend.before_start()
         self.engine = LLMEngine.from_engine_args(arguments)
         self.runner = self.engine.model_executor.driver_worker.worker.model_runner
         self.model = self.runner.get_model()
+        if device.name == "cpu":
+            cpu_backend.after_start(self.runner)
         self._apply_temperature()
         self.answers = dist.get_rank() % (parallel.tp * parallel.pp) == 0
         self.sequences: dict[str, _Sequence] = {}
@@ -85,10 +90,8 @@ class VllmSampler(ServedSampler):
         self._wake("weights")
         with set_current_vllm_config(self.engine.vllm_config):
             self.runner.reload_weights(weights_iterator=self._own_tensors(buckets))
-            head = getattr(self.model, "lm_head", None)
-            if self.spec.model.shape.tied and hasattr(head, "cpu_linear"):
-                # On CPU the head multiplies with a packed copy, which reloading the embedding leaves stale.
-                head.quant_method.process_weights_after_loading(head)  # type: ignore[union-attr]
+            if self.device.name == "cpu":
+                cpu_backend.after_reload(self.model)
         if not self.engine.reset_prefix_cache():
             raise RunError("vLLM could not reset its prefix cache, which holds keys of the old weights")
 

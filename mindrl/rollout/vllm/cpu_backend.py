@@ -1,0 +1,47 @@
+"""What vLLM's CPU backend needs in order to behave as the others do."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def _all_gatherv(self: Any, parts: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None) -> Any:
+    if isinstance(parts, list):
+        return [_all_gatherv(self, part, dim, sizes) for part in parts]
+    whole = parts.new_zeros(sum(sizes := sizes or [len(parts)] * self.world_size), *parts.shape[1:])
+    whole.split(sizes)[self.rank_in_group].copy_(parts)
+    dist.all_reduce(whole, group=self.device_group)
+    return whole
+
+
+def _reduce_scatterv(self: Any, whole: Tensor, dim: int = 0, sizes: list[int] | None = None) -> Tensor:
+    dist.all_reduce(whole := whole.clone(), group=self.device_group)
+    return whole.split(sizes or len(whole) // self.world_size, dim)[self.rank_in_group]
+
+
+def before_start() -> None:
+    from vllm.distributed.device_communicators import cpu_communicator
+
+    # Under an external launcher, every run would give its shared memory the same name. Unequal names select gloo.
+    cpu_communicator._CPUSHMDistributed.make_group_name = staticmethod(lambda communicator: str(os.getpid()))
+    # Replicas that share their experts need these two.
+    cpu_communicator.CpuCommunicator.all_gatherv = _all_gatherv
+    cpu_communicator.CpuCommunicator.reduce_scatterv = _reduce_scatterv
+
+
+def after_start(runner: Any) -> None:
+    """Pipeline buffers are made in a profiling pass, which an eager CPU engine skips."""
+    if runner.intermediate_tensors is None and runner.parallel_config.pipeline_parallel_size > 1:
+        runner.intermediate_tensors = runner.get_model().make_empty_intermediate_tensors(
+            batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=torch.device("cpu")
+        )
+
+
+def after_reload(model: Any) -> None:
+    """A tied head multiplies with a packed copy of the embedding, which reloading leaves stale."""
+    head = getattr(model, "lm_head", None)
+    if head is not None and hasattr(head, "cpu_linear") and head.weight.numel():
+        head.quant_method.process_weights_after_loading(head)
