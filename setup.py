@@ -43,6 +43,7 @@ setup(
         "dev": [
             "hypothesis",
             "msgspec",
+            "peft",
             "mypy==2.5.*",
             "pytest",
             "pytest-xdist",

@@ -47,7 +47,7 @@ def _plain_copy(host: Any) -> None:
 
     stream = host.worker.stream
     if not hasattr(host, "buffers"):
-        size = sum(bucket.size for bucket in stream.plan)
+        size = sum(bucket.size for bucket in stream.plans["merged"])
         host.buffers = [torch.ones(size, dtype=torch.uint8, device=stream.device) for _ in range(2)]
     if stream.group:
         dist.broadcast(host.buffers[0], group=stream.group, group_src=0)

@@ -29,6 +29,12 @@ class ModelConfig:
     def fp32_tensors(self) -> frozenset[str]:
         return frozenset(name for name, _, weight in self._parts() if weight.always_fp32)
 
+    def own_name(self, stored: str) -> str | None:
+        """A stored tensor's name in `tensor_shapes`, or None for one that is spare."""
+        for other, usual in self.family.hf_spellings.items():
+            stored = stored.replace(other, usual)
+        return stored
+
     def _parts(self) -> Iterator[tuple[str, weights.Part, weights.Weight]]:
         shape = self.shape
         listed = [("", weights.embedding(shape))]

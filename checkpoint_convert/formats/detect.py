@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.formats.blocks import has_blocks, read_blocks
 from checkpoint_convert.formats.hf import has_hf_weights, read_carried, read_hf
 from checkpoint_convert.formats.megatron_folder import iteration_folder
 from checkpoint_convert.formats.mp_rank_reader import read_mp_rank
@@ -17,26 +18,31 @@ def open_checkpoint(
     drop: Sequence[str] = (),
     node_layout: Layout | None = None,
     etp: int | None = None,
+    partial: bool = False,
 ) -> Source:
     """Index the weights in `folder`, whatever their format. `drop` lists patterns of tensors to leave out.
 
-    A rank passes its own layout as `node_layout` when its node may hold only the files that it reads.
+    A rank passes its own layout as `node_layout` when its node may hold only the files that it reads; one with
+    no Megatron layout passes `partial`.
     `etp` is the expert TP of `mp_rank_*` files that do not record it.
     """
     iteration = iteration_folder(folder)
+    whole = node_layout is None and not partial
     if iteration is not None:
-        if (iteration / ".metadata").exists():
+        if has_blocks(iteration):
+            source = read_blocks(iteration, model)
+        elif (iteration / ".metadata").exists():
             source = read_torch_dist(iteration, model, drop)
         else:
             source = read_mp_rank(iteration, model, drop, node_layout, etp)
         read_carried(folder, source)
     elif has_hf_weights(folder):
-        source = read_hf(folder, model, drop, whole=node_layout is None)
+        source = read_hf(folder, model, drop, whole)
     else:
         raise CheckpointError(
             f"{folder} holds no weights: expected model.safetensors, pytorch_model.bin, an index of either, "
             "or a Megatron checkpoint's latest_checkpointed_iteration.txt"
         )
-    if node_layout is None:
+    if whole:
         source.check_complete()
     return source

@@ -94,10 +94,12 @@ def _named_pieces(stored: Mapping[str, StoredTensor], model: ModelConfig) -> dic
     for stored_name in stored:
         if stored_name.endswith(_SCALE) and stored_name.removesuffix(_SCALE) in stored:
             continue
-        for name, piece in _unstack(stored_name, _piece(stored_name, stored, model)):
-            for other, usual in model.family.hf_spellings.items():
-                name = name.replace(other, usual)
-            pieces[name] = piece
+        whole = _piece(stored_name, stored, model)
+        for name, piece in (
+            [(stored_name, whole)] if stored_name in model.tensor_shapes else _unstack(stored_name, whole)
+        ):
+            if own := model.own_name(name):
+                pieces[own] = piece
     return pieces
 
 

@@ -26,7 +26,7 @@ def iteration_folder(folder: Path) -> Path | None:
             f"{folder} has format version {version}; this release reads {FORMAT_VERSION}: upgrade mindrl"
         )
     if not (folder / _TRACKER).exists():
-        return folder if (folder / ".metadata").exists() or any(folder.glob("mp_rank_*")) else None
+        return folder if (folder / ".metadata").exists() or any(folder.glob("*rank_[0-9]*")) else None
     text = (folder / _TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
     if text != "release" and not (text.isascii() and text.isdigit()):
         raise CheckpointError(f"{folder / _TRACKER} must hold a number or 'release', not {text[:40]!r}")

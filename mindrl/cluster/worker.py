@@ -5,7 +5,6 @@ torch is imported late, so that a new process can set its environment first.
 
 from __future__ import annotations
 
-import importlib
 import os
 import socket
 from contextlib import ExitStack, nullcontext
@@ -13,22 +12,19 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mindrl.training.backends import engine_class
+
 if TYPE_CHECKING:
     from mindrl.cluster.interface import Meeting
     from mindrl.config.schema import Parallel
     from mindrl.rollout.sync.plan import BucketPlan
     from mindrl.rollout.sync.stream import WeightStream
-    from mindrl.training.spec import EngineSpec
+    from mindrl.training.spec import EngineSpec, Payload
     from patches import Device
     from patches.selftest.finding import Finding
 
 # The driver watches for hangs, and can tell a slow rank from a stuck one. A collective's own limit cannot.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
-_ENGINES = {
-    "megatron": "mindrl.training.engine:MegatronEngine",
-    "vllm": "mindrl.rollout.vllm.sampler:VllmSampler",
-    "sglang": "mindrl.rollout.sglang.sampler:SglangSampler",
-}
 
 
 def _own_address(meeting: Meeting) -> str:
@@ -130,11 +126,17 @@ class Worker:
 
         # Megatron's advice on Transformer Engine and CUDA settings, and torch's notices about Megatron's calls.
         warnings.filterwarnings("ignore", module=r"(megatron|torch\.distributed)\.")
-        module, _, name = _ENGINES[spec.rollout.engine if spec.rollout else spec.role.backend].partition(":")
-        self.engines[role] = getattr(importlib.import_module(module), name)(spec, self.device, self._advance)
+        kind = engine_class(spec.rollout.engine if spec.rollout else spec.role.backend, self.device.name)
+        self.engines[role] = kind(spec, self.device, self._advance)
 
     def open_stream(
-        self, plan: list[BucketPlan], senders: list[int], size: int, meeting: Meeting, rank: int | None, on_host: bool
+        self,
+        plans: dict[Payload, list[BucketPlan]],
+        senders: list[int],
+        size: int,
+        meeting: Meeting,
+        rank: int | None,
+        on_host: bool,
     ) -> None:
         """Join the `size` ranks between which weights are synced, unless `rank` is None."""
         import torch
@@ -150,16 +152,16 @@ class Worker:
             side_group("sync", _store(meeting, size), rank, size, backend, _COLLECTIVE_TIMEOUT) if size > 1 else None
         )
         actor_rank = dist.get_rank() if "actor" in self.engines else None
-        self.stream = WeightStream(plan, group, senders, actor_rank, device, self._advance)
+        self.stream = WeightStream(plans, group, senders, actor_rank, device, self._advance)
 
-    def sync_weights(self, version: int) -> None:
+    def sync_weights(self, version: int, payload: Payload) -> None:
         if not self.stream:
             return
         actor, sampler = self.engines.get("actor"), self.engines.get("sampler")
-        with actor.blocks() if actor else nullcontext({}) as own:
-            buckets = self.stream.buckets(own, receives=sampler is not None)
+        with actor.blocks(payload) if actor else nullcontext({}) as own:
+            buckets = self.stream.buckets(own, payload, receives=sampler is not None)
             if sampler:
-                sampler.load_weights(buckets, version)
+                sampler.load_weights(buckets, version, payload)
             for _ in buckets:
                 pass
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from importlib.metadata import entry_points
 
+from mindrl.config.backend_checks import backend_rules
 from mindrl.config.engine_checks import engine_rules
 from mindrl.config.keys import changed_keys, schema_keys
 from mindrl.config.schema import Recipe
@@ -29,6 +30,7 @@ def recipe_problems(recipe: Recipe, training: bool) -> list[str]:
     rules = [
         *_common_rules(recipe),
         *engine_rules(recipe),
+        *backend_rules(recipe, training),
         *(_training_rules(recipe) if training else _evaluation_rules(recipe)),
     ]
     return [message for broken, message in rules if broken]
@@ -149,7 +151,7 @@ def _idle_settings(
         ("rollout.parallel.*", "rollout.sync.*", "rollout.agreement.probe_*"),
         "without rollout.devices, sampling runs in the actor",
     )
-    yield not recipe.actor.lora.rank, ("rollout.sync.merge_lora",), "actor.lora.rank is 0"
+    yield not recipe.actor.lora.is_on, ("rollout.sync.merge_lora",), "actor.lora.rank is 0"
     yield "wandb" not in recipe.run.trackers, ("run.wandb",), "run.trackers lacks wandb"
     yield device == "cpu", ("kernels.*",), "the CPU has no fused kernels, and no streams to overlap"
     yield device == "cpu", ("cluster.deterministic",), "a run on CPU always repeats"
@@ -162,7 +164,17 @@ def _idle_settings(
     yield device == "npu", ("kernels.use_fused_logprobs",), "it is a kernel for CUDA"
     splits = any(role.parallel.tp > 1 and role.parallel.sequence_parallel for role in roles.values())
     yield not splits, ("kernels.use_mc2",), "no role is sequence parallel"
-    yield "reference" not in roles, ("reference.*", "algorithm.kl_*"), "algorithm.kl_coef is 0"
+    yield not algorithm.kl_coef, ("reference.*", "algorithm.kl_*"), "algorithm.kl_coef is 0"
+    yield recipe.reference_is_base, ("reference.*",), "the actor is the reference, with its adapters off"
+    only_fsdp = all(role.backend == "fsdp2" for name, role in roles.items() if name != "sampler")
+    layers = (
+        "kernels.use_fused_rmsnorm",
+        "kernels.use_fused_swiglu",
+        "kernels.use_fused_rotary_pos_emb",
+        "kernels.use_fused_experts",
+        "kernels.overlap_*",
+    )
+    yield only_fsdp, layers, "fsdp2 runs transformers' own layers, and overlaps its own collectives"
     yield "critic" not in roles, ("critic.*", "algorithm.lam"), "only ray_ppo has a critic"
     yield "reward_model" not in roles, ("reward_model.*", "reward.model_weight"), "reward_model.path is unset"
     frozen = tuple(f"{role}.{key}" for role in ("reference", "reward_model") for key in _TRAINING)
@@ -195,7 +207,12 @@ def _idle_settings(
     for name in ("actor", "critic"):
         role = getattr(recipe, name)
         decay = (f"{name}.optimizer.decay_steps", f"{name}.optimizer.min_lr")
-        yield not role.lora.rank, (f"{name}.lora.*",), "its rank is 0"
+        yield not role.lora.is_on, (f"{name}.lora.*",), "its rank is 0"
+        own = tuple(f"{name}.lora.{key}" for key in ("rank", "alpha", "targets"))
+        yield role.lora.path, own, "the adapter of lora.path has its own"
+        yield role.lora.is_on, (f"{name}.freeze",), "only the adapters are trained"
+        buffers = (f"{name}.optimizer.distributed", f"{name}.offload.gradients")
+        yield role.lora.is_on or role.backend == "fsdp2", buffers, "it is about Megatron's gradient buffers"
         yield role.optimizer.schedule == "constant", decay, "the schedule is constant"
         yield recipe.model.dtype != "float16", (f"{name}.optimizer.initial_loss_scale",), "only float16 scales the loss"
         whole_layers = (f"{name}.recompute.method", f"{name}.recompute.layers")

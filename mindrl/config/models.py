@@ -1,12 +1,24 @@
 """Each role's model, from its config.json or from the recipe's own description of it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from checkpoint_convert import CheckpointError
-from checkpoint_convert.model_config import ModelConfig, parse_model_config, read_json, scaled_model_config
+from checkpoint_convert.model_config import (
+    ModelConfig,
+    parse_model_config,
+    read_json,
+    read_model_config,
+    scaled_model_config,
+)
+from checkpoint_convert.model_files import find_model
+from checkpoint_convert.rope import with_rope_scaling
 from mindrl.config.schema import Recipe
+
+if TYPE_CHECKING:
+    from checkpoint_convert.adapters import AdapterSpec
 
 # What a tokenizer's folder knows, and Megatron's arguments may leave out.
 _TOKENIZER_FIELDS = ("vocab_size", "bos_token_id", "eos_token_id")
@@ -29,13 +41,54 @@ def stated_fields(recipe: Recipe, role: str) -> dict[str, Any] | None:
 def parse_role_model(recipe: Recipe, role: str, fields: Mapping[str, Any], origin: object) -> ModelConfig:
     follows_policy = role == "reference" or model_location(recipe, role) == recipe.model.path
     scaling = recipe.model.rope_scaling if follows_policy else None
+    origin = f"{origin}{' with model.rope_scaling' if scaling else ''}"
     try:
         return scaled_model_config(fields, scaling)
     except CheckpointError as error:
-        raise CheckpointError(f"{origin}{' with model.rope_scaling' if scaling else ''}: {error}") from None
+        key = f"{role if role != 'sampler' else 'actor'}.backend"
+        if getattr(recipe, key.partition(".")[0]).backend != "fsdp2":
+            is_unsupported = "is not supported" in str(error) or "is not implemented" in str(error)
+            advice = f" ({key}=fsdp2 trains any causal model of transformers)" * is_unsupported
+            raise CheckpointError(f"{origin}: {error}{advice}") from None
+    from checkpoint_convert.any_model import describe  # imports torch, which a plan otherwise does without
+
+    trusts_code = recipe.model.trust_remote_code and fields.get("auto_map")
+    try:
+        code = find_model(model_location(recipe, role), weights=False) if trusts_code else None
+        return describe(with_rope_scaling(fields, scaling) if scaling else fields, code)
+    except CheckpointError as error:
+        raise CheckpointError(f"{origin}: {error}") from None
+
+
+def has_family(model: ModelConfig) -> bool:
+    return type(model) is ModelConfig
 
 
 def with_head(model: ModelConfig, scalar: bool) -> ModelConfig:
     kind = "ForSequenceClassification" if scalar else "ForCausalLM"
     labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}} if scalar else {}
-    return parse_model_config({**model.fields, "architectures": [model.family.class_prefix + kind], **labels})
+    fields = {**model.fields, "architectures": [model.family.class_prefix + kind], **labels}
+    if has_family(model):
+        return parse_model_config(fields)
+    from checkpoint_convert.any_model import describe
+
+    return model if model.shape.scalar_head == scalar else describe(fields, vars(model)["code"])
+
+
+def as_saved(model: ModelConfig, folder: Path) -> ModelConfig:
+    """With the config.json that a checkpoint of it holds."""
+    return read_model_config(folder) if has_family(model) else replace(model, fields=read_json(folder / "config.json"))
+
+
+def role_adapters(recipe: Recipe, role: str, model: ModelConfig) -> "AdapterSpec | None":
+    lora = getattr(recipe, role).lora if role in ("actor", "critic") else None
+    if not (lora and lora.is_on):
+        return None
+    from checkpoint_convert.adapters import choose_adapters, read_peft
+
+    try:
+        if not lora.path:
+            return choose_adapters(model, lora.rank, lora.alpha, lora.targets)
+        return read_peft(Path(lora.path).expanduser(), model)[0]
+    except CheckpointError as error:
+        raise CheckpointError(f"{role}.lora.{'path' if lora.path else 'targets'}: {error}") from None

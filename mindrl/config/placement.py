@@ -77,6 +77,8 @@ def logit_tile(on_cpu: bool) -> tuple[int, int]:
 def model_problems(name: str, role: Role, shape: ModelShape) -> list[str]:
     key, parallel, recompute = section(name), role.parallel, role.recompute
     found = [f"{key}.parallel: {problem}" for problem in parallel.layout.problems(shape)]
+    if role.backend == "fsdp2":
+        return found if parallel.tp == parallel.pp == 1 else []
     if shape.experts and shape.experts.layers and parallel.tp > 1 and not parallel.sequence_parallel:
         found.append(f"{key}.parallel.sequence_parallel must be true for a model with experts and tp above 1")
     if not found and recompute.granularity == "full" and recompute.method == "uniform":

@@ -14,6 +14,11 @@ _UNSOUND = {
     "critic.path": "the weights come from the checkpoint",
     "actor.freeze": "the optimizer's state covers other tensors",
     "critic.freeze": "the optimizer's state covers other tensors",
+    **{
+        f"{role}.lora.{key}": "the checkpoint holds other adapters"
+        for role in ("actor", "critic")
+        for key in ("rank", "alpha", "targets", "path")
+    },
     "run.seed": "the data order would change in mid-epoch",
     "data.shuffle": "the data order would change in mid-epoch",
     "rollout.engine": "the position in the data would mean something else",

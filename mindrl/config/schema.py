@@ -222,7 +222,7 @@ class Rollout(Section):
 
     @property
     def keeps_weights_asleep(self) -> bool:
-        return self.sync.interval > 1
+        return self.sync.interval > 1 or not self.sync.merge_lora
 
     @property
     def lags(self) -> bool:
@@ -384,11 +384,17 @@ class Lora(Section):
     """An adapter's output is scaled by `alpha / rank`."""
     targets: Annotated[list[Text], BeforeValidator(_as_list)] = []
     """Names of linear layers, in Hugging Face's or Megatron's terms. Empty is all of attention and dense MLPs."""
+    path: Text | None = None
+    """A PEFT adapter to start from. It sets the rank, alpha and targets."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rank or self.path)
 
 
 class Role(Section):
     backend: Literal["megatron", "fsdp2"] = "megatron"
-    """The training engine."""
+    """`fsdp2` takes any causal model of transformers. Other roles follow the actor unless they set it."""
     devices: Count | None = None
     """A pool of its own, out of `cluster.devices`. Unset, the actor takes the rest and other roles share it."""
     parallel: Parallel = Parallel()
@@ -546,6 +552,8 @@ class Recipe(Section):
         for role in (self.reference, self.critic, self.reward_model):
             if role.devices is None and "parallel" not in role.model_fields_set:
                 role.parallel = self.actor.parallel
+            if "backend" not in role.model_fields_set:
+                role.backend = self.actor.backend
         return self
 
     @property
@@ -558,7 +566,13 @@ class Recipe(Section):
 
     @property
     def sampler(self) -> Role:
-        return Role(devices=self.rollout.devices, parallel=self.rollout.parallel)
+        backend = "megatron" if self.rollout.uses_server else self.actor.backend
+        return Role(backend=backend, devices=self.rollout.devices, parallel=self.rollout.parallel)
+
+    @property
+    def reference_is_base(self) -> bool:
+        """Whether the actor serves as the reference, with its adapters off."""
+        return self.actor.lora.is_on and not (self.reference.path or self.reference.devices or self.reference.config)
 
     @property
     def estimator(self) -> str:
@@ -590,7 +604,7 @@ class Recipe(Section):
     def roles(self, training: bool = True) -> dict[str, Role]:
         """The roles that hold a model in this run."""
         roles: dict[str, Role] = {"actor": self.actor}
-        if training and self.algorithm.kl_coef > 0:
+        if training and self.algorithm.kl_coef > 0 and not self.reference_is_base:
             roles["reference"] = self.reference
         if training and self.stage == "ray_ppo":
             roles["critic"] = self.critic

@@ -8,9 +8,6 @@ from mindrl.config.schema import Recipe
 def _rules(recipe: Recipe) -> Iterator[tuple[object, str, str]]:
     """(when, key, reason)"""
     yield recipe.run.trackers, "run.trackers", "trackers are not supported yet; metrics.jsonl has every metric"
-    for name, role in recipe.roles().items():
-        yield role.backend != "megatron", f"{name}.backend", f"fsdp2 is not supported yet; set {name}.backend=megatron"
-        yield role.lora.rank, f"{name}.lora.rank", "LoRA is not supported yet"
 
 
 def unbuilt_keys(recipe: Recipe) -> dict[str, str]:

@@ -41,3 +41,15 @@ def pack(sequences: Sequence[np.ndarray], multiple: int = 1) -> Packed:
     total = max(-(-size // multiple), 1) * multiple
     stops[size:total] = total
     return Packed(tokens[:total], positions[:total], stops[:total], paths)
+
+
+def pad(sequences: Sequence[np.ndarray]) -> Packed:
+    """A row for each sequence, for a model that cannot take a tree. Filler comes last, so that nothing sees it."""
+    rows, width = max(len(sequences), 1), max([1, *map(len, sequences)])
+    tokens, paths = (
+        np.zeros(rows * width, dtype=np.int64),
+        [row * width + np.arange(len(s)) for row, s in enumerate(sequences)],
+    )
+    for sequence, path in zip(sequences, paths, strict=True):
+        tokens[path] = sequence
+    return Packed(tokens, np.tile(np.arange(width), rows), np.repeat(np.arange(1, rows + 1) * width, width), paths)

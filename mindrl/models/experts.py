@@ -10,7 +10,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from mindrl.models.config import GPTConfig
-from mindrl.models.linear import empty_parameter
+from mindrl.models.linear import current_weight, empty_parameter
 
 
 class Router(TopKRouter):
@@ -84,6 +84,10 @@ class GroupedExperts(MegatronModule):
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         device, hidden = self.config.device, self.config.hidden_size
-        gate_and_up = device.grouped_matmul(tokens, self.weight1.view(self.count, hidden, -1), counts)
+        gate_and_up = device.grouped_matmul(
+            tokens, current_weight(self, "weight1").view(self.count, hidden, -1), counts
+        )
         activated = (device.swiglu(gate_and_up) * weights[:, None]).to(tokens.dtype)
-        return device.grouped_matmul(activated, self.weight2.view(self.count, -1, hidden), counts), None
+        return device.grouped_matmul(
+            activated, current_weight(self, "weight2").view(self.count, -1, hidden), counts
+        ), None

@@ -13,7 +13,7 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from mindrl.models.config import GPTConfig
-from mindrl.models.linear import ColumnLinear, ReplicatedLinear, RowLinear
+from mindrl.models.linear import ColumnLinear, ReplicatedLinear, RowLinear, current_weight
 from mindrl.models.norm import RMSNorm
 from mindrl.models.stream import Stream
 
@@ -76,7 +76,7 @@ class LatentAttention(MegatronModule):
 
         if stream.reads_cache:
             # Attend within the latent space, by moving the up projection onto the query and the result.
-            up = self.linear_kv_up_proj.weight.view(plain_query.shape[1], -1, sizes.kv_rank)
+            up = current_weight(self.linear_kv_up_proj).view(plain_query.shape[1], -1, sizes.kv_rank)
             key_up, value_up = up.split([sizes.plain_size, sizes.value_size], 1)
             query = torch.cat([torch.einsum("thd,hdr->thr", plain_query, key_up), rope_query], -1)
             mixed = stream.attend(self.layer, query, compressed, compressed)[..., : sizes.kv_rank]

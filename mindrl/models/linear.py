@@ -13,7 +13,7 @@ from patches import Device
 class _DeviceLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, device: Device) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
         ctx.device, ctx.main_grad = device, getattr(weight, "main_grad", None)
         return device.linear(inputs, weight)
 
@@ -47,6 +47,12 @@ class ColumnLinear(_OnDevice, tensor_parallel.ColumnParallelLinear):
 
 class RowLinear(_OnDevice, tensor_parallel.RowParallelLinear):
     pass
+
+
+def current_weight(module: torch.nn.Module, name: str = "weight") -> Tensor:
+    """With its adapter merged in, if it has one."""
+    merged = vars(module).get("adapted", {}).get(name)
+    return merged() if merged else getattr(module, name)
 
 
 def empty_parameter(config: GPTConfig, *shape: int) -> torch.nn.Parameter:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -15,10 +16,11 @@ from checkpoint_convert.source import Source
 from checkpoint_convert.weights import Split
 from mindrl.config.placement import logit_tile
 from mindrl.config.schema import Role
+from mindrl.data.packing import Packed, pack
 from mindrl.models.config import gpt_config
 from mindrl.models.gpt import PackedGPT
-from mindrl.models.logprobs import Head
-from mindrl.models.stream import Stream
+from mindrl.models.logprobs import Head, logprobs_and_entropy
+from mindrl.models.stream import Stream, length_multiple
 from mindrl.planning.flops import Work
 from patches import Device
 
@@ -75,6 +77,20 @@ class Network:
         tile = logit_tile(self.device.name == "cpu")
         group = parallel_state.get_tensor_model_parallel_group()
         return Head(self.device, temperature, token_ids, tile, group, self.overlaps_gradient_sums)
+
+    def pack(self, sequences: list[np.ndarray], context_parallel: bool = True) -> Packed:
+        return pack(sequences, length_multiple(self.config, context_parallel))
+
+    def outputs(
+        self, hidden: Tensor, rows: Tensor, row_of: Tensor, targets: Tensor, temperature: float
+    ) -> dict[str, Tensor]:
+        """For each target, which follows the token `rows[row_of]`."""
+        model = self.chunks[-1]
+        selected = model.select(hidden, rows)
+        if self.model.shape.scalar_head:
+            return {"values": model.rm_head(selected.float())[:, 0].index_select(0, row_of)}
+        pair = logprobs_and_entropy(selected, model.head_weight, row_of, targets, self.head(temperature))
+        return dict(zip(("logprobs", "entropy"), pair, strict=True))
 
     @torch.no_grad()
     def logits(self, stream: Stream, rows: Tensor) -> Tensor | None:

@@ -1,6 +1,7 @@
 """The input of a forward pass. Megatron hands it to every attention layer as `packed_seq_params`."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -28,7 +29,11 @@ class Stream(PackedSeqParams, ABC):
     def __init__(self, config: GPTConfig, tokens: np.ndarray, positions: np.ndarray) -> None:
         self.device, self.scale = config.device, softmax_scale(config.shape)
         self.tokens, self.attended_pairs = self.to_device(tokens), int(positions.sum()) + len(positions)
-        self.rotate = Rotation(config.shape, self.to_device(positions), config.params_dtype, self.device)
+        self.positions, self._config = self.to_device(positions), config
+
+    @cached_property
+    def rotate(self) -> Rotation:
+        return Rotation(self._config.shape, self.positions, self._config.params_dtype, self.device)
 
     def to_device(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self.device.torch_device)

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Mapping
 
+from checkpoint_convert import CheckpointError
 from checkpoint_convert.model_config import ModelConfig
 from mindrl.config.checks import recipe_problems
+from mindrl.config.models import role_adapters
 from mindrl.config.placement import Pool, model_problems, plan_pools, pool_problems
 from mindrl.config.schema import Recipe
 from mindrl.config.support import unsupported
 from mindrl.planning.shapes import Shapes
-from mindrl.training.freezing import freeze_problems
+from mindrl.training.freezing import freeze_problems, listed_freeze_problems
 
 
 def planned_pools(recipe: Recipe, on_cpu: bool, training: bool = True) -> list[Pool]:
@@ -41,6 +43,17 @@ def _length_problems(recipe: Recipe, context: int) -> list[str]:
     return found
 
 
+def _adapter_problems(recipe: Recipe, role: str, model: ModelConfig) -> list[str]:
+    try:
+        adapters = role_adapters(recipe, role, model)
+    except CheckpointError as error:
+        return [str(error)]
+    in_experts = adapters and role == "actor" and any(".experts." in name for name in adapters.weights)
+    if in_experts and not recipe.rollout.sync.merge_lora:
+        return ["adapters inside fused experts reach a sampler only merged: set rollout.sync.merge_lora=true"]
+    return []
+
+
 def fit_problems(recipe: Recipe, models: Mapping[str, ModelConfig], training: bool = True) -> list[str]:
     """Between the recipe and those of its models that are known."""
     found = []
@@ -49,7 +62,8 @@ def fit_problems(recipe: Recipe, models: Mapping[str, ModelConfig], training: bo
             own = model_problems(name, role, models[name].shape)
             found += [problem for problem in own if problem.replace(name, "actor", 1) not in found]
         if name in models and name in ("actor", "critic"):
-            found += freeze_problems(f"{name}.freeze", role.freeze, models[name])
+            check = listed_freeze_problems if role.backend == "fsdp2" else freeze_problems
+            found += check(f"{name}.freeze", role.freeze, models[name]) + _adapter_problems(recipe, name, models[name])
     if "actor" in models and recipe.rollout.replay_routes and not models["actor"].shape.experts:
         found.append("rollout.replay_routes is set, but the model has no experts")
     if "actor" in models and recipe.rollout.shares_devices:

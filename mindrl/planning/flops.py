@@ -24,7 +24,10 @@ def parameter_count(model: ModelConfig) -> int:
 def flops_per_unit(model: ModelConfig) -> Work:
     """The operations that one token, one attended pair and one row of the head cost."""
     shape, active = model.shape, 0
-    for layer in range(shape.layers):
+    for name in (linears := getattr(model, "linears", None)) or ():
+        used = shape.experts.per_token / shape.experts.count if shape.experts and ".experts." in name else 1
+        active += round(used * math.prod(model.tensor_shapes[name]))
+    for layer in range(0 if linears else shape.layers):
         for weight in model.family.layer_weights(shape, layer):
             used = shape.experts.per_token if shape.experts and weight.per_expert else 1
             active += used * sum(len(part.rows) * part.shape[1] for part in weight.parts if len(part.shape) == 2)

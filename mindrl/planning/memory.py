@@ -101,7 +101,7 @@ class Estimator:
 
     def _sync(self) -> Counter[str]:
         shape = self.sizes["actor"].shape
-        largest = max(shape.vocab_size, shape.ffn_size) * shape.hidden_size * self.width
+        largest = max(shape.vocab_size, 2 * shape.ffn_size) * shape.hidden_size * self.width
         return Counter(sync_buffer=2 * max(int(self.recipe.rollout.sync.bucket_mb * 2**20), largest))
 
     def _working(self, name: str, role: Role, devices: int, rank: int, training: bool) -> Counter[str]:

@@ -11,6 +11,7 @@ from checkpoint_convert.layout import Rank
 from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.shards import Shard, stage_shards
 from mindrl.config.schema import Role
+from mindrl.planning.flops import parameter_count
 from mindrl.training.freezing import is_frozen
 
 _EMBEDDING, _HEAD = -1, -2
@@ -61,9 +62,19 @@ class Sizes:
 
     def state(self, role: Role, devices: int, pipeline_rank: int, width: int, trained: bool) -> State:
         """Of the fullest rank of a pipeline stage. `width` is the bytes of a weight."""
+        if trained and role.lora.is_on:
+            frozen = self.state(role, devices, pipeline_rank, width, trained=False).weights
+            # As if every matrix of a dense layer had an adapter.
+            own = (
+                (role.lora.rank or 16)
+                * self.shape.layers
+                // role.parallel.pp
+                * (11 * self.shape.hidden_size + 3 * self.shape.ffn_size)
+            )
+            return State(frozen + 4 * own, 4 * own, 0, 8 * own)
         if role.backend == "fsdp2":
-            share = -(-sum(size for _, size in self._tensors(Layout(), list(self._by_layer(Layout())))) // devices)
-            return State(share * width, *((4 * share, 4 * share * (width < 4), 8 * share) if trained else ()))
+            share = -(-parameter_count(self.model) // devices)
+            return State(4 * share, 4 * share, 0, 8 * share) if trained else State(share * width)
         layout = role.parallel.layout
         chunks = [
             self._chunk_state(role, devices, stage, width, trained)

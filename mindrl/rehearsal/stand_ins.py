@@ -7,7 +7,7 @@ from checkpoint_convert import CheckpointError
 from checkpoint_convert.model_config import ModelConfig, parse_model_config
 from checkpoint_convert.model_files import find_model
 from mindrl.config.keys import schema_keys
-from mindrl.config.models import with_head
+from mindrl.config.models import has_family, with_head
 from mindrl.config.schema import Recipe
 from mindrl.data.indexed import is_indexed
 from mindrl.data.rows import data_exists
@@ -31,7 +31,8 @@ class StandIns:
         self.recipe, self.folder = recipe, folder
         self.overrides: dict[str, Any] = {}
         self.notes: list[str] = []
-        self.real = shapes.models.get("actor") or self._unknown_model()
+        real = shapes.models.get("actor")
+        self.real = real if real and has_family(real) else self._unknown_model(real)
         self.replays = recipe.replays and Path(recipe.rollout.path or "").expanduser().exists()
         self.has_tokenizer = self._find_tokenizer()
         self._models(shapes)
@@ -41,8 +42,14 @@ class StandIns:
     def _missing(self, what: str, stand_in: object) -> None:
         self.notes.append(f"{what} is not on this machine; {stand_in} stands in")
 
-    def _unknown_model(self) -> ModelConfig:
-        model = parse_model_config(_UNKNOWN_WITH_EXPERTS if self.recipe.actor.parallel.ep > 1 else _UNKNOWN)
+    def _unknown_model(self, real: ModelConfig | None) -> ModelConfig:
+        fields = _UNKNOWN_WITH_EXPERTS if self.recipe.actor.parallel.ep > 1 else _UNKNOWN
+        if real:
+            self.notes.append(f"{real.family.model_type} cannot be shrunk; the {fields['model_type']} family stands in")
+            return parse_model_config(
+                {**fields, "vocab_size": real.shape.vocab_size, "max_position_embeddings": real.shape.context}
+            )
+        model = parse_model_config(fields)
         self._missing(f"the config of {self.recipe.model.path}", f"the {model.family.model_type} family")
         return model
 
@@ -74,6 +81,10 @@ class StandIns:
         for name in ("actor", "critic"):
             patterns = getattr(recipe, name).freeze
             self.overrides[f"{name}.freeze"] = [one for one in patterns if not freeze_problems("", [one], policy)]
+            if (lora := getattr(recipe, name).lora).path or (
+                lora.targets and self.real is not shapes.models.get("actor")
+            ):
+                self.overrides[f"{name}.lora"] = {"rank": 4, "alpha": lora.alpha, "targets": [], "path": None}
         if not self.has_tokenizer:
             self.overrides.update({"data.max_prompt_tokens": None, "eval.max_prompt_tokens": None})
         elif not recipe.data.max_prompt_tokens and recipe.rollout.max_new_tokens:

@@ -15,7 +15,7 @@ from mindrl.errors import InputError
 from mindrl.training.checkpoints import write_atomically
 
 log = logging.getLogger("mindrl")
-OUTPUTS = ("recipe.yaml", "metrics.jsonl", "train.log", "checkpoints", "rollouts", "profiles", "hf")
+OUTPUTS = ("recipe.yaml", "metrics.jsonl", "train.log", "checkpoints", "rollouts", "profiles", "adapter", "hf")
 
 
 class RunFolder:
@@ -71,7 +71,7 @@ class RunFolder:
             later = [path for path in self.path.glob("*/step_*") if path.stem > step]
             target.mkdir(parents=True)
             (target / self.metrics_file.name).write_text("".join(json.dumps(row) + "\n" for row in self.metrics()))
-            items = [*later, self.path / "hf"]
+            items = [*later, self.path / "hf", self.path / "adapter"]
         else:
             items = [self.path / name for name in OUTPUTS]
         if keep_through or any(item.exists() for item in items):

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count, islice
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,9 +11,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from mindrl.data.packing import pack
-from mindrl.models.network import Network
-from mindrl.models.stream import TreeStream, length_multiple
+from mindrl.models.stream import TreeStream
 from mindrl.rollout.kv_cache import DecodeStream, KVStore, PrefillStream
 from mindrl.rollout.requests import Request, Response, SamplingSettings
 from mindrl.rollout.sampling import draw_tokens
@@ -46,7 +44,7 @@ def _free_slots(used: set[int], wanted: int) -> list[int]:
 class Decoder:
     settings: SamplingSettings
 
-    def __init__(self, network: Network, prefill_budget: int) -> None:
+    def __init__(self, network: Any, prefill_budget: int) -> None:
         self.network, self.prefill_budget = network, prefill_budget
         self.prompts, self.responses = KVStore(), KVStore()
         self.waiting: deque[Request] = deque()
@@ -116,10 +114,9 @@ class Decoder:
 
     def _prefill(self, requests: list[Request]) -> None:
         slots = _free_slots({sequence.prompt_slot for sequence in self.running.values()}, len(requests))
-        stream = PrefillStream(self.network.config, self.prompts, [request.prompt_ids for request in requests], slots)
-        logits = self.network.logits(stream, stream.last_rows)
+        logits = self._prompt_logits([request.prompt_ids for request in requests], slots)
         if logits is not None:
-            logits = logits.repeat_interleave(stream.to_device(np.array([request.count for request in requests])), 0)
+            logits = logits.repeat_interleave(torch.tensor([one.count for one in requests], device=logits.device), 0)
         sequences = [
             _Sequence(request, position, slot, _generator(request, position))
             for request, slot in zip(requests, slots, strict=True)
@@ -128,19 +125,25 @@ class Decoder:
         going_on = self._extend(sequences, logits)
         self.ready += [sequence for sequence, goes_on in zip(sequences, going_on, strict=True) if goes_on]
 
-    def _decode(self) -> None:
+    def _prompt_logits(self, prompts: list[np.ndarray], slots: list[int]) -> Tensor | None:
+        stream = PrefillStream(self.network.config, self.prompts, prompts, slots)
+        return self.network.logits(stream, stream.last_rows)
+
+    def _next_logits(self) -> Tensor | None:
         rows = [
             (s.ids[-1], s.prompt_slot, len(s.request.prompt_ids), slot, len(s.ids)) for slot, s in self.running.items()
         ]
         stream = DecodeStream(
             self.network.config, self.prompts, self.responses, np.array(rows), self.settings.max_new_tokens
         )
-        going_on = self._extend(list(self.running.values()), self.network.logits(stream, stream.last_rows))
+        return self.network.logits(stream, stream.last_rows)
+
+    def _decode(self) -> None:
+        going_on = self._extend(list(self.running.values()), self._next_logits())
         self.running = dict(item for item, goes_on in zip(self.running.items(), going_on, strict=True) if goes_on)
 
     def _idle(self) -> None:
-        config = self.network.config
-        stream = TreeStream(config, pack([], length_multiple(config, context_parallel=False)), context_parallel=False)
+        stream = TreeStream(self.network.config, self.network.pack([], context_parallel=False), context_parallel=False)
         self.network.logits(stream, stream.tokens[:1])
 
     def _extend(self, sequences: list[_Sequence], logits: Tensor | None) -> list[bool]:
@@ -165,3 +168,15 @@ class Decoder:
             if not going_on[-1]:
                 self.finished.append(sequence.response("stop" if stopped else "length"))
         return going_on
+
+
+class UncachedDecoder(Decoder):
+    """For a model that does not take our attention: every pass computes its sequences from their start."""
+
+    def _prompt_logits(self, prompts: list[np.ndarray], slots: list[int]) -> Tensor | None:
+        packed = self.network.pack(prompts, context_parallel=False)
+        stream = TreeStream(self.network.config, packed, context_parallel=False)
+        return self.network.logits(stream, stream.to_device(np.array([path[-1] for path in packed.paths])))
+
+    def _next_logits(self) -> Tensor | None:
+        return self._prompt_logits([np.append(one.request.prompt_ids, one.ids) for one in self.running.values()], [])

@@ -25,13 +25,16 @@ class RolloutEngine:
 
     def _open_stream(self, cluster: Cluster) -> None:
         actor, spec = self.actor, self.sampler.spec
-        offers = actor.everywhere("offered_blocks").result()
-        plan = plan_sync(spec.model, offers, spec.dtype, int(self.config.sync.bucket_mb * 2**20))
+        models = {"base": spec.model, "adapters": spec.adapters.model} if spec.adapters else {"merged": spec.model}
+        plans, limit = {}, int(self.config.sync.bucket_mb * 2**20)
+        for payload, model in models.items():
+            plans[payload] = plan_sync(model, actor.everywhere("offered_blocks", payload).result(), spec.dtype, limit)
+        owners = {rank for plan in plans.values() for bucket in plan for rank in bucket.senders}
         apart = len(self.groups) > 1
-        senders = sorted({rank for bucket in plan for rank in bucket.senders} if apart else range(actor.workers.size))
+        senders = sorted(owners if apart else range(actor.workers.size))
         places = [[senders.index(rank) if rank in senders else None for rank in range(actor.workers.size)]]
         places += [list(range(len(senders), len(senders) + self.sampler.workers.size))] * apart
-        common = plan, senders, len(senders) + apart * self.sampler.workers.size, cluster.meeting(actor.workers)
+        common = plans, senders, len(senders) + apart * self.sampler.workers.size, cluster.meeting(actor.workers)
         on_host = self.config.sync.transport == "host"
         calls = [
             group.submit(None, "open_stream", [(*common, place, on_host) for place in own])
@@ -44,9 +47,12 @@ class RolloutEngine:
         """Sample from the actor's present weights, which have had `version` updates."""
         assert not self.outstanding
         if self.sampler is not self.actor and version != self.version:
-            calls = [group.submit(None, "sync_weights", [(version,)] * group.size) for group in self.groups]
-            for call in reversed(calls):  # the sampler's first, since the actor's failure would only follow from it
-                call.result()
+            for payload in (
+                ["base"] * (self.version is None) + ["adapters"] if self.sampler.spec.adapters else ["merged"]
+            ):
+                calls = [group.submit(None, "sync_weights", [(version, payload)] * group.size) for group in self.groups]
+                for call in reversed(calls):  # the sampler's first, since the actor's failure would only follow from it
+                    call.result()
         self.version = version
         if self.asleep:
             self.sampler.everywhere("wake").result()

@@ -17,12 +17,13 @@ class Replay:
 
     def __init__(self, path: Path, shape: ModelShape, with_routes: bool = False) -> None:
         self.shape, self.with_routes = shape, with_routes
-        self.has_logprobs = True
+        self.has_logprobs, self.longest_sample = True, 0
         places = defaultdict(list)
         for file in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
             for line, offset, row in read_jsonl(file):
                 step, sample = self._read(row, f"{file}:{line}")
                 places[step].append((file, offset, line))
+                self.longest_sample = max(self.longest_sample, len(sample.prompt_ids) + len(sample.response_ids))
                 self.has_logprobs &= sample.sampler_logprobs is not None
         if not places:
             raise InputError(f"rollout.path: {path} holds no saved rollouts (lines of .jsonl files)")

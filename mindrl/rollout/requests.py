@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 
+from mindrl.training.spec import Payload
+
 if TYPE_CHECKING:
     from mindrl.rollout.sync.stream import Bucket
 
@@ -61,7 +63,7 @@ class Response:
 class Sampler(Protocol):
     """One rank of an engine. The ranks of a replica get the same calls, and one of them answers."""
 
-    def load_weights(self, buckets: Iterator["Bucket"], version: int) -> None:
+    def load_weights(self, buckets: Iterator["Bucket"], version: int, payload: Payload) -> None:
         """Must take every bucket, since other ranks wait for this one."""
 
     def start_sampling(self, requests: list[Request], settings: SamplingSettings) -> None: ...

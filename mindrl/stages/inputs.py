@@ -16,7 +16,7 @@ from checkpoint_convert.model_config import ModelConfig, read_json
 from checkpoint_convert.model_files import find_model
 from mindrl.algorithms.names import ESTIMATORS, POLICY_LOSSES
 from mindrl.config.loading import refuse
-from mindrl.config.models import model_location, parse_role_model, stated_fields, with_head
+from mindrl.config.models import model_location, parse_role_model, role_adapters, stated_fields, with_head
 from mindrl.config.schema import EnvironmentSettings, Recipe
 from mindrl.data.prompt_stream import fit_lengths
 from mindrl.data.rows import read_rows, share_of
@@ -102,6 +102,7 @@ class Inputs:
         self.tokenizer_folder = find_model(recipe.model.tokenizer or recipe.model.path, weights=False)
         problems = fit_problems(recipe, self.models, self.training) + [p for n in self.roles for p in self._problems(n)]
         refuse("the recipe does not fit the model", list(map(recipe.provenance.with_sources, problems)))
+        self.adapters = {name: role_adapters(recipe, name, model) for name, model in self.models.items()}
         self.context = min(model.shape.context for model in self.models.values())
 
     def _problems(self, name: str) -> list[str]:
@@ -133,6 +134,7 @@ class Inputs:
             self.replay = Replay(
                 Path(recipe.rollout.path).expanduser(), self.models["actor"].shape, recipe.rollout.replay_routes
             )
+            self.longest_sample = self.replay.longest_sample
         for name, rows in self.eval_rows.items():
             limit = recipe.eval.max_prompt_tokens or recipe.data.max_prompt_tokens
             self.eval_prompts[name] = self._prompts(

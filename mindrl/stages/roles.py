@@ -1,5 +1,6 @@
 """Bringing the roles' models up on the cluster."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,11 +8,12 @@ from pathlib import Path
 
 from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.formats.megatron_folder import iteration_name
-from checkpoint_convert.model_config import read_model_config
 from checkpoint_convert.model_files import find_model
 from mindrl.cluster.interface import Cluster, Pending, WorkerGroup
 from mindrl.cluster.self_test import prove_device
+from mindrl.config.models import as_saved
 from mindrl.config.placement import Pool, token_budget
+from mindrl.config.schema import Role
 from mindrl.stages.inputs import Inputs
 from mindrl.training.checkpoints import RunState, role_folder
 from mindrl.training.role import RoleHandle
@@ -38,9 +40,8 @@ def _locate(weights: Weights, cluster: Cluster, remote: bool) -> Weights:
 
 def locate_all(inputs: Inputs, cluster: Cluster, checkpoint: Path | None) -> dict[str, Weights]:
     """The weights of the roles that get them neither from a checkpoint nor from the actor."""
-    fresh = {
-        name: w for name, w in inputs.weights.items() if name != "sampler" and not (checkpoint and name in TRAINED)
-    }
+    saved = [name for name in TRAINED if checkpoint and not inputs.adapters.get(name)]
+    fresh = {name: weights for name, weights in inputs.weights.items() if name not in ("sampler", *saved)}
     distinct = {weights.location: weights for weights in fresh.values()}
     located = {key: _locate(weights, cluster, bool(inputs.recipe.cluster.address)) for key, weights in distinct.items()}
     return {name: located[weights.location] for name, weights in fresh.items()}
@@ -57,28 +58,65 @@ def _choose_gemm(inputs: Inputs, workers: Sequence[WorkerGroup], dtype: str, sta
     state.gemm = choice
 
 
-def _saved_weights(role: RoleHandle, checkpoint: Path, state: RunState, cluster: Cluster) -> Weights:
-    folder = cluster.path_for_workers(role_folder(checkpoint, role.name))
-    same_layout = state.roles[role.name]["layout"] == str(role.parallel.layout)
-    own = role.rank_folders() if same_layout else ["mp_rank_*"] * role.workers.size
+def _as_saved(role: RoleHandle, checkpoint: Path, state: RunState, cluster: Cluster) -> EngineSpec:
+    spec, folder = role.spec, cluster.path_for_workers(role_folder(checkpoint, role.name))
+    has_own_files = state.roles[role.name]["layout"] == role.layout_name and not spec.adapters
+    own = role.rank_folders() if has_own_files else ["*rank_*"] * role.workers.size
     cluster.provide(folder, role.workers, [f"*/{name}/*" for name in own])
-    return Weights(str(folder / iteration_name(state.step)), read_model_config(folder), not cluster.shares_storage)
+    iteration = folder / iteration_name(state.step)
+    if spec.adapters:
+        return replace(spec, adapters_location=iteration)
+    return replace(spec, weights=Weights(str(iteration), as_saved(spec.model, folder), not cluster.shares_storage))
 
 
 def _add_engine(role: RoleHandle) -> Pending:
     return role.workers.submit(None, "add_engine", [(role.name, role.spec)] * role.workers.size)
 
 
+def _spec(inputs: Inputs, name: str, role: Role, dtype: str, training: bool) -> EngineSpec:
+    recipe, rollout = inputs.recipe, inputs.recipe.rollout
+    # A sampler holds the actor's adapters only if they reach it unmerged.
+    owner = "actor" if name == "sampler" and not rollout.sync.merge_lora else name
+    adapters, model = inputs.adapters.get(owner), inputs.models["actor" if name == "sampler" else name]
+    return EngineSpec(
+        role,
+        model,
+        None,
+        dtype,
+        trainable=training and name in TRAINED,
+        temperature=rollout.temperature or 1.0,
+        replays_routes=name == "actor" and rollout.replay_routes,
+        longest_sample=inputs.longest_sample,
+        adapters=adapters,
+        adapters_location=Path(role.lora.path).expanduser().resolve() if adapters and role.lora.path else None,
+        seed=recipe.run.seed,
+    )
+
+
 def _served_sampler(inputs: Inputs, workers: WorkerGroup, dtype: str) -> RoleHandle:
     rollout = inputs.recipe.rollout.model_copy(update={"max_model_len": inputs.sampling_context})
-    dtype = dtype if rollout.dtype == "auto" else rollout.dtype
-    spec = EngineSpec(inputs.recipe.sampler, inputs.models["actor"], None, dtype, False, rollout.temperature or 1.0)
-    where = (
-        ", ".join(rollout.urls)
-        or f"{workers.size} device(s) (tp={rollout.parallel.tp} pp={rollout.parallel.pp} ep={rollout.parallel.ep})"
-    )
-    log.info("sampler: %s, %s on %s", rollout.engine, dtype, where)
+    spec = _spec(inputs, "sampler", inputs.recipe.sampler, dtype if rollout.dtype == "auto" else rollout.dtype, False)
+    sizes = " ".join(f"{kind}={getattr(rollout.parallel, kind)}" for kind in ("tp", "pp", "ep"))
+    where = ", ".join(rollout.urls) or f"{workers.size} device(s) ({sizes})"
+    log.info("sampler: %s, %s on %s", rollout.engine, spec.dtype, where)
     return RoleHandle("sampler", replace(spec, rollout=rollout), workers)
+
+
+def _token_budget(name: str, spec: EngineSpec, device: Device, state: RunState) -> int:
+    """An automatic one is kept with the run."""
+    role, budget = spec.role, token_budget(spec.role, spec.model.shape, device.name == "cpu")
+    key = f"{name} {device.name} tp={role.parallel.tp} cp={role.parallel.cp}"
+    return state.token_budgets.setdefault(key, budget) if role.max_tokens_per_micro_batch == "auto" else budget
+
+
+def _announce(role: RoleHandle, device: Device) -> None:
+    spec = role.spec
+    log.info(
+        "%s: %s, %s on %d %s (dp=%d cp=%d %s), %d tokens a micro-batch%s",
+        *(role.name, spec.model.family.model_type, spec.dtype, role.workers.size, device.name, role.dp),
+        *(role.parallel.cp, role.layout_name, spec.token_budget),
+        f", adapters of rank {spec.adapters.rank} on {len(spec.adapters.weights)} weights" if spec.adapters else "",
+    )
 
 
 def start_roles(
@@ -102,36 +140,25 @@ def start_roles(
         # First, since an engine measures the free memory as it starts.
         roles["sampler"] = _served_sampler(inputs, workers.get("sampler", workers["actor"]), dtype)
         loading.append(_add_engine(roles["sampler"]))
-    for name, role in inputs.roles.items():
-        if name in roles:
-            continue
-        spec = EngineSpec(
-            role,
-            inputs.models[name],
-            weights.get(name),
-            dtype,
-            training and name in TRAINED,
-            recipe.rollout.temperature or 1.0,
-        )
-        budget = token_budget(role, spec.model.shape, device.name == "cpu")
-        if role.max_tokens_per_micro_batch == "auto":
-            budget = state.token_budgets.setdefault(
-                f"{name} {device.name} tp={role.parallel.tp} cp={role.parallel.cp}", budget
-            )
-        spec = replace(spec, token_budget=budget, replays_routes=name == "actor" and recipe.rollout.replay_routes)
-        handle = roles[name] = RoleHandle(name, spec, workers[name])
+    trainers = [name for name in inputs.roles if name not in roles]
+    for name in trainers:
+        spec = _spec(inputs, name, inputs.roles[name], dtype, training)
+        spec = replace(spec, weights=weights.get(name), token_budget=_token_budget(name, spec, device, state))
+        role = roles[name] = RoleHandle(name, spec, workers[name])
         if checkpoint and name in TRAINED:
-            handle.spec = replace(spec, weights=_saved_weights(handle, checkpoint, state, cluster))
-        loading.append(_add_engine(handle))
+            role.spec = _as_saved(role, checkpoint, state, cluster)
+        loading.append(_add_engine(role))
         if checkpoint and name in TRAINED and training:
             folder = cluster.path_for_workers(role_folder(checkpoint, name))
-            loading.append(handle.everywhere("load_optimizer", folder, state.step, state.roles[name]))
-        parallel = role.parallel
-        log.info(
-            "%s: %s, %s on %d %s (dp=%d cp=%d %s), %d tokens a micro-batch",
-            *(name, spec.model.family.model_type, dtype, handle.workers.size, device.name, handle.dp, parallel.cp),
-            *(parallel.layout, budget),
-        )
+            loading.append(role.everywhere("load_optimizer", folder, state.step, state.roles[name]))
+        _announce(role, device)
     for pending in loading:
         pending.result()
+    for role in (roles[name] for name in trainers if inputs.roles[name].backend == "fsdp2"):
+        if obstacle := role.everywhere("obstacle_to_packing").result()[0]:
+            role.shares_prompts = False
+            log.warning("the %s pads its samples instead of packing them, which is slower: %s", role.name, obstacle)
+    if training and recipe.algorithm.kl_coef and recipe.reference_is_base:
+        roles["reference"] = copy.copy(roles["actor"])
+        roles["reference"].is_base = True
     return roles

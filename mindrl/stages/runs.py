@@ -6,10 +6,11 @@ from pathlib import Path
 from statistics import fmean
 
 from checkpoint_convert.formats.detect import open_checkpoint
-from checkpoint_convert.model_config import read_model_config
+from checkpoint_convert.model_config import read_json
 from mindrl.cluster.connect import connect
 from mindrl.config.checks import no_effect, recipe_warnings
 from mindrl.config.loading import recipe_yaml
+from mindrl.config.models import parse_role_model, role_adapters
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Recipe
 from mindrl.errors import InputError, WorkerError
@@ -20,12 +21,13 @@ from mindrl.reporting import console
 from mindrl.reporting.metrics import Metrics
 from mindrl.reporting.run_folder import RunFolder
 from mindrl.stages.evaluation import evaluate_sets
+from mindrl.stages.exporting import export_policy
 from mindrl.stages.generation import Generator
 from mindrl.stages.inputs import Inputs
 from mindrl.stages.loop import Loop
 from mindrl.stages.resuming import choose_checkpoint, clear_the_way, starting_state
 from mindrl.stages.roles import locate_all, start_roles
-from mindrl.stages.saving import Saver, export_policy
+from mindrl.stages.saving import Saver
 from mindrl.training.checkpoints import RunState, complete_checkpoints, find_checkpoint, read_state, write_atomically
 
 log = logging.getLogger("mindrl")
@@ -70,7 +72,7 @@ def _attempt(recipe: Recipe, resume: str, started: list[bool]) -> None:
         _check_replay(inputs)
         stack.enter_context(folder.locked())
         if checkpoint and state.step >= (recipe.run.steps or 0):
-            export_policy(checkpoint, folder.path / "hf", cluster)
+            export_policy(checkpoint, folder.path, inputs, cluster)
             log.info("trained nothing: %s has %d steps already; raise run.steps to continue", checkpoint, state.step)
             return
 
@@ -86,7 +88,7 @@ def _attempt(recipe: Recipe, resume: str, started: list[bool]) -> None:
         )
         roles = start_roles(inputs, cluster, device, pools, weights, state, checkpoint, training=True)
         Loop(inputs, roles, state, folder, Saver(folder.path, inputs, roles, cluster)).run()
-        export_policy(complete_checkpoints(folder.path)[-1], folder.path / "hf", cluster)
+        export_policy(complete_checkpoints(folder.path)[-1], folder.path, inputs, cluster)
 
 
 def _summarize(folder: RunFolder) -> None:
@@ -139,5 +141,6 @@ def gather_checkpoint(recipe: Recipe) -> Path:
     checkpoint = find_checkpoint(chosen)
     with ExitStack() as stack:
         connect(recipe, recipe.roles(), stack)[0].gather(checkpoint, ["*"])
-    open_checkpoint(checkpoint, read_model_config(checkpoint))
+    model = parse_role_model(recipe, "actor", read_json(checkpoint / "config.json"), checkpoint)
+    open_checkpoint(checkpoint, adapters.model if (adapters := role_adapters(recipe, "actor", model)) else model)
     return checkpoint

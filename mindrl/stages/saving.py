@@ -1,16 +1,12 @@
-"""Saving a run: checkpoints, which of them to keep, and the final Hugging Face model."""
+"""Saving a run: checkpoints, and which of them to keep."""
 
 import logging
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from checkpoint_convert.conversion import convert
-from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.formats.megatron_folder import new_iteration_folder
-from checkpoint_convert.model_config import read_model_config
 from checkpoint_convert.model_files import write_model_files
-from checkpoint_convert.target import Target
 from mindrl.cluster.interface import Cluster
 from mindrl.stages.inputs import Inputs
 from mindrl.stages.roles import TRAINED
@@ -20,7 +16,6 @@ from mindrl.training.role import RoleHandle
 
 log = logging.getLogger("mindrl")
 _DEFAULT_INTERVAL_SECONDS = 30 * 60
-_EXPORTED_STEP = "mindrl_step.txt"
 
 
 class Saver:
@@ -51,7 +46,7 @@ class Saver:
             for name, role in self.roles.items()
         }
         for name, role in self.roles.items():
-            state.roles[name].update(loss_scale=writing[name].result()[0], layout=str(role.parallel.layout))
+            state.roles[name].update(loss_scale=writing[name].result()[0], layout=role.layout_name)
             new_iteration_folder(folders[name], state.step)
             write_model_files(self.inputs.tokenizer_folder, folders[name], role.spec.model, role.spec.dtype)
         checkpoints.commit(checkpoint, state)
@@ -70,16 +65,3 @@ class Saver:
     def _remove(self, checkpoint: Path) -> None:
         (checkpoint / checkpoints.STATE_FILE).unlink(missing_ok=True)
         self.cluster.remove(checkpoint)
-
-
-def export_policy(checkpoint: Path, destination: Path, cluster: Cluster) -> None:
-    marker = destination / _EXPORTED_STEP
-    if marker.exists() and marker.read_text() == checkpoint.name:
-        return
-    cluster.gather(checkpoint, ["iter_*"])
-
-    def mark(folder: Path) -> None:
-        (folder / _EXPORTED_STEP).write_text(checkpoint.name)
-
-    source = open_checkpoint(checkpoint, read_model_config(checkpoint))
-    convert(source, checkpoint, destination, Target("hf"), overwrite=True, check=mark)

@@ -15,7 +15,7 @@ _MB = 2**20
 
 class UsageMeter:
     def __init__(self, roles: Mapping[str, RoleHandle]) -> None:
-        self.roles, self.said = roles, set[str]()
+        self.roles, self.said = {name: role for name, role in roles.items() if not role.is_base}, set[str]()
         self.per_unit = {name: flops_per_unit(role.spec.model) for name, role in roles.items()}
         self.devices = sum(
             role.workers.size for name, role in roles.items() if name == "actor" or role.spec.role.devices

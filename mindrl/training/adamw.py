@@ -18,7 +18,7 @@ class AdamW(torch.optim.Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], settings: Optimizer, on_host: bool) -> None:
         super().__init__(groups, {})
-        self.settings, self.moments = settings, {}
+        self.settings, self.on_host, self.moments = settings, on_host, {}
         for parameter in (parameter for group in groups for parameter in group["params"]):
             moments = {name: torch.zeros_like(parameter) for name in _STATE[:2]}
             self.state[parameter] = {**moments, "step": torch.zeros((), device=parameter.device)}

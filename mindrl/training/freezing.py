@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from checkpoint_convert.dialect import Dialect
@@ -8,6 +8,10 @@ from checkpoint_convert.shards import Shard, stage_shards
 from checkpoint_convert.weights import EMBEDDING
 
 
+def name_is_frozen(names: Iterable[str], patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names for pattern in patterns)
+
+
 def is_frozen(shard: Shard, patterns: Sequence[str]) -> bool:
     """Whether a pattern fits a tensor's Megatron or Hugging Face name, or a run of its dotted parts."""
     prefix, name = "", shard.name
@@ -15,8 +19,18 @@ def is_frozen(shard: Shard, patterns: Sequence[str]) -> bool:
         prefix, name = f"model.layers.{layer}.", f"decoder.layers.{layer}.{name.split('.', 3)[3]}"
     elif name == "output_layer.weight" and shard.weight.parts[0].name == EMBEDDING:
         name = "embedding.word_embeddings.weight"  # the last stage's copy of a tied embedding
-    names = {name, *(prefix + part.name for part in shard.weight.parts)}
-    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names for pattern in patterns)
+    return name_is_frozen({name, *(prefix + part.name for part in shard.weight.parts)}, patterns)
+
+
+def listed_freeze_problems(key: str, patterns: Sequence[str], model: ModelConfig) -> list[str]:
+    """For a backend that knows Hugging Face's names only."""
+    names = list(model.tensor_shapes)
+    found = [
+        f"{key}: {one!r} matches no tensor; names look like {names[2]}"
+        for one in patterns
+        if not name_is_frozen(names, [one])
+    ]
+    return found + [f"{key} leaves nothing to train"] * all(name_is_frozen([name], patterns) for name in names)
 
 
 def freeze_problems(key: str, patterns: Sequence[str], model: ModelConfig) -> list[str]:

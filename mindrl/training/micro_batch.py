@@ -1,19 +1,18 @@
 """Samples as a stream for the model, and the model's outputs as arrays of the samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from mindrl.data.packing import pack
+from mindrl.algorithms.objectives import Objective
 from mindrl.data.sample import Sample
-from mindrl.models.logprobs import logprobs_and_entropy
-from mindrl.models.network import Network
-from mindrl.models.stream import TreeStream, length_multiple
+from mindrl.models.stream import TreeStream
 from mindrl.planning.flops import Work
-from mindrl.training.spec import Outputs
+from mindrl.training.spec import UpdateResult
 
 
 def _joined(arrays: Sequence[np.ndarray], dtype: type) -> np.ndarray:
@@ -21,12 +20,12 @@ def _joined(arrays: Sequence[np.ndarray], dtype: type) -> np.ndarray:
 
 
 class MicroBatch:
-    def __init__(self, samples: Sequence[Sample], network: Network, replays_routes: bool = False) -> None:
+    def __init__(self, samples: Sequence[Sample], network: Any, replays_routes: bool = False) -> None:
         self.samples, self.network, self.replays_routes = samples, network, replays_routes
         self.counts = [sample.live_count for sample in samples]
         # The last token is only ever a target.
         inputs = [np.concatenate([sample.prompt_ids, sample.response_ids])[:-1] for sample in samples]
-        self.packed = pack(inputs, length_multiple(network.config, context_parallel=True))
+        self.packed = network.pack(inputs)
 
     def stream(self) -> TreeStream:
         stream = TreeStream(self.network.config, self.packed)
@@ -43,7 +42,9 @@ class MicroBatch:
         parts = self.network.layout.tp if self.network.config.sequence_parallel else 1
         return np.split(routes[span], parts)[self.network.rank.tp % parts]
 
-    def outputs(self, hidden: Tensor, stream: TreeStream, temperature: float) -> dict[str, Tensor]:
+    def outputs(
+        self, head: Callable[..., dict[str, Tensor]], stream: TreeStream, temperature: float
+    ) -> dict[str, Tensor]:
         """The head's outputs at every live token. Each CP rank gets them all, and backpropagates its own."""
         pairs = zip(self.samples, self.packed.paths, strict=True)
         positions = _joined([sample.live(path[len(sample.prompt_ids) - 1 :]) for sample, path in pairs], np.int64)
@@ -51,17 +52,10 @@ class MicroBatch:
         own = np.flatnonzero((positions >= stream.span.start) & (positions < stream.span.stop))
         rows, row_of = map(stream.to_device, np.unique(positions[own] - stream.span.start, return_inverse=True))
 
-        model = self.network.chunks[-1]
-        selected = model.select(hidden, rows)
         if self.network.rank.tp == 0:
             work = Work(len(stream.tokens), stream.attended_pairs, len(rows))
             self.network.work = self.network.work.plus(work, times=3 if torch.is_grad_enabled() else 1)
-        if model.config.shape.scalar_head:
-            outputs = {"values": model.rm_head(selected.float())[:, 0].index_select(0, row_of)}
-        else:
-            head = self.network.head(temperature)
-            results = logprobs_and_entropy(selected, model.head_weight, row_of, stream.to_device(targets[own]), head)
-            outputs = dict(zip(("logprobs", "entropy"), results, strict=True))
+        outputs = head(rows, row_of, stream.to_device(targets[own]), temperature)
         if stream.cp == 1:
             return outputs
         group, index = parallel_state.get_context_parallel_group(), stream.to_device(own)
@@ -72,7 +66,7 @@ class MicroBatch:
             for name, part in outputs.items()
         }
 
-    def columns(self, names: Sequence[str], stream: TreeStream) -> dict[str, Tensor]:
+    def _columns(self, names: Sequence[str], stream: TreeStream) -> dict[str, Tensor]:
         columns = {"samples": np.repeat(np.arange(len(self.counts)), self.counts)}
         for name in names:
             pairs = zip(self.samples, self.counts, strict=True)
@@ -81,6 +75,22 @@ class MicroBatch:
             )
         return {name: stream.to_device(column) for name, column in columns.items()}
 
-    def by_sample(self, outputs: Mapping[str, Tensor]) -> list[Outputs]:
+    def record(
+        self,
+        outputs: Mapping[str, Tensor],
+        stream: TreeStream,
+        objective: Objective | None,
+        columns: Sequence[str],
+        result: UpdateResult,
+    ) -> Tensor | None:
+        """Add the samples' outputs and the objective's statistics to `result`, and return the loss."""
         parts = {name: torch.split(output.detach().cpu(), self.counts) for name, output in outputs.items()}
-        return [{name: split[index].numpy() for name, split in parts.items()} for index in range(len(self.samples))]
+        result.outputs += [
+            {name: part[index].numpy() for name, part in parts.items()} for index in range(len(self.samples))
+        ]
+        if not objective:
+            return None
+        loss, statistics = objective({**self._columns(columns, stream), **outputs})
+        for name, value in {**statistics, "loss": loss}.items():
+            result.statistics[name] = result.statistics.get(name, 0.0) + float(value.detach())
+        return loss

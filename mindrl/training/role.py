@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from checkpoint_convert.formats.blocks import block_folder_name
 from checkpoint_convert.formats.mp_rank_writer import rank_folder_name
 from checkpoint_convert.layout import Rank
 from mindrl.algorithms.objectives import Objective
@@ -16,10 +18,21 @@ from mindrl.training.spec import EngineSpec, Outputs, UpdateResult
 class RoleHandle:
     """Ranks are in Megatron's order: TP varies fastest, then CP, DP and PP."""
 
+    # Whether it scores with its adapters off, as the reference.
+    is_base = False
+
     def __init__(self, name: str, spec: EngineSpec, workers: WorkerGroup) -> None:
         self.name, self.spec, self.workers = name, spec, workers
         self.parallel = spec.role.parallel
         self.dp = workers.size // self.parallel.replica_size
+        self.shares_prompts = True
+
+    @property
+    def layout_name(self) -> str:
+        """Ranks of equal layouts write equal files."""
+        if self.spec.role.backend == "fsdp2":
+            return f"fsdp2 ranks={self.workers.size} ep={self.parallel.ep}"
+        return str(self.parallel.layout)
 
     def everywhere(self, method: str, *arguments: Any) -> Pending:
         return self.workers.submit(self.name, method, [arguments] * self.workers.size)
@@ -35,7 +48,9 @@ class RoleHandle:
         return [rank for rank in range(self.workers.size) if rank % stage_size < self.parallel.tp * self.parallel.cp]
 
     def rank_folders(self) -> list[str]:
-        """The `mp_rank` folder that holds each rank's weights."""
+        """The folder that holds each rank's weights."""
+        if self.spec.role.backend == "fsdp2":
+            return [block_folder_name(rank) for rank in range(self.workers.size)]
         layout, stage_size = self.parallel.layout, self.workers.size // self.parallel.pp
         return [
             rank_folder_name(layout, Rank(rank % layout.tp, rank // stage_size, rank // layout.etp % layout.ep))
@@ -46,6 +61,8 @@ class RoleHandle:
         """The call, and the order in which its outputs will come."""
         # The interleaved schedule takes micro-batches in rounds of one per stage.
         multiple = self.parallel.pp if self.parallel.vpp > 1 else 1
+        if not self.shares_prompts:
+            samples = [replace(sample, prompt_ids=sample.prompt_ids.copy()) for sample in samples]
         plan = plan_micro_batches(samples, self.dp, self.spec.token_budget, self.spec.model.shape.hidden_size, multiple)
         shares = [[[samples[index] for index in batch] for batch in batches] for batches in plan]
         order = [index for batches in plan for batch in batches for index in batch]
@@ -53,7 +70,7 @@ class RoleHandle:
 
     def score(self, samples: Sequence[Sample]) -> Callable[[], list[Outputs]]:
         """Start a forward pass. The function returned waits for it, so that roles can work at the same time."""
-        order, pending = self._dispatch("score", [sample.for_engine() for sample in samples])
+        order, pending = self._dispatch("score", [sample.for_engine() for sample in samples], self.is_base)
         return lambda: _in_order(order, [part for part in pending.result() if part is not None])
 
     def update(self, samples: Sequence[Sample], objective: Objective, lr: float) -> Callable[[], UpdateResult]:

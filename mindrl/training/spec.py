@@ -1,6 +1,8 @@
 """What the driver and an engine tell each other. This module does not import Megatron."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -8,6 +10,11 @@ from checkpoint_convert.model_config import ModelConfig
 from mindrl.config.schema import Role, Rollout
 from mindrl.planning.flops import Work
 
+if TYPE_CHECKING:
+    from checkpoint_convert.adapters import AdapterSpec
+
+# What a sync carries: the weights with any adapters merged in, or each apart.
+Payload = Literal["merged", "base", "adapters"]
 # A sample's `logprobs` and `entropy`, or its `values`, at its live tokens.
 Outputs = dict[str, np.ndarray]
 
@@ -33,8 +40,18 @@ class EngineSpec:
     temperature: float
     token_budget: int = 0
     replays_routes: bool = False
+    # For deciding whether a sliding window matters.
+    longest_sample: int = 0
+    adapters: "AdapterSpec | None" = None
+    # A PEFT folder, or a checkpoint's iteration. Without it the adapters are new, from `seed`.
+    adapters_location: Path | None = None
+    seed: int = 0
     # Only for vLLM and SGLang.
     rollout: Rollout | None = None
+
+    @property
+    def trains_weights(self) -> bool:
+        return self.trainable and not self.adapters
 
 
 @dataclass(frozen=True)

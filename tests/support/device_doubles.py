@@ -52,7 +52,7 @@ class _Double:
     api = _API
 
     def select(self, index):
-        import mindrl.training.engine  # noqa: F401  (what is imported may name torch.cuda's classes)
+        import mindrl.training.fsdp.engine  # noqa: F401  (what is imported may name torch.cuda's classes)
 
         super().select(index)
         _trap_cuda()

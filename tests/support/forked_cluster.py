@@ -16,7 +16,9 @@ from mindrl.cluster.worker import Worker
 from patches import get_device
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["mindrl.models", "mindrl.training.engine", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(
+    ["mindrl.models", "mindrl.training.megatron_engine", "mindrl.training.fsdp.engine", "torch._dynamo"]
+)
 
 
 def _serve(connection):

@@ -37,6 +37,8 @@ _TYPES = {
     "release_memory_occupation": "ReleaseMemoryOccupationReqInput",
     "resume_memory_occupation": "ResumeMemoryOccupationReqInput",
     "abort_request": "AbortReq",
+    "load_lora_adapter_from_tensors": "LoadLoRAAdapterFromTensorsReqInput",
+    "unload_lora_adapter": "UnloadLoRAAdapterReqInput",
 }
 
 
@@ -102,7 +104,7 @@ class Server(ThreadingHTTPServer):
         config = transformers.AutoConfig.from_pretrained(folder)
         self.model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
         self.url, self.calls, self.faults = f"http://127.0.0.1:{self.server_port}", Counter(), []
-        self.received, self.asleep, self.groups = None, set(), {}
+        self.received, self.asleep, self.groups, self.adapter = None, set(), {}, None
         self.running, self.aborts, self.cache_is_stale, self.lock = 0, 0, False, threading.Lock()
 
     def __enter__(self):
@@ -118,6 +120,7 @@ class Server(ThreadingHTTPServer):
 
     def generate(self, request):
         assert not self.asleep and self.received is None and not self.cache_is_stale and request.return_logprob
+        assert request.lora_path == self.adapter
         options = self.wheel.sampling(**request.sampling_params)
         options.verify(self.model.config.vocab_size)
         fault, aborts, drawn, finish = self.faults.pop(0) if self.faults else None, self.aborts, [], "length"
@@ -156,12 +159,29 @@ class Server(ThreadingHTTPServer):
         assert self.received is None and "weights" not in self.asleep and not self.running
         self.received = {}
 
-    def update_weights_from_tensor(self, request):
+    def _tensors(self, request):
         load = {"_safe_load_torch_storage": torch.storage._load_from_bytes}
         unpickler = self.wheel.definition("srt/utils/common.py", "SafeUnpickler", pickle=pickle, **load)
         copies = [dict(unpickler(io.BytesIO(one)).load()) for one in request.serialized_named_tensors]
         assert len(copies) == self.tp_size and all(torch.equal(t, copies[0][n]) for n, t in copies[-1].items())
-        self.received.update({name: tensor.clone() for name, tensor in copies[0].items()})
+        return {name: tensor.clone() for name, tensor in copies[0].items()}
+
+    def update_weights_from_tensor(self, request):
+        self.received.update(self._tensors(request))
+
+    def load_lora_adapter_from_tensors(self, request):
+        import peft
+
+        assert self.adapter is None
+        self.adapter, self.model = (
+            request.lora_name,
+            peft.get_peft_model(self.model, peft.LoraConfig(**request.config_dict)),
+        )
+        assert not peft.set_peft_model_state_dict(self.model, self._tensors(request)).unexpected_keys
+
+    def unload_lora_adapter(self, request):
+        assert self.adapter == request.lora_name
+        self.adapter, self.model = None, self.model.unload()
 
     def init_weights_update_group(self, request):
         assert self.tp_size == 1

@@ -69,6 +69,15 @@ def test_the_npu_path_gives_the_cpus_gradient(tiny, rollouts, tmp_path, used, fa
     assert set(used) == kernels
 
 
+def test_fsdp2_and_adapters_keep_to_the_npu(tiny, rollouts, tmp_path, used):
+    settings = {**runs.replay_settings(tiny("qwen3_moe"), rollouts, steps=2), **LEARNING, **SMALL_STEPS}
+    layout = {"cluster.device": "lenient", "cluster.devices": 2, "actor.parallel.ep": 2}
+    compare(tmp_path, settings, {**layout, "actor.backend": "fsdp2"})
+    assert set(used) == {"tree_attention", "permute", "unpermute"}
+    adapted = runs.train(tmp_path / "lora", settings, layout, {"actor.lora.rank": 2, "model.dtype": "float32"})
+    assert runs.metrics(adapted)[1]["actor/grad_norm"] > 0
+
+
 def test_within_the_npus_limits_every_operator_trains_in_bfloat16(tiny, rollouts, tmp_path, used):
     # Every token goes to every expert, so that rounding cannot change a route.
     sizes = {"hidden_size": 256, "head_dim": 128, "num_hidden_layers": 1, "num_experts_per_tok": 4}

@@ -102,7 +102,7 @@ def test_each_suggestion_fits_when_it_is_planned_and_they_are_ranked():
 
 
 def test_an_unsupported_key_stops_train_but_not_plan(tiny, tmp_path, capsys):
-    arguments = runs.as_arguments(tmp_path / "run", runs.sampling_settings(tiny()), {"actor.lora.rank": 8})
+    arguments = runs.as_arguments(tmp_path / "run", runs.sampling_settings(tiny()), {"run.trackers": ["wandb"]})
     assert main(["plan", *arguments, "--json"]) == 0
-    assert list(json.loads(capsys.readouterr().out)["unsupported"]) == ["actor.lora.rank"]
+    assert list(json.loads(capsys.readouterr().out)["unsupported"]) == ["run.trackers"]
     assert main(["train", *arguments]) == 2 and not (tmp_path / "run").exists()

@@ -12,7 +12,7 @@ import mindrl
 from mindrl import InputError, RunError
 from mindrl.environments.calculator import Calculator, calculate
 from mindrl.rollout.requests import Response
-from mindrl.training.engine import MegatronEngine
+from mindrl.training.megatron_engine import MegatronEngine
 from tests.support import runs, tiny_models
 from tests.support.weight_faults import withhold
 

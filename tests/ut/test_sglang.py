@@ -54,6 +54,16 @@ def test_two_servers_by_url_get_every_update_and_report_routes(wheel, tiny, tmp_
     assert not any("secret" in path.read_text(errors="ignore") for path in run.glob("*.*"))
 
 
+@pytest.mark.parametrize("merge", [True, False])
+def test_adapters_from_fsdp2_arrive_merged_or_alone(wheel, tiny, tmp_path, merge):
+    model = tiny(num_hidden_layers=2)
+    with sglang_double.Server(wheel, model) as server:
+        lora = {"actor": {"backend": "fsdp2", "lora": {"rank": 2}}, "actor.optimizer.lr": 0.01}
+        engine = {"rollout.urls": server.url, "rollout.sync.merge_lora": merge}
+        assert_agrees(runs.train(tmp_path, runs.sampling_settings(model, 3), HOST, lora, engine))
+    assert (server.calls["end_weight_update"], server.adapter) == (3 if merge else 1, None)
+
+
 def test_weights_go_by_broadcast_to_a_server_by_url(wheel, tiny, tmp_path, monkeypatch):
     # A file in place of torch's TCP store, which would ask DNS about 127.0.0.1.
     store = str(tmp_path / "store")

@@ -31,8 +31,8 @@ def test_every_element_is_sent_once_in_bounded_buckets(tiny, family, tp, pp, ep,
             end <= later for end, later in zip(ends, [*(part.offset for part in parts[1:]), bucket.size], strict=True)
         )
         assert sum(area(part.region) for part in parts) == sum(math.prod(shape) for shape, _ in bucket.tensors.values())
-        is_pair = len(bucket.tensors) == 2 and all("a_proj" in name for name in bucket.tensors)
-        assert bucket.size <= limit + 16 * len(parts) or len(bucket.tensors) == 1 or is_pair
+        is_fused = len({name.rsplit(".", 2)[0] for name in bucket.tensors}) == 1 and len(bucket.tensors) <= 6
+        assert bucket.size <= limit + 16 * len(parts) or is_fused
         assert all(
             (dtype == "float32") == name.endswith("correction_bias") for name, (_, dtype) in bucket.tensors.items()
         )

@@ -37,6 +37,8 @@ def assert_agrees(run):
         ("qwen3", SIZES, {"cluster.devices": 2, "rollout.parallel.pp": 2}),
         ("qwen3_moe", MOE, {"cluster.devices": 2, "rollout.parallel": {"tp": 2, "ep": 2}}),
         ("qwen3_moe", MOE, {"cluster.devices": 2, "rollout.parallel.ep": 2}),
+        ("qwen3_moe", MOE, {"cluster.devices": 2, "actor.backend": "fsdp2", "actor.parallel.ep": 2}),
+        ("qwen3", SIZES, {"actor.lora.rank": 4, "actor.optimizer.lr": 0.01, "rollout.sync.merge_lora": False}),
     ],
 )
 def test_every_update_reaches_vllm(tiny, tmp_path, family, sizes, settings):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from checkpoint_convert.adapters import PEFT_PREFIX
 from mindrl.errors import WorkerError
 from mindrl.host import DaemonThreads
 from mindrl.rollout.requests import Request, Response, SamplingSettings
@@ -19,7 +20,7 @@ from mindrl.rollout.sglang import weights
 from mindrl.rollout.sglang.client import Client, Transient
 from mindrl.rollout.sglang.server import Server
 from mindrl.rollout.sync.stream import Bucket
-from mindrl.training.spec import EngineSpec
+from mindrl.training.spec import EngineSpec, Payload
 from patches import Device
 
 _NO_TOKENS = np.zeros(0, np.int32), np.zeros(0, np.float32)
@@ -29,6 +30,7 @@ class SglangSampler(ServedSampler):
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
         super().__init__(spec, device, on_progress)
         config, tp = self.config, spec.role.parallel.tp
+        self.adapter: str | None = None
         self.server: Server | None = None
         self.broadcaster: weights.Broadcaster | None = None
         if config.urls:
@@ -52,9 +54,27 @@ class SglangSampler(ServedSampler):
         for client in self.clients:
             client.post(route, **body)
 
-    def load_weights(self, buckets: Iterator[Bucket], version: int) -> None:
-        servers, on_host = list(zip(self.clients, self.sizes, strict=True)), self.config.sync.transport == "host"
+    def load_weights(self, buckets: Iterator[Bucket], version: int, payload: Payload) -> None:
+        servers = list(zip(self.clients, self.sizes, strict=True))
         self._wake("weights")
+        if payload == "adapters":
+            assert self.spec.adapters
+            tensors = {PEFT_PREFIX + name: t.to("cpu", copy=True) for bucket in buckets for name, t in bucket.items()}
+            self._unload_adapter()
+            self.adapter = f"mindrl-{version}"
+            weights.send_adapter(self.adapter, self.spec.adapters.peft_config(""), tensors, servers)
+        else:
+            self._reload(buckets, servers)
+        self._tell_all("/update_weight_version", new_version=str(version))
+        if not self.sleeping:
+            self._tell_all("/flush_cache?timeout=30")
+
+    def _unload_adapter(self) -> None:
+        if self.adapter:
+            self._tell_all("/unload_lora_adapter", lora_name=self.adapter)
+
+    def _reload(self, buckets: Iterator[Bucket], servers: list[tuple[Client, int]]) -> None:
+        on_host = self.config.sync.transport == "host"
         if self.config.urls and servers and not on_host:
             self.broadcaster = self.broadcaster or weights.Broadcaster(servers, self.device.backend)
         self._tell_all("/begin_weight_update")
@@ -67,9 +87,6 @@ class SglangSampler(ServedSampler):
             else:
                 weights.send_by_handle(bucket, next(iter(self.clients), None), self.replica)
         self._tell_all("/end_weight_update")
-        self._tell_all("/update_weight_version", new_version=str(version))
-        if not self.sleeping:
-            self._tell_all("/flush_cache?timeout=30")
 
     def sleep(self) -> None:
         self._tell_all("/flush_cache?timeout=30")
@@ -105,7 +122,7 @@ class SglangSampler(ServedSampler):
             "no_stop_trim": True,
         }
         body = {"input_ids": request.prompt_ids.tolist(), "sampling_params": options, "return_logprob": True}
-        body["return_routed_experts"] = self.config.replay_routes
+        body |= {"return_routed_experts": self.config.replay_routes, "lora_path": self.adapter}
 
         def attempt() -> Response:
             if self.pausing:
@@ -157,6 +174,8 @@ class SglangSampler(ServedSampler):
                 self._tell_all("/abort_request", abort_all=True)
             if self.broadcaster:
                 self.broadcaster.close()
+            if not self.server:
+                self._unload_adapter()
         if self.server:
             self.server.close()
         super().close()

@@ -55,6 +55,9 @@ def sglang_options(spec: EngineSpec, folder: str, device: Device) -> dict[str, A
         "enable_return_routed_experts": config.replay_routes,
         "enable_deterministic_inference": device.deterministic,
     }
+    if spec.adapters:
+        targets = sorted({name.split(".")[-2] for name in spec.adapters.weights})
+        options |= {"enable_lora": True, "max_lora_rank": spec.adapters.rank, "lora_target_modules": targets}
     return options | config.engine_options
 
 

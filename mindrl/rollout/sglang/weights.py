@@ -33,6 +33,13 @@ def send_by_value(bucket: Bucket, servers: Sequence[tuple[Client, int]]) -> None
         _post_pickles(client, [content] * size)
 
 
+def send_adapter(name: str, config: dict[str, Any], tensors: Bucket, servers: Sequence[tuple[Client, int]]) -> None:
+    content = base64.b64encode(pickle.dumps(tensors)).decode()
+    for client, size in servers:
+        body = {"lora_name": name, "config_dict": config, "serialized_named_tensors": [content] * size}
+        client.post("/load_lora_adapter_from_tensors", **body)
+
+
 def send_by_handle(bucket: Bucket, client: Client | None, replica: dist.ProcessGroup) -> None:
     """Each of our ranks lends its copy to SGLang's rank on the same device. The replica's first has the client."""
     torch.multiprocessing.set_sharing_strategy("file_system")  # a descriptor can only pass to a relative

@@ -11,8 +11,8 @@ from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.regions import Region, area, full
 from mindrl.errors import RunError
 
-# So that a stretch of a bucket can be viewed as any type.
-_ALIGNMENT = 16
+# Tensors that an engine fuses travel together: SGLang needs that of the first pair, and vLLM would hold a bucket back.
+_FUSED = (r"q_a_proj|kv_a_proj_with_mqa", r"\b[qkv]_proj\.(weight|bias)", r"gate_proj|up_proj|\bw[13]\b")
 
 
 class Part(NamedTuple):
@@ -32,6 +32,11 @@ class BucketPlan:
 
 def width(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
+
+
+def aligned(size: int) -> int:
+    """So that what follows can be viewed as any type."""
+    return -(-size // 16) * 16
 
 
 def _merged(regions: list[Region]) -> list[Region]:
@@ -56,8 +61,7 @@ def _owners(offers: Sequence[Sequence[tuple[str, Region]]]) -> dict[str, dict[in
 def _buckets(model: ModelConfig, dtype: str, limit: int) -> list[BucketPlan]:
     units: dict[str, dict[str, tuple[tuple[int, ...], str]]] = defaultdict(dict)
     for name, shape in model.tensor_shapes.items():
-        # SGLang fuses latent attention's two down projections, and only if they arrive together.
-        unit = re.sub(r"q_a_proj|kv_a_proj_with_mqa", "a_proj", name)
+        unit = next((re.sub(one, f"<{index}>", name) for index, one in enumerate(_FUSED) if re.search(one, name)), name)
         units[unit][name] = shape, "float32" if name in model.fp32_tensors else dtype
     buckets: list[BucketPlan] = []
     held = 0
@@ -74,7 +78,7 @@ def _buckets(model: ModelConfig, dtype: str, limit: int) -> list[BucketPlan]:
 def plan_sync(
     model: ModelConfig, offers: Sequence[Sequence[tuple[str, Region]]], dtype: str, limit: int
 ) -> list[BucketPlan]:
-    """`offers` are the blocks that each rank holds. A tensor above `limit` bytes is a bucket of its own."""
+    """`offers` are the blocks that each rank holds. A fused layer above `limit` bytes is a bucket of its own."""
     owners, buckets = _owners(offers), _buckets(model, dtype, limit)
     for bucket in buckets:
         by_sender: dict[int, list[tuple[str, Region]]] = defaultdict(list)
@@ -87,6 +91,6 @@ def plan_sync(
             start, parts = bucket.size, []
             for name, region in blocks:
                 parts.append(Part(name, region, bucket.size))
-                bucket.size += -(-area(region) * width(bucket.tensors[name][1]) // _ALIGNMENT) * _ALIGNMENT
+                bucket.size += aligned(area(region) * width(bucket.tensors[name][1]))
             bucket.senders[rank] = slice(start, bucket.size), parts
     return buckets

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from checkpoint_convert.regions import Region, area, full, overlap, within
-from mindrl.rollout.sync.plan import BucketPlan, Part, width
+from mindrl.rollout.sync.plan import BucketPlan, Part, aligned, width
+from mindrl.training.spec import Payload
 
 # Whole tensors, by their Hugging Face names. They may be views of the actor's own, and are only to be read.
 Bucket = dict[str, Tensor]
@@ -21,18 +22,38 @@ def _view(buffer: Tensor, part: Part, dtype: str) -> Tensor:
     return stretch.view(getattr(torch, dtype)).view(*map(len, part.region))
 
 
-def _whole(pieces: Sequence[tuple[Region, Tensor]], shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:
-    if pieces[0][0] == full(shape):
-        return pieces[0][1].to(device, getattr(torch, dtype))
-    whole = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-    for region, piece in pieces:
-        whole[within(region, full(shape))] = piece
-    return whole
+class _Room:
+    """Bytes for one bucket at a time. Fresh host memory would cost more than the transfer."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.size, self.device = size, device
+        self.buffer: Tensor | None = None
+
+    def take(self) -> Tensor:
+        # vLLM keeps tensors until their layer is complete. Unused, only the buffer and this call hold the storage.
+        if self.buffer is None or torch._C._storage_Use_Count(self.buffer.untyped_storage()._cdata) > 2:
+            self.buffer = None
+            self.buffer = torch.empty(self.size, dtype=torch.uint8, device=self.device)
+        return self.buffer
+
+
+def _wholes(plan: BucketPlan, pieces: Blocks, room: _Room) -> Bucket:
+    bucket, buffer, used = {}, None, 0
+    for name, (shape, dtype) in plan.tensors.items():
+        if (own := pieces[name])[0][0] == full(shape):
+            bucket[name] = own[0][1].to(room.device, getattr(torch, dtype))
+            continue
+        buffer = room.take() if buffer is None else buffer
+        bucket[name] = _view(buffer, Part(name, full(shape), used), dtype)
+        used += aligned(bucket[name].nbytes)
+        for region, piece in own:
+            bucket[name][within(region, full(shape))] = piece
+    return bucket
 
 
 @dataclass
 class WeightStream:
-    plan: list[BucketPlan]
+    plans: Mapping[Payload, list[BucketPlan]]
     # None when one rank is both the actor and the sampler.
     group: dist.ProcessGroup | None
     # The actor's rank of each sender in the group, and this process's.
@@ -41,18 +62,18 @@ class WeightStream:
     device: torch.device
     on_progress: Callable[[], None]
 
-    def buckets(self, own: Blocks, receives: bool) -> Iterator[Bucket]:
-        for plan in self.plan:
-            pieces = self._exchange(plan, own) if self.group else own
-            bucket = {name: _whole(pieces[name], *kind, self.device) for name, kind in plan.tensors.items() if receives}
+    def buckets(self, own: Blocks, payload: Payload, receives: bool) -> Iterator[Bucket]:
+        size = max(plan.size for plan in self.plans[payload])
+        for_transfer, for_wholes = _Room(size, self.device), _Room(size, self.device)
+        for plan in self.plans[payload]:
+            pieces = self._exchange(plan, own, for_transfer.take()) if self.group else own
+            bucket = _wholes(plan, pieces, for_wholes) if receives else {}
             del pieces
             yield bucket
-            bucket.clear()  # or two would be held while the next one comes
+            bucket.clear()  # so that its room is free again
             self.on_progress()
 
-    def _exchange(self, plan: BucketPlan, own: Blocks) -> Blocks:
-        # A new buffer each time: vLLM keeps tensors until their layer is complete.
-        buffer = torch.empty(plan.size, dtype=torch.uint8, device=self.device)
+    def _exchange(self, plan: BucketPlan, own: Blocks, buffer: Tensor) -> Blocks:
         pieces: dict[str, list[tuple[Region, Tensor]]] = {name: [] for name in plan.tensors}
         for sender, (stretch, parts) in plan.senders.items():
             for part in parts:

@@ -22,14 +22,28 @@ def _reduce_scatterv(self: Any, whole: Tensor, dim: int = 0, sizes: list[int] | 
     return whole.split(sizes or len(whole) // self.world_size, dim)[self.rank_in_group]
 
 
+def _on_own_experts(forward: Any) -> Any:
+    def mapped(self: Any, layer: Any, tokens: Tensor, weights: Tensor, experts: Tensor, *rest: Any) -> Tensor:
+        if layer.expert_map is not None:
+            own = layer.expert_map[experts.long()]
+            weights, experts = weights * (own >= 0), own.clamp(min=0).to(experts.dtype)
+        return forward(self, layer, tokens, weights, experts, *rest)
+
+    return mapped
+
+
 def before_start() -> None:
     from vllm.distributed.device_communicators import cpu_communicator
+    from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
 
     # Under an external launcher, every run would give its shared memory the same name. Unequal names select gloo.
     cpu_communicator._CPUSHMDistributed.make_group_name = staticmethod(lambda communicator: str(os.getpid()))
     # Replicas that share their experts need these two.
     cpu_communicator.CpuCommunicator.all_gatherv = _all_gatherv
     cpu_communicator.CpuCommunicator.reduce_scatterv = _reduce_scatterv
+    # The kernels would look up other ranks' experts, beyond the end of their weights.
+    for name in ("forward_grouped_gemm", "forward_torch"):
+        setattr(CPUFusedMOE, name, _on_own_experts(getattr(CPUFusedMOE, name)))
 
 
 def after_start(runner: Any) -> None:

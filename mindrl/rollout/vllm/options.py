@@ -57,6 +57,9 @@ def vllm_options(spec: EngineSpec, folder: str, device: str) -> dict[str, Any]:
         # Otherwise every rank would take its fraction of the whole machine's memory.
         tokens = (config.max_sequences + 1) * -(-config.max_model_len // _CPU_BLOCK) * _CPU_BLOCK
         options["kv_cache_memory_bytes"] = tokens * cache_bytes_per_token(spec.model.shape, parallel, width(spec.dtype))
+    if spec.adapters:
+        # vLLM takes 8, or a power of two above it.
+        options |= {"enable_lora": True, "max_lora_rank": max(1 << (spec.adapters.rank - 1).bit_length(), 8)}
     options |= config.engine_options
     if device == "npu":
         options["additional_config"] = {**options.get("additional_config", {}), "weight_nz_mode": 0}

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from checkpoint_convert.adapters import write_peft
 from checkpoint_convert.regions import share
 from mindrl.errors import InputError, RunError
 from mindrl.rollout.requests import PASSES_PER_CALL, Request, Response, SamplingSettings
@@ -18,7 +20,7 @@ from mindrl.rollout.served import ServedSampler
 from mindrl.rollout.sync.stream import Bucket
 from mindrl.rollout.vllm import cpu_backend
 from mindrl.rollout.vllm.options import vllm_environment, vllm_options
-from mindrl.training.spec import EngineSpec
+from mindrl.training.spec import EngineSpec, Payload
 from patches import Device
 
 
@@ -54,6 +56,7 @@ class VllmSampler(ServedSampler):
         self._apply_temperature()
         self.answers = dist.get_rank() % (parallel.tp * parallel.pp) == 0
         self.sequences: dict[str, _Sequence] = {}
+        self.adapter: Any = None
         self.sleeping: set[str] = set()
         if self.config.shares_devices:
             self.sleep()
@@ -82,18 +85,35 @@ class VllmSampler(ServedSampler):
                     yield name, tensor
                 elif int(expert[1]) in own:
                     yield name, tensor.clone()
+                del tensor
 
     @torch.no_grad()
-    def load_weights(self, buckets: Iterator[Bucket], version: int) -> None:
+    def load_weights(self, buckets: Iterator[Bucket], version: int, payload: Payload) -> None:
+        self._wake("weights")
+        if payload == "adapters":
+            self._load_adapter({name: tensor.cpu() for bucket in buckets for name, tensor in bucket.items()}, version)
+        else:
+            self._reload(buckets)
+        if not self.engine.reset_prefix_cache():
+            raise RunError("vLLM could not reset its prefix cache, which holds keys of the old weights")
+
+    def _load_adapter(self, tensors: Bucket, version: int) -> None:
+        from vllm.lora.request import LoRARequest
+
+        assert self.spec.adapters
+        if self.adapter:
+            self.engine.remove_lora(self.adapter.lora_int_id)
+        write_peft(Path(self.folder.name), self.spec.adapters, tensors, self.folder.name)
+        self.adapter = LoRARequest(f"version-{version}", version + 1, self.folder.name)
+        self.engine.add_lora(self.adapter)
+
+    def _reload(self, buckets: Iterator[Bucket]) -> None:
         from vllm.config import set_current_vllm_config
 
-        self._wake("weights")
         with set_current_vllm_config(self.engine.vllm_config):
             self.runner.reload_weights(weights_iterator=self._own_tensors(buckets))
             if self.device.name == "cpu":
                 cpu_backend.after_reload(self.model)
-        if not self.engine.reset_prefix_cache():
-            raise RunError("vLLM could not reset its prefix cache, which holds keys of the old weights")
 
     def sleep(self) -> None:
         self.engine.sleep(level=1 if self.config.keeps_weights_asleep else 2)
@@ -134,7 +154,10 @@ class VllmSampler(ServedSampler):
                 name = f"{request.group}-{position}"
                 self.sequences[name] = _Sequence(request, position)
                 self.engine.add_request(
-                    name, {"type": "token", "prompt_token_ids": request.prompt_ids.tolist()}, options
+                    name,
+                    {"type": "token", "prompt_token_ids": request.prompt_ids.tolist()},
+                    options,
+                    lora_request=self.adapter,
                 )
 
     def _response(self, name: str, finish: Literal["stop", "length", "paused"], routes: Any = None) -> Response:

@@ -1,0 +1,155 @@
+"""LoRA adapters: which weights have one, PEFT's files, and merging them into a checkpoint."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from checkpoint_convert.any_model import ListedModel
+from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.files.safetensors import read_safetensors, write_safetensors
+from checkpoint_convert.files.stored import PlannedTensor
+from checkpoint_convert.model_config import ModelConfig, read_json
+from checkpoint_convert.regions import full
+from checkpoint_convert.source import Piece, Source, name_some
+
+PEFT_PREFIX = "base_model.model."
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_NOT_IMPLEMENTED = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
+_MEGATRON_NAMES = {
+    "linear_qkv": "q_proj k_proj v_proj q_a_proj kv_a_proj_with_mqa",
+    "linear_proj": "o_proj",
+    "linear_fc1": "gate_proj up_proj w1 w3",
+    "linear_fc2": "down_proj w2",
+    "linear_q_proj": "q_proj",
+    "linear_q_down_proj": "q_a_proj",
+    "linear_q_up_proj": "q_b_proj",
+    "linear_kv_down_proj": "kv_a_proj_with_mqa",
+    "linear_kv_up_proj": "kv_b_proj",
+}
+SCALAR_HEAD = "score.weight"
+
+
+def is_expert(weight: str) -> bool:
+    return bool(re.search(r"\.experts\.\d+\.", weight))
+
+
+def factor_names(weight: str) -> tuple[str, str]:
+    module = weight.removesuffix(".weight")
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
+@dataclass(frozen=True)
+class AdapterSpec:
+    base: ModelConfig
+    rank: int
+    alpha: float
+    # The adapted weights, and whether each is stored as [inputs, outputs].
+    weights: Mapping[str, bool]
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @cached_property
+    def model(self) -> ListedModel:
+        """The adapters' own tensors."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, transposed in self.weights.items():
+            outputs, inputs = self.base.tensor_shapes[name][:: -1 if transposed else 1]
+            shapes.update(zip(factor_names(name), ((self.rank, inputs), (outputs, self.rank)), strict=True))
+        return ListedModel(self.base.fields, self.base.family, self.base.shape, shapes)
+
+    def peft_config(self, base_location: str) -> dict[str, Any]:
+        modules = {name.removesuffix(".weight") for name in self.weights}
+        endings = {module.rpartition(".")[2] for module in modules}
+        by_ending = {name for name in _linears(self.base) if name.split(".")[-2] in endings} == self.weights.keys()
+        return {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base_location,
+            "r": self.rank,
+            "lora_alpha": self.alpha,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "fan_in_fan_out": any(self.weights.values()),
+            "target_modules": sorted(endings if by_ending else modules),
+        }
+
+
+def _linears(model: ModelConfig) -> Mapping[str, bool]:
+    if isinstance(model, ListedModel):
+        return model.linears or {}
+    matrices = [name for name, shape in model.tensor_shapes.items() if len(shape) == 2]
+    return {name: False for name in matrices if ".layers." in name and not name.endswith(".gate.weight")}
+
+
+def _matches(weight: str, target: str) -> bool:
+    """Routed experts are adapted only by a target that names them."""
+    *parents, last = target.split(".")
+    spellings = [".".join([*parents, one]) for one in _MEGATRON_NAMES.get(last, last).split()]
+    name = "." + (re.sub(r"(\.experts)\.\d+", r"\1", weight) if not re.search(r"experts\.[\d*]", target) else weight)
+    return is_expert(weight) == ("experts" in target.split(".")) and any(
+        fnmatchcase(name, f"*.{s}.*") for s in spellings
+    )
+
+
+def choose_adapters(model: ModelConfig, rank: int, alpha: float, targets: Sequence[str]) -> AdapterSpec:
+    linears = {name: transposed for name, transposed in _linears(model).items() if name != SCALAR_HEAD}
+    for target in targets:
+        if not any(_matches(name, target) for name in linears):
+            endings = sorted({name.split(".")[-2] for name in linears})
+            raise CheckpointError(f"{target!r} matches no linear layer; the model has {', '.join(endings)}")
+    chosen = {name: t for name, t in linears.items() if any(_matches(name, one) for one in targets or ["*"])}
+    # A critic's new head is all zeros, and would stay so.
+    return AdapterSpec(model, rank, alpha, chosen | ({SCALAR_HEAD: False} if model.shape.scalar_head else {}))
+
+
+def read_peft(folder: Path, base: ModelConfig) -> tuple[AdapterSpec, Source]:
+    config = read_json(folder / _CONFIG)
+    if config.get("peft_type") != "LORA" or type(config.get("r")) is not int or config["r"] < 1:
+        raise CheckpointError(f"{folder / _CONFIG} must have the peft_type LORA, and a whole r")
+    if not isinstance(alpha := config.get("lora_alpha", 8), int | float) or not 0 < alpha < float("inf"):
+        raise CheckpointError(f"{folder / _CONFIG}: lora_alpha must be a positive number")
+    if used := [key for key in _NOT_IMPLEMENTED if config.get(key)] + ["bias"] * (config.get("bias", "none") != "none"):
+        raise CheckpointError(f"{folder / _CONFIG}: {', '.join(used)} is not implemented; merge the adapter with peft")
+    stored = {name.removeprefix(PEFT_PREFIX): one for name, one in read_safetensors(folder / _WEIGHTS).items()}
+    weights = {name: transposed for name, transposed in _linears(base).items() if factor_names(name)[0] in stored}
+    spec = AdapterSpec(base, config["r"], alpha, weights)
+    wrong = [name for name, one in stored.items() if spec.model.tensor_shapes.get(name) != one.shape]
+    if wrong or not weights:
+        raise CheckpointError(f"{folder} does not fit the model's linear layers: {name_some(wrong) or 'it is empty'}")
+    source = Source(folder, spec.model, "a PEFT adapter")
+    for name, tensor in stored.items():
+        source.add(name, Piece(full(tensor.shape), tensor.dtype, tensor.load))
+    source.check_complete()
+    return spec, source
+
+
+def write_peft(folder: Path, spec: AdapterSpec, tensors: Mapping[str, Tensor], base_location: str) -> None:
+    planned = {PEFT_PREFIX + n: PlannedTensor(tuple(t.shape), t.dtype, t.cpu) for n, t in tensors.items()}
+    write_safetensors(folder / _WEIGHTS, planned)
+    (folder / _CONFIG).write_text(json.dumps(spec.peft_config(base_location), indent=2) + "\n")
+
+
+def _merged_weight(base: Source, spec: AdapterSpec, factors: Source, name: str, dtype: torch.dtype) -> Tensor:
+    down, up = (factors.read(one).float() for one in factor_names(name))
+    change = spec.scale * up @ down
+    return (base.read(name).float() + (change.T if spec.weights[name] else change)).to(dtype)
+
+
+def merged(base: Source, spec: AdapterSpec, factors: Source, dtype: torch.dtype) -> Source:
+    """The base with its adapters added in, a tensor at a time as it is read."""
+    result = Source(base.folder, base.model, "merged adapters")
+    for name, shape in base.model.tensor_shapes.items():
+        own = Piece(full(shape), dtype, partial(_merged_weight, base, spec, factors, name, dtype))
+        for piece in [own] if name in spec.weights else base.pieces(name):
+            result.add(name, piece)
+    return result

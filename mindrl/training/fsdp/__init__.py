@@ -1,0 +1,1 @@
+"""Any causal model of transformers, sharded by torch's fully_shard."""

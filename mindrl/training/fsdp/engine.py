@@ -1,0 +1,101 @@
+"""One rank of one role, on FSDP2."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+
+from checkpoint_convert.adapters import SCALAR_HEAD
+from checkpoint_convert.formats.blocks import write_blocks
+from checkpoint_convert.source import Source
+from mindrl.algorithms.objectives import Objective
+from mindrl.errors import InputError
+from mindrl.rollout.decoder import Decoder, UncachedDecoder
+from mindrl.rollout.sync.stream import Blocks
+from mindrl.training.engine import Engine
+from mindrl.training.fsdp.network import TransformersNetwork
+from mindrl.training.fsdp.trial import choose_short_cuts
+from mindrl.training.lora import transformers_layers
+from mindrl.training.micro_batch import MicroBatch
+from mindrl.training.plain_optimizer import PlainOptimizer, rank_folder
+from mindrl.training.spec import EngineSpec, UpdateResult
+from patches import Device
+
+
+class FsdpEngine(Engine):
+    network: TransformersNetwork
+
+    def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
+        super().__init__(spec, device)
+        self.network = network = TransformersNetwork(spec, device, on_progress)
+        self._fill(self._source())
+        self.obstacle = choose_short_cuts(network, spec.longest_sample)
+        if self.obstacle and spec.role.parallel.cp > 1:
+            raise InputError(f"parallel.cp needs a model that can be packed, which this cannot: {self.obstacle}")
+        self.held = network.held()
+        self.reports = parallel_state.get_context_parallel_rank() == 0
+        if spec.adapters:
+            transformers_layers.adapt(
+                network, self._add_adapters({one.name for parts in network.stored.values() for one in parts})
+            )
+        elif spec.trainable:
+            self.optimizer = PlainOptimizer(
+                [one for one in self.held if one.trains], network.take_gradients, spec.role, device
+            )
+
+    def _fill(self, source: Source | None) -> None:
+        for one in self.network.held():
+            if source is None:
+                # Until the first sync: enough of a model for the trial.
+                values = np.random.default_rng(0).standard_normal(one.tensor.shape, np.float32)
+                one.tensor.copy_(
+                    torch.from_numpy(values * one.tensor.shape[-1] ** -0.5 if values.ndim > 1 else values * 0 + 1)
+                )
+            elif one.blocks and one.blocks[0][0] == SCALAR_HEAD and not source.model.shape.scalar_head:
+                one.tensor.zero_()  # a critic's new head
+            else:
+                one.fill(source)
+            self.network.on_progress()
+
+    def obstacle_to_packing(self) -> str | None:
+        return self.obstacle
+
+    def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
+        result = UpdateResult()
+        for batch in batches:
+            stream = batch.stream()
+            outputs = batch.outputs(partial(self.network.outputs, stream), stream, self.spec.temperature)
+            if (loss := batch.record(outputs, stream, objective, columns, result)) is not None:
+                loss.backward()
+        self.network.release()
+        return result
+
+    def _for_sampling(self) -> AbstractContextManager[None]:
+        return self.network.whole()
+
+    def _new_decoder(self, budget: int) -> Decoder:
+        return (Decoder if self.network.packs else UncachedDecoder)(self.network, budget)
+
+    @contextmanager
+    def _stored_blocks(self) -> Iterator[Blocks]:
+        found = defaultdict(list)
+        for name, region, view in (block for one in self.held for block in one.views()):
+            found[name].append((region, view))
+        yield found
+
+    def _save(self, folder: Path, step: int) -> None:
+        dtype, in_fp32 = getattr(torch, self.spec.dtype), self.spec.model.fp32_tensors
+        blocks = (block for one in self.held if one.is_first for block in one.views())
+        write_blocks(
+            rank_folder(folder, step), ((*one, torch.float32 if one[0] in in_fp32 else dtype) for one in blocks)
+        )
+        self.optimizer.save(folder, step, self.held, with_masters=dtype != torch.float32)
+
+    def _load_optimizer(self, folder: Path, step: int, saved: dict[str, Any], partial: bool) -> None:
+        self.optimizer.load(folder, step, self.spec.model, saved["applied_updates"], partial)

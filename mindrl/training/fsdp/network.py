@@ -1,0 +1,209 @@
+"""A rank's share of a transformers model, which takes a `Stream` as Megatron's does."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from checkpoint_convert.any_model import Stored, build_empty, stacked_experts, storage_map
+from checkpoint_convert.layout import Rank
+from checkpoint_convert.regions import full, share
+from checkpoint_convert.shape import ModelShape
+from mindrl.config.placement import logit_tile
+from mindrl.data.packing import Packed, pack, pad
+from mindrl.errors import InputError
+from mindrl.models.logprobs import Head, logprobs_and_entropy
+from mindrl.models.stream import Stream, length_multiple
+from mindrl.planning.flops import Work
+from mindrl.training.freezing import name_is_frozen
+from mindrl.training.fsdp import attention
+from mindrl.training.fsdp.experts import keep_own_experts
+from mindrl.training.fsdp.sharding import blocks_of, shard
+from mindrl.training.plain_optimizer import Held
+from mindrl.training.spec import EngineSpec
+from patches import Device
+
+T = TypeVar("T")
+
+
+@dataclass
+class _StreamSettings:
+    shape: ModelShape
+    device: Device
+    params_dtype: torch.dtype
+    context_parallel_size: int
+    tensor_model_parallel_size: int = 1
+    sequence_parallel: bool = False
+
+
+class _Root(torch.nn.Module):
+    """Work on the head's weight has to happen inside the outermost sharded module."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+class TransformersNetwork:
+    def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
+        self.model, self.device, self.on_progress, role = spec.model, device, on_progress, spec.role
+        self.layout, self.rank, self.work, dtype = role.parallel.layout, Rank(), Work(), getattr(torch, spec.dtype)
+        self.config: Any = _StreamSettings(spec.model.shape, device, dtype, role.parallel.cp)
+        self.module = build_empty(spec.model.fields, getattr(spec.model, "code", None))
+        self.own_attention = self.module.config._attn_implementation
+        # Until a trial has shown better: a row for each sample, and the model's own logits.
+        self.packs = self.has_plain_head = False
+        self.head: Any = (
+            getattr(self.module, "score", None) if spec.model.shape.scalar_head else self.module.get_output_embeddings()
+        )
+        if not isinstance(self.head, torch.nn.Module):
+            raise InputError(f"{type(self.module).__name__} has no output layer that mindrl can find")
+        self.stored = storage_map(self.module)
+        if differing := {one.name for parts in self.stored.values() for one in parts} ^ spec.model.tensor_shapes.keys():
+            raise InputError(f"transformers and the weight map disagree about {min(differing)}")
+        self._keep_own_experts()
+        for name, parameter in self.module.named_parameters():
+            names = [name, *(one.name for one in self.stored[name])]
+            parameter.requires_grad_(spec.trains_weights and not name_is_frozen(names, role.freeze))
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+        for block in blocks_of(self.module):
+            block.register_forward_hook(lambda *unused: on_progress())
+        self.root = _Root(self.module)
+        shard(self.root, self.module, role, dtype, device)
+        self._allocate(torch.device("cpu") if role.offload.parameters else device.torch_device)
+        self.tensors = {
+            name: tensor for name, tensor in self.module.state_dict(keep_vars=True).items() if name in self.stored
+        }
+
+    def _keep_own_experts(self) -> None:
+        group = parallel_state.get_expert_model_parallel_group()
+        # The first expert that this rank holds, by the name of its stacked tensor.
+        self.first_expert: dict[str, int] = {}
+        stacked = stacked_experts(self.module)
+        if group.size() > 1 and not stacked:
+            raise InputError(f"parallel.ep is {group.size()}, but the model has no stacked experts")
+        for path, module in stacked.items():
+            for name, parameter in module.named_parameters(path, recurse=False):
+                own = share(range(len(parameter)), group.rank(), group.size())
+                self.first_expert[name] = own.start
+                self.stored[name] = [one for one in self.stored[name] if one.expert is None or one.expert in own]
+                # torch's grouped product needs rows of whole 16-byte words, and Ascend has none.
+                if any(size % 8 for size in parameter.shape[1:]) or self.device.name not in ("cpu", "cuda"):
+                    self.module.config._experts_implementation = "eager"
+            keep_own_experts(module, group, self.device)
+
+    def _allocate(self, place: torch.device) -> None:
+        buffers = [(m, name, buffer) for m in self.module.modules() for name, buffer in m.named_buffers(recurse=False)]
+        self.root.to_empty(device=place)
+        for module, name, buffer in buffers:
+            module._buffers[name] = buffer.to(self.device.torch_device)
+
+    def _held(self, name: str, tensor: Tensor, parts: list[Stored]) -> Held:
+        if not isinstance(tensor, DTensor):
+            blocks = [(parts[0].name, full(parts[0].shape), ...)]
+            return Held(tensor, blocks)
+        local, mesh = tensor._local_tensor.detach(), tensor.device_mesh
+        start = self.first_expert.get(name, 0) + -(-len(tensor) // mesh.size()) * mesh.get_local_rank()
+        rows = range(start, start + len(local))
+        if parts[0].expert is None:
+            return Held(
+                local, [(parts[0].name, (rows, *full(local.shape[1:])), ...)] * bool(rows), tensor.requires_grad
+            )
+        own = [(one, slice(one.first_row, one.first_row + one.shape[0])) for one in parts if one.expert in rows]
+        return Held(
+            local, [(one.name, full(one.shape), ((one.expert or 0) - start, s)) for one, s in own], tensor.requires_grad
+        )
+
+    def held(self) -> list[Held]:
+        """In the order of `tensors`."""
+        return [self._held(name, tensor, self.stored[name]) for name, tensor in self.tensors.items()]
+
+    def take_gradients(self) -> list[Tensor]:
+        trained: list[Any] = [tensor for tensor in self.tensors.values() if tensor.requires_grad]
+        gradients = [
+            torch.zeros_like(one._local_tensor) if one.grad is None else one.grad._local_tensor for one in trained
+        ]
+        for tensor in trained:
+            tensor.grad = None
+        return gradients
+
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """Gathered once for many passes, which then need no collective but the experts' own."""
+        modules: list[Any] = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
+        for module in modules:
+            module.set_reshard_after_forward(False, recurse=False)
+            module.unshard()
+        try:
+            yield
+        finally:
+            for module in modules:
+                module.set_reshard_after_forward(module is not self.root, recurse=False)
+                module.reshard()
+
+    def release(self) -> None:
+        """After a pass with no backward, the root would stay gathered, and go stale."""
+        self.root.reshard()  # type: ignore[operator]
+
+    def use_packing(self, packs: bool) -> None:
+        # SDPA leaves a cap on the scores out.
+        capped = getattr(self.module.config.get_text_config(), "attn_logit_softcapping", None)
+        self.module.config._attn_implementation = attention.NAME if packs else "eager" if capped else self.own_attention
+        self.packs = packs
+
+    def pack(self, sequences: list[np.ndarray], context_parallel: bool = True) -> Packed:
+        return pack(sequences, length_multiple(self.config, context_parallel)) if self.packs else pad(sequences)
+
+    def _run(self, stream: Stream, rows: Tensor, through_head: bool) -> Tensor:
+        """The logits or scalars of `rows`; or else what the head would be given."""
+        attention.CURRENT.stream, head = stream, self.head
+        if self.packs:
+            inputs = {"input_ids": stream.tokens[None], "position_ids": stream.positions[None], "use_cache": False}
+        else:
+            inputs = {"input_ids": stream.tokens.view(int((stream.positions == 0).sum()), -1), "use_cache": False}
+        if self.model.shape.scalar_head:
+            return head(self.module.base_model(**inputs)[0].flatten(0, 1)[rows]).float()
+        forward = head.forward
+        head.forward = lambda hidden: (forward if through_head else torch.clone)(hidden.flatten(0, 1)[rows][None])
+        try:
+            return self.module(**inputs).logits[0]
+        finally:
+            del head.forward
+
+    def outputs(
+        self, stream: Stream, rows: Tensor, row_of: Tensor, targets: Tensor, temperature: float
+    ) -> dict[str, Tensor]:
+        def work() -> dict[str, Tensor]:
+            result = self._run(stream, rows, through_head=not self.has_plain_head)
+            if self.model.shape.scalar_head:
+                return {"values": result[row_of, 0]}
+            if self.has_plain_head:
+                head = Head(
+                    self.device, temperature, range(len(self.head.weight)), logit_tile(self.device.name == "cpu")
+                )
+                pair = logprobs_and_entropy(result.to(self.head.weight.dtype), self.head.weight, row_of, targets, head)
+            else:
+                logprobs = (result.float() / temperature).log_softmax(1)
+                pair = logprobs[row_of, targets], -(logprobs.exp() * logprobs).sum(1)[row_of]
+            return dict(zip(("logprobs", "entropy"), pair, strict=True))
+
+        return self.root(work)
+
+    @torch.no_grad()
+    def logits(self, stream: Stream, rows: Tensor) -> Tensor:
+        def work() -> Tensor:
+            result = self._run(stream, rows, through_head=not self.has_plain_head)
+            return self.device.wide_linear(result, self.head.weight) if self.has_plain_head else result.float()
+
+        self.work = self.work.plus(Work(len(stream.tokens), stream.attended_pairs, len(rows)))
+        return self.root(work)

@@ -1,0 +1,51 @@
+"""fully_shard over a model's blocks, with gradients that are summed and never averaged."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from checkpoint_convert.any_model import stacked_experts
+from mindrl.config.schema import Role
+from mindrl.errors import InputError
+from patches import Device
+
+_SUMMING = {"set_force_sum_reduction_for_comms": True, "set_gradient_divide_factor": 1.0}
+
+
+def blocks_of(model: Any) -> list[torch.nn.Module]:
+    """The layers of the model's longest list of layers."""
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList) and len(module)]
+    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+
+
+def force_sums(root: torch.nn.Module) -> None:
+    """The loss has its denominators already, and some backends cannot average. A module that was missed would."""
+    if missing := [name for name in _SUMMING if not hasattr(FSDPModule, name)]:
+        raise InputError(f"this torch cannot make FSDP2 sum its gradients (no {missing[0]}); install 2.10 or newer")
+    for module in (module for module in root.modules() if isinstance(module, FSDPModule)):
+        for name, value in _SUMMING.items():
+            getattr(module, name)(value)
+
+
+def shard(root: torch.nn.Module, model: Any, role: Role, dtype: torch.dtype, device: Device) -> None:
+    def over(group: Any, module: torch.nn.Module, **options: Any) -> None:
+        mesh = DeviceMesh.from_group(group, device.torch_device.type)
+        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=device.name != "cpu") if role.offload.parameters else OffloadPolicy()
+        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, **options)
+
+    for module in stacked_experts(model).values() if role.parallel.ep > 1 else ():
+        over(parallel_state.get_expert_data_parallel_group(), module)
+    blocks, recompute = blocks_of(model), role.recompute
+    for index, block in enumerate(blocks):
+        if recompute.granularity == "full" and (recompute.method == "uniform" or index < recompute.layers):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+        over(dist.group.WORLD, block)
+    over(dist.group.WORLD, root, reshard_after_forward=False)
+    force_sums(root)

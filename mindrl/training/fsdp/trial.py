@@ -1,0 +1,75 @@
+"""Finds out, on the loaded model, which short cuts leave its logits as they are."""
+
+import inspect
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mindrl.models.stream import TreeStream
+from mindrl.training.fsdp import attention
+from mindrl.training.fsdp.network import TransformersNetwork
+from mindrl.training.fsdp.sharding import blocks_of
+
+# Two that branch, and one on its own, whose positions start again.
+_SEQUENCES = [np.array(ids) for ids in ([5, 9, 4, 7, 11, 6], [5, 9, 4, 12, 8, 10, 13], [14, 8, 6, 15, 9])]
+
+
+def _logits(network: TransformersNetwork) -> Tensor:
+    packed = network.pack([ids % network.model.shape.vocab_size for ids in _SEQUENCES], context_parallel=False)
+    stream = TreeStream(network.config, packed, context_parallel=False)
+    return network.logits(stream, stream.to_device(np.concatenate(packed.paths)))
+
+
+def _on_all_ranks(holds: object, network: TransformersNetwork) -> bool:
+    flag = torch.tensor(float(bool(holds)), device=network.device.torch_device)
+    dist.all_reduce(flag, dist.ReduceOp.MIN)
+    return bool(flag)
+
+
+def _head_is_plain(network: TransformersNetwork) -> bool:
+    """Whether the logits are the head's product, with no bias, scale or cap."""
+    if type(network.head) is not torch.nn.Linear or network.head.bias is not None or network.model.shape.scalar_head:
+        return False
+    # A large value in place of the product: a cap or a scale would change it.
+    hook = network.head.register_forward_hook(lambda module, inputs, output: torch.full_like(output, 1024))
+    logits = _logits(network)
+    hook.remove()
+    return logits.shape[1] == len(network.head.weight) and bool((logits == 1024).all())
+
+
+def _obstacle_to_packing(network: TransformersNetwork, longest: int) -> str | None:
+    model = network.module
+    takes = inspect.signature(model.base_model.forward).parameters
+    if not (getattr(model, "_supports_attention_backend", False) and "position_ids" in takes):
+        return "it takes no attention function or no positions"
+    expected, seen = _logits(network), attention.CURRENT
+    for found in (seen.layers, seen.windows, seen.unusual):
+        found.clear()
+    network.use_packing(True)
+    error = (_logits(network) - expected).norm() / expected.norm().clamp(min=1e-30)
+    if len(seen.layers) < len(blocks_of(model)):
+        return "some of its layers mix tokens by other means than attention"
+    if seen.unusual:
+        return f"its attention has a {min(seen.unusual)}"
+    config = model.config.get_text_config()
+    windows = {*seen.windows, getattr(config, "attention_chunk_size", None) or longest}
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
+        windows.add(getattr(config, "sliding_window", None) or longest)
+    if min(windows) < longest:
+        return f"samples may be longer than its window of {min(windows)}"
+    agrees = error <= (1e-3 if network.config.params_dtype == torch.float32 else 0.05)
+    return None if _on_all_ranks(agrees, network) else "packing changes its logits"
+
+
+def choose_short_cuts(network: TransformersNetwork, longest: int) -> str | None:
+    """Returns why samples cannot be packed, if they cannot."""
+    network.use_packing(False)
+    with torch.no_grad():
+        is_plain = _on_all_ranks(_head_is_plain(network), network)
+        obstacle = _obstacle_to_packing(network, longest)
+    network.has_plain_head = is_plain
+    network.use_packing(obstacle is None)
+    network.release()
+    return obstacle

@@ -1,0 +1,1 @@
+"""LoRA, for both backends."""

@@ -1,0 +1,113 @@
+"""A rank's adapters. They are small, so every rank that holds part of a weight holds all of its two factors."""
+
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from checkpoint_convert.adapters import AdapterSpec, factor_names, is_expert
+from checkpoint_convert.regions import Region, full
+from mindrl.rollout.sync.stream import Blocks
+from mindrl.training.plain_optimizer import Held
+from patches import Device
+
+
+def _span(rows: range) -> slice:
+    return slice(rows.start, rows.stop)
+
+
+def _groups(of_experts: bool) -> list[dist.ProcessGroup]:
+    """Together, the ranks that hold the same adapters."""
+    if of_experts:
+        return [parallel_state.get_expert_tensor_parallel_group(), parallel_state.get_expert_data_parallel_group()]
+    return [parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)]
+
+
+class Adapters:
+    def __init__(self, spec: AdapterSpec, weights: Collection[str], device: Device, seed: int, trains: bool) -> None:
+        self.spec, self.enabled = spec, True
+        self.held: dict[str, Held] = {}
+        # Factors whose gradient is whole on every TP rank, with the number of those ranks.
+        self.repeated: dict[str, int] = {}
+        for weight in (name for name in spec.weights if name in weights):
+            groups = _groups(is_expert(weight))
+            copies, is_first = int(np.prod([group.size() for group in groups])), not any(g.rank() for g in groups)
+            for name in factor_names(weight):
+                shape = spec.model.tensor_shapes[name]
+                # As PEFT starts them, and by name, so that the layout changes nothing.
+                values = (
+                    np.random.default_rng([seed, zlib.crc32(name.encode())]).uniform(-1, 1, shape) * shape[1] ** -0.5
+                )
+                values *= name == factor_names(weight)[0]
+                tensor = torch.tensor(values, dtype=torch.float32, device=device.torch_device, requires_grad=trains)
+                self.held[name] = Held(tensor, [(name, full(shape), ...)], trains, copies, is_first)
+
+    def __contains__(self, weight: str) -> bool:
+        return factor_names(weight)[0] in self.held
+
+    def factors(self, weight: str) -> tuple[Tensor, Tensor]:
+        """Down [rank, inputs] and up [outputs, rank], the second with the scale in it."""
+        down, up = (self.held[name].tensor for name in factor_names(weight))
+        return down, up * self.spec.scale
+
+    def change(self, weight: str, region: Region) -> Tensor:
+        """What the adapter adds to a block of its weight."""
+        (down, up), transposed = self.factors(weight), self.spec.weights[weight]
+        rows, columns = map(_span, region[::-1] if transposed else region)
+        product = up[rows] @ down[:, columns]
+        return product.T if transposed else product
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        self.enabled = False
+        try:
+            yield
+        finally:
+            self.enabled = True
+
+    def blocks(self) -> Blocks:
+        return {name: [(region, view) for _, region, view in one.views()] for name, one in self.held.items()}
+
+    def summed_gradients(self) -> list[Tensor]:
+        """In the order of `held`."""
+        found = {
+            name: (torch.zeros_like(one.tensor) if one.tensor.grad is None else one.tensor.grad)
+            / self.repeated.get(name, 1)
+            for name, one in self.held.items()
+        }
+        for of_experts in (False, True):
+            if own := [gradient for name, gradient in found.items() if is_expert(name) == of_experts]:
+                flat = torch.cat([gradient.flatten() for gradient in own])
+                for group in _groups(of_experts):
+                    dist.all_reduce(flat, group=group)
+                for gradient, total in zip(own, flat.split([one.numel() for one in own]), strict=True):
+                    gradient.copy_(total.view_as(gradient))
+        return list(found.values())
+
+
+class MergedBlocks(Mapping[str, Sequence[tuple[Region, Tensor]]]):
+    """A rank's blocks with their adapters added in, each as it is asked for."""
+
+    def __init__(self, base: Blocks, adapters: Adapters) -> None:
+        self.base, self.adapters = base, adapters
+
+    @torch.no_grad()
+    def __getitem__(self, name: str) -> Sequence[tuple[Region, Tensor]]:
+        if name not in self.adapters:
+            return self.base[name]
+        changes = (self.adapters.change(name, region) for region, _ in self.base[name])
+        return [
+            (region, change + view.to(change.device))
+            for (region, view), change in zip(self.base[name], changes, strict=True)
+        ]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.base)
+
+    def __len__(self) -> int:
+        return len(self.base)

@@ -1,0 +1,99 @@
+"""Adapters on Megatron's layers. A rank multiplies with the rows or columns of the factors that its shard has."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+from checkpoint_convert.adapters import factor_names
+from checkpoint_convert.shards import Shard
+from checkpoint_convert.weights import Split
+from mindrl.models.network import Network
+from mindrl.training.lora.adapters import Adapters
+
+
+def weight_names(shard: Shard) -> list[str]:
+    """Also those of which this rank holds no row, since it still shares in their collectives."""
+    prefix = "" if shard.layer is None else f"model.layers.{shard.layer}."
+    names = (
+        [block.name for block in shard.blocks] if shard.grouped_shape else [prefix + p.name for p in shard.weight.parts]
+    )
+    return list(dict.fromkeys(names))
+
+
+def _between(split: Split, on_split_tokens: bool) -> Callable[[Tensor], Tensor]:
+    """The layer's own collective, on the narrow tensor between the two factors."""
+    if split is Split.NONE:
+        return lambda narrow: narrow
+    if split is Split.COLUMNS and on_split_tokens:
+        return tensor_parallel.reduce_scatter_to_sequence_parallel_region
+    if split is Split.COLUMNS:
+        return tensor_parallel.reduce_from_tensor_model_parallel_region
+    if on_split_tokens:
+        return tensor_parallel.gather_from_sequence_parallel_region
+    return tensor_parallel.copy_to_tensor_model_parallel_region
+
+
+def _shard_factors(adapters: Adapters, shard: Shard, names: list[str]) -> tuple[Tensor, Tensor]:
+    """One pair for a fused layer: the downs stacked, and each block's rows of its up in its own columns."""
+    factors, rank, columns = [adapters.factors(name) for name in names], adapters.spec.rank, shard.blocks[0].region[1]
+    rows = []
+    for block in shard.blocks:
+        if block.name in names:
+            place, span = names.index(block.name), block.region[0]
+            rows.append(
+                F.pad(factors[place][1][span.start : span.stop], (place * rank, (len(names) - 1 - place) * rank))
+            )
+        else:
+            rows.append(factors[0][1].new_zeros(len(block.region[0]), len(names) * rank))
+    return torch.cat([down[:, columns.start : columns.stop] for down, _ in factors]), torch.cat(rows)
+
+
+def _with_change(adapters: Adapters, shard: Shard, weight: Tensor) -> Tensor:
+    """The shard's tensor as it would be merged."""
+    if not adapters.enabled:
+        return weight
+    changes = [
+        adapters.change(block.name, block.region)
+        if block.name in adapters
+        else weight.new_zeros(*map(len, block.region), dtype=torch.float32)
+        for block in shard.blocks
+    ]
+    change = torch.cat(changes)
+    if shard.grouped_shape:
+        change = change.unflatten(0, (shard.grouped_shape[0], -1)).mT
+    return (weight + change.reshape(weight.shape)).to(weight.dtype)
+
+
+def _adapt_linear(adapters: Adapters, module: Any, shard: Shard, names: list[str], network: Network) -> None:
+    split = shard.weight.split
+    on_split_tokens = module.weight.sequence_parallel if split is Split.NONE else network.config.sequence_parallel
+    between = _between(split, on_split_tokens)
+
+    def add(module: Any, inputs: tuple[Tensor, ...], output: Any) -> Any:
+        if not adapters.enabled:
+            return None
+        down, up = (factor.to(inputs[0].dtype) for factor in _shard_factors(adapters, shard, names))
+        change = F.linear(between(F.linear(inputs[0], down)), up)
+        return (output[0] + change, *output[1:]) if isinstance(output, tuple) else output + change
+
+    module.register_forward_hook(add)
+    for down, up in map(factor_names, names) if not on_split_tokens else ():
+        whole = {Split.NONE: (down, up), Split.COLUMNS: (up,)}.get(split, (down,))
+        adapters.repeated.update(dict.fromkeys(whole, network.layout.tp))
+
+
+def adapt(network: Network, adapters: Adapters) -> None:
+    for chunk, tensors in zip(network.chunks, network.tensors, strict=True):
+        for shard, tensor in tensors:
+            if names := [name for name in weight_names(shard) if name in adapters]:
+                path, _, attribute = shard.name.rpartition(".")
+                module = chunk.get_submodule(path)
+                # For the layers that multiply with the weight themselves.
+                vars(module).setdefault("adapted", {})[attribute] = partial(_with_change, adapters, shard, tensor)
+                if not shard.grouped_shape:
+                    _adapt_linear(adapters, module, shard, names, network)

@@ -1,0 +1,113 @@
+"""One rank of one role, on Megatron-Core."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from checkpoint_convert.regions import Region
+from mindrl.algorithms.objectives import Objective
+from mindrl.models.network import Network
+from mindrl.rollout.sync.stream import Blocks
+from mindrl.training import rank_files
+from mindrl.training.engine import Engine
+from mindrl.training.freezing import is_frozen
+from mindrl.training.lora import megatron_layers
+from mindrl.training.micro_batch import MicroBatch
+from mindrl.training.offload import Offloadable
+from mindrl.training.optimizer import Optimizer
+from mindrl.training.spec import EngineSpec, Payload, UpdateResult
+from patches import Device
+
+
+class MegatronEngine(Engine):
+    network: Network
+
+    def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
+        super().__init__(spec, device)
+        self.network = network = Network(spec.model, spec.role, getattr(torch, spec.dtype), device, on_progress)
+        if source := self._source():
+            network.load(source)
+        for shard, tensor in network.all_tensors():
+            if not spec.weights:
+                tensor.detach().zero_()  # a sync leaves the vocabulary's padding as it is
+            if not spec.trains_weights or is_frozen(shard, spec.role.freeze):
+                tensor.requires_grad_(False)
+        self.models = network.chunks
+        if spec.adapters:
+            names = {name for shard, _ in network.all_tensors() for name in megatron_layers.weight_names(shard)}
+            megatron_layers.adapt(network, self._add_adapters(names))
+        elif spec.trainable:
+            self.optimizer = Optimizer(network, spec.role)
+            self.models = self.optimizer.models
+        self.parameters = Offloadable((tensor for _, tensor in network.all_tensors()), spec.role.offload.parameters)
+        self.reports = (
+            network.chunks[-1].post_process and network.rank.tp == parallel_state.get_context_parallel_rank() == 0
+        )
+
+    def _resident(self, changing: bool = False) -> AbstractContextManager[None]:
+        return self.parameters.resident(changing)
+
+    def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
+        result = UpdateResult()
+
+        def forward_step(iterator: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+            batch = next(iterator)
+            stream = batch.stream()
+
+            def finish(hidden: Tensor) -> tuple[Tensor, Tensor, None]:
+                outputs = batch.outputs(partial(self.network.outputs, hidden), stream, self.spec.temperature)
+                loss = batch.record(outputs, stream, objective, columns, result)
+                return hidden.new_zeros(()) if loss is None else loss, hidden.new_zeros((), dtype=torch.int), None
+
+            return model(stream), finish
+
+        if objective and (coef := self.spec.role.moe.balance_loss_coef):
+            # Megatron weights this loss by each micro-batch's tokens, and leaves the division to us.
+            own = sum(len(batch.packed.tokens) for batch in batches)
+            self.network.config.moe_aux_loss_coeff = coef / max(
+                self._sum(own, parallel_state.get_data_parallel_group()), 1
+            )
+        self.network.set_training(objective is not None)
+        models = self.models if objective else self.network.chunks
+        if batches:
+            get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=[iter(batches) for _ in models],
+                model=models,
+                num_microbatches=len(batches),
+                seq_length=1,  # stages tell each other their shapes
+                micro_batch_size=1,
+                forward_only=objective is None,
+            )
+        return result
+
+    @contextmanager
+    def _stored_blocks(self) -> Iterator[Blocks]:
+        with self.parameters.resident():
+            found = defaultdict(list)
+            for shard, tensor in self.network.all_tensors():
+                for block in shard.blocks:
+                    found[block.name].append((block.region, shard.view(tensor.detach(), block)))
+            yield found
+
+    def offered_blocks(self, payload: Payload) -> list[tuple[str, Region]]:
+        return super().offered_blocks(payload) if rank_files.holds_first_copy(self.network) else []
+
+    def _save(self, folder: Path, step: int) -> dict[str, float] | None:
+        with self.parameters.resident():
+            rank_files.save_rank(self.network, self.optimizer, folder, step)
+        return self.optimizer.loss_scale_state()
+
+    def _load_optimizer(self, folder: Path, step: int, saved: dict[str, Any], partial: bool) -> None:
+        with self.parameters.resident(changing=True):
+            rank_files.load_optimizer_state(self.network, self.optimizer, folder, step, partial)
+        self.optimizer.set_step_count(saved["applied_updates"])
+        self.optimizer.set_loss_scale_state(saved["loss_scale"])
