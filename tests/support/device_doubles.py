@@ -35,7 +35,7 @@ def _trap_cuda():
     for name, item in list(vars(torch.cuda).items()):
         is_call = isinstance(item, types.FunctionType) or name in ("Stream", "Event", "device")
         if is_call and not name.startswith("_") and name not in _HARMLESS:
-            setattr(torch.cuda, name, trap(name))
+            setattr(torch.cuda, name, type(name, (), {"__new__": trap(name)}) if isinstance(item, type) else trap(name))
 
 
 def _counted(operator, kernel):
@@ -56,7 +56,8 @@ class _Double:
 
         super().select(index)
         _trap_cuda()
-        PlacementGuard().__enter__()
+        if self.torch_device == DEVICE:
+            PlacementGuard().__enter__()
 
     def choose_gemm(self, *arguments):
         KERNEL_CALLS.clear()  # the self-test is over
@@ -88,6 +89,12 @@ class LenientNpu(DoubleNpu):
     def all_kernels(self):
         torch_npu_double.lenient = True
         return {name: kernel._replace(limits=lambda *args: ()) for name, kernel in super().all_kernels().items()}
+
+
+class HostNpu(LenientNpu):
+    """For FSDP2, which makes its tensors on its mesh's device, and so cannot be watched."""
+
+    torch_device = torch.device("cpu")
 
 
 class BrokenNpu(DoubleNpu):
@@ -184,7 +191,13 @@ def install_as_plugins(folder):
     info = folder / "doubles-1.0.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: doubles\nVersion: 1.0\n")
-    classes = {"npu": "DoubleNpu", "lenient": "LenientNpu", "broken": "BrokenNpu", "cuda_double": "DoubleCuda"}
+    classes = {
+        "npu": "DoubleNpu",
+        "lenient": "LenientNpu",
+        "host": "HostNpu",
+        "broken": "BrokenNpu",
+        "cuda_double": "DoubleCuda",
+    }
     lines = [f"{name} = {__name__}:{target}" for name, target in classes.items()]
     lines += ["missing = no_such_module:Device", "other = json:JSONDecoder"]
     (info / "entry_points.txt").write_text("\n".join(["[mindrl.devices]", *lines]))

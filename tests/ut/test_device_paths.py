@@ -72,7 +72,7 @@ def test_the_npu_path_gives_the_cpus_gradient(tiny, rollouts, tmp_path, used, fa
 def test_fsdp2_and_adapters_keep_to_the_npu(tiny, rollouts, tmp_path, used):
     settings = {**runs.replay_settings(tiny("qwen3_moe"), rollouts, steps=2), **LEARNING, **SMALL_STEPS}
     layout = {"cluster.device": "lenient", "cluster.devices": 2, "actor.parallel.ep": 2}
-    compare(tmp_path, settings, {**layout, "actor.backend": "fsdp2"})
+    compare(tmp_path, settings, {**layout, "actor.backend": "fsdp2", "cluster.device": "host"})
     assert set(used) == {"tree_attention", "permute", "unpermute"}
     adapted = runs.train(tmp_path / "lora", settings, layout, {"actor.lora.rank": 2, "model.dtype": "float32"})
     assert runs.metrics(adapted)[1]["actor/grad_norm"] > 0

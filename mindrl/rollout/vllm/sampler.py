@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +31,21 @@ class _Sequence:
     position: int
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+
+
+@contextmanager
+def _without_lora_wrappers(model: torch.nn.Module) -> Iterator[None]:
+    """They hide the layers from the names by which weights are loaded."""
+    wrapped = [
+        (m, name, child) for m in model.modules() for name, child in m._modules.items() if hasattr(child, "base_layer")
+    ]
+    for module, name, wrapper in wrapped:
+        module._modules[name] = wrapper.base_layer  # type: ignore[union-attr, assignment]
+    try:
+        yield
+    finally:
+        for module, name, wrapper in wrapped:
+            module._modules[name] = wrapper
 
 
 class VllmSampler(ServedSampler):
@@ -110,7 +126,7 @@ class VllmSampler(ServedSampler):
     def _reload(self, buckets: Iterator[Bucket]) -> None:
         from vllm.config import set_current_vllm_config
 
-        with set_current_vllm_config(self.engine.vllm_config):
+        with set_current_vllm_config(self.engine.vllm_config), _without_lora_wrappers(self.model):
             self.runner.reload_weights(weights_iterator=self._own_tensors(buckets))
             if self.device.name == "cpu":
                 cpu_backend.after_reload(self.model)
