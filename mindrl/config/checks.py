@@ -200,7 +200,7 @@ def _idle_settings(
     yield device != "cpu", ("cluster.cpu_gemm",), f"the device is {device}"
     watching = ("cluster.hang_timeout", "cluster.devices_per_node", "run.max_restarts")
     yield (
-        devices == 1 and not recipe.cluster.address and rollout.engine != "vllm",
+        devices == 1 and not recipe.cluster.address and not rollout.uses_server,
         watching,
         "one device runs in the driver's own process",
     )

@@ -18,7 +18,8 @@ class RolloutEngine:
         self.version: int | None = None
         self.asleep = config.shares_devices
         self.outstanding: dict[tuple[int, int], Request] = {}
-        self.turn, self.last_news = 0, 0.0
+        # The replica that gets the next request, and the seconds spent collecting since the last response.
+        self.turn, self.waited = 0, 0.0
         self.groups = [actor.workers, *[self.sampler.workers] * (self.sampler.workers is not actor.workers)]
         if sampler:
             self._open_stream(cluster)
@@ -80,7 +81,7 @@ class RolloutEngine:
 
     def submit(self, requests: list[Request], settings: SamplingSettings) -> None:
         if not self.outstanding:
-            self.turn, self.last_news = 0, time.monotonic()
+            self.turn, self.waited = 0, 0.0
         replicas, count = self._replicas(), max(self._replicas()) + 1
         shares = [requests[(replica - self.turn) % count :: count] for replica in range(count)]
         self.turn += len(requests)
@@ -91,10 +92,9 @@ class RolloutEngine:
 
     def collect(self) -> list[Response]:
         """What has finished after a short while."""
-        responses = self._take("sample")
-        if responses:
-            self.last_news = time.monotonic()
-        elif self.config.uses_server and time.monotonic() - self.last_news > self.config.timeout:
+        start, responses = time.monotonic(), self._take("sample")
+        self.waited = 0.0 if responses else self.waited + time.monotonic() - start
+        if self.config.uses_server and self.waited > self.config.timeout:
             raise self._fault(
                 f"finished none of {len(self.outstanding)} samples in {self.config.timeout:g} s (rollout.timeout)"
             )

@@ -8,6 +8,7 @@ data:
   overlong_prompts: drop
 rollout:
   engine: vllm
+  timeout: 14400
   parallel: {tp: 8}
   prompts_per_step: 16
   samples_per_prompt: 8
