@@ -1,4 +1,4 @@
-# GRPO with adapters, on a model that full training would need 8 GB for.
+# GRPO with adapters, on a model that full training would need 7 GB for.
 model:
   path: HuggingFaceTB/SmolLM2-360M-Instruct
 data:

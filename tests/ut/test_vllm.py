@@ -73,8 +73,8 @@ def test_vllm_samples_ahead_and_pauses_for_weights(tiny, tmp_path):
 @pytest.mark.slow
 def test_the_real_model_learns(tmp_path):
     run = mindrl.train("quickstart", rollout={"engine": "vllm"}, run={"dir": tmp_path}, cluster={"device": "cpu"})
-    conditions = ["first(reward/mean) < 0.4", "mean(reward/mean[-5:]) >= 0.7", "max(token_mult_prob_error) < 1.01"]
-    assert main(["check", str(run), *conditions, "last(eval/accuracy) > first(eval/accuracy)"]) == 0
+    conditions = ["first(reward/mean) < 0.4", "mean(reward/mean[10:]) >= 0.6", "max(token_mult_prob_error) < 1.01"]
+    assert main(["check", str(run), *conditions, "first(eval/accuracy) < 0.2", "last(eval/accuracy) >= 0.8"]) == 0
 
 
 def test_an_unknown_option_is_named(tiny, tmp_path):

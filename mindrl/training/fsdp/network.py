@@ -25,7 +25,7 @@ from mindrl.planning.flops import Work
 from mindrl.training.freezing import name_is_frozen
 from mindrl.training.fsdp import attention
 from mindrl.training.fsdp.experts import keep_own_experts
-from mindrl.training.fsdp.sharding import blocks_of, shard
+from mindrl.training.fsdp.sharding import blocks_of, recompute_blocks, shard
 from mindrl.training.plain_optimizer import Held
 from mindrl.training.spec import EngineSpec
 from patches import Device
@@ -79,7 +79,10 @@ class TransformersNetwork:
         for block in blocks_of(self.module):
             block.register_forward_hook(lambda *unused: on_progress())
         self.root = _Root(self.module)
-        shard(self.root, self.module, role, dtype, device)
+        recompute_blocks(self.module, role.recompute)
+        # Frozen weights on a single rank have nothing to gain from it, and gathering them would double them.
+        if spec.trains_weights or role.offload.parameters or torch.distributed.get_world_size() > 1:
+            shard(self.root, self.module, role, dtype, device)
         self._allocate(torch.device("cpu") if role.offload.parameters else device.torch_device)
         self.tensors = {
             name: tensor for name, tensor in self.module.state_dict(keep_vars=True).items() if name in self.stored
@@ -103,17 +106,22 @@ class TransformersNetwork:
             keep_own_experts(module, group, self.device)
 
     def _allocate(self, place: torch.device) -> None:
+        slots = [(m, name, id(p)) for m in self.module.modules() for name, p in m.named_parameters(recurse=False)]
         buffers = [(m, name, buffer) for m in self.module.modules() for name, buffer in m.named_buffers(recurse=False)]
         self.root.to_empty(device=place)
+        made: dict[int, Any] = {}
+        for module, name, identity in slots:
+            module._parameters[name] = made.setdefault(identity, module._parameters[name])  # ties them again
         for module, name, buffer in buffers:
             module._buffers[name] = buffer.to(self.device.torch_device)
 
     def _held(self, name: str, tensor: Tensor, parts: list[Stored]) -> Held:
-        if not isinstance(tensor, DTensor):
-            blocks = [(parts[0].name, full(parts[0].shape), ...)]
-            return Held(tensor, blocks)
-        local, mesh = tensor._local_tensor.detach(), tensor.device_mesh
-        start = self.first_expert.get(name, 0) + -(-len(tensor) // mesh.size()) * mesh.get_local_rank()
+        if not isinstance(tensor, torch.nn.Parameter):
+            return Held(tensor, [(parts[0].name, full(parts[0].shape), ...)])
+        local, start = tensor.detach(), self.first_expert.get(name, 0)
+        if isinstance(tensor, DTensor):
+            local, mesh = tensor._local_tensor.detach(), tensor.device_mesh
+            start += -(-len(tensor) // mesh.size()) * mesh.get_local_rank()
         rows = range(start, start + len(local))
         if parts[0].expert is None:
             return Held(
@@ -153,7 +161,8 @@ class TransformersNetwork:
 
     def release(self) -> None:
         """After a pass with no backward, the root would stay gathered, and go stale."""
-        self.root.reshard()  # type: ignore[operator]
+        if isinstance(self.root, FSDPModule):
+            self.root.reshard()
 
     def use_packing(self, packs: bool) -> None:
         # SDPA leaves a cap on the scores out.

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.utils.checkpoint import checkpoint
 
 from checkpoint_convert.any_model import stacked_experts
-from mindrl.config.schema import Role
+from mindrl.config.schema import Recompute, Role
 from mindrl.errors import InputError
 from patches import Device
 
@@ -22,6 +22,12 @@ def blocks_of(model: Any) -> list[torch.nn.Module]:
     """The layers of the model's longest list of layers."""
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList) and len(module)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+
+
+def recompute_blocks(model: Any, recompute: Recompute) -> None:
+    for index, block in enumerate(blocks_of(model)):
+        if recompute.granularity == "full" and (recompute.method == "uniform" or index < recompute.layers):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
 
 def force_sums(root: torch.nn.Module) -> None:
@@ -42,10 +48,7 @@ def shard(root: torch.nn.Module, model: Any, role: Role, dtype: torch.dtype, dev
 
     for module in stacked_experts(model).values() if role.parallel.ep > 1 else ():
         over(parallel_state.get_expert_data_parallel_group(), module)
-    blocks, recompute = blocks_of(model), role.recompute
-    for index, block in enumerate(blocks):
-        if recompute.granularity == "full" and (recompute.method == "uniform" or index < recompute.layers):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+    for block in blocks_of(model):
         over(dist.group.WORLD, block)
     over(dist.group.WORLD, root, reshard_after_forward=False)
     force_sums(root)
