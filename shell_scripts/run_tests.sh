@@ -4,5 +4,6 @@ set -euo pipefail
 MINDRL_EXTRAS=dev
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 cd "$MINDRL_ROOT"
-# Most tests keep one core busy, so two run at a time. `-n 0` runs them in this process.
+# Two files run at a time, on a thread each: more threads than cores spin against each other. `-n 0` is one process.
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 exec python -m pytest -n 2 --dist loadfile "$@"

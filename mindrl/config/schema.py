@@ -118,7 +118,7 @@ class Sync(Section):
     interval: Count = 1
     """Steps between syncs."""
     bucket_mb: Positive = 256.0
-    """The most MiB of weights in one transfer, unless one tensor is larger."""
+    """The most MiB of weights in one transfer, unless one layer is larger."""
     transport: Literal["device", "host"] = "device"
     """`host` goes through the CPU's memory and gloo, which is slower and works anywhere."""
     merge_lora: bool = True

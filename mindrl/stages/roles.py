@@ -140,6 +140,8 @@ def start_roles(
         # First, since an engine measures the free memory as it starts.
         roles["sampler"] = _served_sampler(inputs, workers.get("sampler", workers["actor"]), dtype)
         loading.append(_add_engine(roles["sampler"]))
+        if recipe.rollout.shares_devices:
+            loading[0].result()
     trainers = [name for name in inputs.roles if name not in roles]
     for name in trainers:
         spec = _spec(inputs, name, inputs.roles[name], dtype, training)

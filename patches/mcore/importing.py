@@ -6,6 +6,8 @@ import warnings
 from types import FunctionType, ModuleType
 from unittest import mock
 
+from patches.errors import PatchError
+
 _MODULES = (
     "models.gpt",
     "distributed",
@@ -41,4 +43,9 @@ def import_megatron() -> None:
     with warnings.catch_warnings(), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
         warnings.simplefilter("ignore")
         for module in _MODULES:
-            importlib.import_module(f"megatron.core.{module}")
+            try:
+                importlib.import_module(f"megatron.core.{module}")
+            except ModuleNotFoundError as error:
+                if error.name != "triton":
+                    raise
+                raise PatchError("this Megatron-Core needs Triton; install triton, or megatron-core==0.16.1") from None

@@ -135,6 +135,22 @@ def test_the_real_gpt2_has_transformers_logprobs_and_takes_a_critic(tmp_path):
     assert found["token_mult_prob_error"] < 1.0001 and found["actor/grad_norm"] > 0 and found["critic/grad_norm"] > 0
 
 
+def test_a_models_own_code_runs_only_when_trusted(tmp_path, rollouts):
+    folder = other_models.save(tmp_path / "model", "gpt2")
+    (folder / "own.py").write_text(
+        "from transformers import GPT2Config, GPT2LMHeadModel\n"
+        "class OwnConfig(GPT2Config):\n    model_type = 'own'\n"
+        "class OwnForCausalLM(GPT2LMHeadModel):\n    config_class = OwnConfig\n"
+    )
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    fields = {**json.loads((folder / "config.json").read_text()), "model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(fields))
+    with pytest.raises(InputError, match=r"set model\.trust_remote_code"):
+        runs.train(tmp_path / "run", runs.replay_settings(folder, rollouts), FSDP)
+    run = runs.train(tmp_path / "run", runs.replay_settings(folder, rollouts), FSDP, {"model.trust_remote_code": True})
+    assert runs.metrics(run)[0]["actor/grad_norm"] > 0 and (run / "hf/own.py").exists()
+
+
 def test_every_sharded_module_sums_or_the_run_stops(tiny, rollouts, tmp_path, monkeypatch):
     settings, told = (runs.replay_settings(tiny(), rollouts), FSDP), []
     force = FSDPModule.set_force_sum_reduction_for_comms

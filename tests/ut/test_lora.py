@@ -103,6 +103,9 @@ def test_adapters_in_experts_agree_across_backends_and_layouts(tiny, rollouts, t
     down, up = (adapter_tensors(first)[f"base_model.model.{name}.lora_{factor}.weight"] for factor in "AB")
     change = runs.tensors(first / "hf")[f"{name}.weight"] - runs.tensors(model)[f"{name}.weight"]
     runs.assert_close_per_tensor({name: change}, {name: 8 * up @ down}, 1e-3)
+    loaded = peft.PeftModel.from_pretrained(tiny_models.load(model), first / "adapter"), tiny_models.load(first / "hf")
+    row = runs.random_rollouts()[0]
+    torch.testing.assert_close(*(other_models.logprobs(one, row) for one in loaded), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -255,7 +255,7 @@ def test_evaluation_on_named_sets(tmp_path, tiny, capsys):
 
 
 def test_offloaded_tensors_take_no_device_memory_between_phases(tmp_path, tiny, rollouts, monkeypatch):
-    from mindrl.training.engine import MegatronEngine
+    from mindrl.training.megatron_engine import MegatronEngine
 
     held, save = [], MegatronEngine.save
 
