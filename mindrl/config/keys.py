@@ -36,7 +36,7 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def changed_keys(recipe: Recipe) -> list[str]:
-    """Keys that are not at their default. A role on the actor's devices takes the actor's layout as a whole."""
+    """Keys that are not at their default. A role takes the actor's backend and, on its devices, its whole layout."""
     defaults = flatten(Recipe(model=Model(path="-")).model_dump())
     changed = []
     for key, value in flatten(recipe.model_dump()).items():
@@ -44,6 +44,8 @@ def changed_keys(recipe: Recipe) -> list[str]:
         role = getattr(recipe, name)
         if name != "actor" and rest.startswith("parallel.") and isinstance(role, Role) and not role.devices:
             differs = role.parallel != recipe.actor.parallel and (value != defaults[key] or rest == "parallel.tp")
+        elif name != "actor" and rest == "backend":
+            differs = value != recipe.actor.backend
         else:
             differs = value != defaults[key]
         changed += [key] * differs

@@ -37,7 +37,7 @@ def sample(text="", answer="1/3", length=2, finish="stop", **row):
 
 
 def score(scorer, *samples):
-    scorer.check([one.prompt for one in samples], has_reward_model=False)
+    scorer.check([one.prompt for one in samples], has_other_reward=False)
     scorer.finish(samples, [scorer.submit(one, 10) for one in samples], None)
     return [one.score for one in samples]
 
