@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+from collections import Counter
 
 import pytest
 
@@ -23,7 +24,12 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--hardware"):
         items[:] = [item for item in items if item.get_closest_marker("hardware")]
+    cases = Counter()
     for item in items:
+        if first := item.get_closest_marker("slow_after"):
+            cases[item.function] += 1
+            if cases[item.function] > first.args[0]:
+                item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("hardware") and not config.getoption("--hardware"):
             item.add_marker(pytest.mark.skip(reason="needs --hardware and an accelerator"))
         if "slow" in item.keywords and not config.getoption("--slow"):

@@ -9,9 +9,9 @@ HERE = Path(__file__).parent
 
 
 def cases():
-    """Scripts with a config of their own are short. The others train to a threshold, or start Ray to rehearse."""
+    """Replaying is short. The others train to a threshold, or start Ray for several roles or a rehearsal."""
     for script in sorted(HERE.glob("shell_scripts/*.sh")):
-        is_short = (HERE / "configs" / f"{script.stem}.yaml").exists()
+        is_short = "replay" in script.stem
         yield pytest.param(script, id=script.stem, marks=[] if is_short else [pytest.mark.slow])
 
 

@@ -136,6 +136,7 @@ def test_a_converted_folder_trains_under_another_layout(tmp_path, tiny, options)
     assert_bit_equal(*(weights(run / "hf") for run in trained))
 
 
+@pytest.mark.slow
 def test_the_real_model_round_trips(tmp_path, capsys):
     name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     convert(convert(name, tmp_path / "mcore", "--tp=5", "--pp=3", "--verify"), tmp_path / "hf")

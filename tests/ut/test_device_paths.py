@@ -62,6 +62,7 @@ def compare(tmp_path, settings, on_device, tolerance=1e-4):
         ),
     ],
 )
+@pytest.mark.slow_after(4)
 def test_the_npu_path_gives_the_cpus_gradient(tiny, rollouts, tmp_path, used, family, devices, actor, kernels):
     settings = {**runs.replay_settings(tiny(family), rollouts, steps=2), **LEARNING, **SMALL_STEPS}
     on_device = {"cluster.device": "lenient", "cluster.devices": devices, "kernels.use_mc2": kernels >= MC2}
@@ -114,6 +115,7 @@ def test_ppo_samples_saves_and_resumes_on_the_npu_as_on_the_cpu(tiny, tmp_path, 
     ("dtype", "devices", "tolerance", "kernels"),
     [("float32", 2, 1e-4, TRITON), ("float16", 1, 2e-2, TRITON | {"tree_attention", "wide_linear"})],
 )
+@pytest.mark.slow_after(1)
 def test_the_cuda_path_gives_the_cpus_gradient(tiny, rollouts, tmp_path, used, dtype, devices, tolerance, kernels):
     pytest.importorskip("triton")
     settings = {**runs.replay_settings(tiny("qwen3", num_hidden_layers=1), rollouts), **LEARNING}

@@ -85,6 +85,7 @@ def test_a_wrong_collective_is_found_on_its_rank():
     assert failed == ("broadcast on rank 1", "FAIL", "gloo gave [0.0], not [3]")
 
 
+@pytest.mark.slow
 def test_the_doctor_examines_two_npus_through_ray(tmp_path):
     path = f"{device_doubles.install_as_plugins(tmp_path)}:{runs.ROOT}"
     with Command.mindrl("doctor", "--device", "broken", "--devices", "2", folder=tmp_path, PYTHONPATH=path) as command:

@@ -70,6 +70,7 @@ def test_ppo_with_every_role_matches_the_megatron_backend(tiny, tmp_path, forked
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow_after(1)
 def test_it_resumes_bit_for_bit(tiny, tmp_path, forked, dtype):
     settings = runs.sampling_settings(tiny("qwen3_moe"), 3), FSDP, {"cluster.devices": 2, "model.dtype": dtype}
     runs.train(tmp_path / "run", *settings, {"run.steps": 1})

@@ -170,6 +170,7 @@ def sampled(model):
 
 
 @pytest.mark.parametrize("case", SAMPLING, ids=name_of)
+@pytest.mark.slow_after(2)
 def test_sampling_draws_the_same_tokens(tmp_path, tiny, on_one_rank, case):
     family, devices, parallel = case
     run = runs.train(tmp_path, *sampled(tiny(family)), spread(devices, parallel), {"rollout.max_sequences": 3})

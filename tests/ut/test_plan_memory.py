@@ -116,6 +116,7 @@ def peak_of_update(worker, micro_batches):
     ],
     ids=str,
 )
+@pytest.mark.slow_after(2)
 def test_state_is_exact_and_activations_are_within_a_quarter(devices, parallel, cases):
     layout = Role(parallel=parallel).parallel
     group, stage_size, micro_batches = (

@@ -54,6 +54,7 @@ def test_two_runs_at_once_stay_on_loopback_and_ctrl_c_saves(tmp_path, tiny):
         assert runs.read_state(run)["step"] == len(runs.metrics(run)) and runs.metrics(run)[0]["reward/mean"] == 0.5
 
 
+@pytest.mark.slow
 def test_failures_are_named_and_restarts_continue_exactly(tmp_path, tiny, forked):
     order = tmp_path / "trouble"
     settings = (
@@ -116,6 +117,7 @@ def rank_files(folder, step):
     return {path.parent.name for path in folder.glob(f"run/checkpoints/step_{step:07d}/**/*.pt")}
 
 
+@pytest.mark.slow
 def test_two_nodes_with_separate_folders_resume_swapped(tmp_path, tiny, forked):
     folders = [tmp_path / "first", tmp_path / "second"]
     for folder in folders:

@@ -65,6 +65,7 @@ def stop_in_step(monkeypatch, numbers):
     ],
     ids=["grpo", "ppo", "ep", "distributed optimizer"],
 )
+@pytest.mark.slow_after(2)
 def test_stopping_in_mid_epoch_and_at_its_end(tmp_path, monkeypatch, settings, family, extra):
     parts = settings(family), STATEFUL, extra
     unbroken = runs.train(tmp_path / "unbroken", *parts)

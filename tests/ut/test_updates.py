@@ -96,6 +96,7 @@ def test_variants_of_families(tmp_path, tiny, family, changes):
     compare_grpo(tmp_path, tiny(family, **changes), None, runs.random_rollouts(), entropy=0.05)
 
 
+@pytest.mark.slow
 def test_two_updates_of_the_real_model(tmp_path):
     reference = tiny_models.load(runs.SMOLLM)
     with torch.no_grad():

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +95,7 @@ class Server:
         self.cleanup.callback(self.process.wait)
         self.cleanup.enter_context(ending_with_us([psutil.Process(self.process.pid)], with_children=True))
         assert self.process.stdin
-        with self.process.stdin as pipe:
+        with suppress(BrokenPipeError), self.process.stdin as pipe:  # it has exited already, and its log says why
             pipe.write(json.dumps(options).encode())
 
     def _wait(self, timeout: float, on_progress: Callable[[], None]) -> None:
