@@ -24,6 +24,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--hardware"):
         items[:] = [item for item in items if item.get_closest_marker("hardware")]
+    # Ray's many processes would starve a test of many threads, so they run first, beside the system tests.
+    items.sort(key=lambda item: item.path.name not in ("test_system.py", "test_ray.py"))
     cases = Counter()
     for item in items:
         if first := item.get_closest_marker("slow_after"):
