@@ -9,6 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from mindrl import InputError, RunError
+from mindrl.rollout.sglang.sampler import SglangSampler
 from tests.support import runs, sglang_double
 from tests.support.forked_cluster import CONTEXT
 from tests.support.processes import wait_until
@@ -107,10 +108,21 @@ def test_an_absent_sglang_is_named(tiny, tmp_path, settings, message):
         runs.train(tmp_path, runs.sampling_settings(tiny()), {"rollout.engine": "sglang", **settings})
 
 
+def shorten_the_timeout_after_a_sync(monkeypatch):
+    """On a busy machine, loading weights could miss a short limit too."""
+    load_weights = SglangSampler.load_weights
+
+    def load_and_shorten(sampler, *arguments):
+        load_weights(sampler, *arguments)
+        sampler.clients[0].timeout = 1
+
+    monkeypatch.setattr(SglangSampler, "load_weights", load_and_shorten)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"), [("empty", "returned 0 tokens"), ("drop", "RemoteDisconnected"), ("hang", "no answer in 1 s")]
 )
-def test_a_fault_is_retried_and_then_named(wheel, tiny, tmp_path, fault, message):
+def test_a_fault_is_retried_and_then_named(wheel, tiny, tmp_path, monkeypatch, fault, message):
     model, one = tiny(num_hidden_layers=1), {"rollout.prompts_per_step": 1, "rollout.max_new_tokens": 2}
     with sglang_double.Server(wheel, model) as server:
         engine = {"rollout.urls": server.url, "rollout.retries": 1, "run.save_rollouts": True}
@@ -119,8 +131,10 @@ def test_a_fault_is_retried_and_then_named(wheel, tiny, tmp_path, fault, message
         run = runs.train(tmp_path / "retried", *settings)
         assert len(runs.read_jsonl(next(run.glob("rollouts/*")))) == 4 and server.calls["generate"] == 4 + 4 + 1
         server.faults = [fault] * 99
-        with pytest.raises(RunError, match=rf"failed on /generate in 2 attempt\(s\): .*{message}|finished none of 4"):
-            runs.train(tmp_path / "failed", *settings, {"rollout.timeout": 1} if fault == "hang" else {})
+        if fault == "hang":
+            shorten_the_timeout_after_a_sync(monkeypatch)
+        with pytest.raises(RunError, match=rf"failed on /generate in 2 attempt\(s\): .*{message}"):
+            runs.train(tmp_path / "failed", *settings)
 
 
 def test_partial_rollouts_are_aborted_and_go_on_under_new_weights(wheel, tiny, tmp_path):
