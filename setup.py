@@ -23,10 +23,12 @@ setup(
         "hydra-core>=1.3",
         "jinja2",
         "math-verify>=0.9",
+        "matplotlib",
         "numpy",
         "packaging",
         "protobuf",  # with sentencepiece, for models that ship only tokenizer.model
         "psutil",
+        "pyarrow",
         "pydantic>=2.7",
         "pyyaml",
         "ray>=2.52",
@@ -39,6 +41,8 @@ setup(
         "ascend": ["torch==2.10.0", "torch-npu==2.10.0.post4", "megatron-core==0.16.1", "attrs", "decorator", "scipy"],
         "cuda": ["torch==2.13.0", TRITON],
         "vllm": ["vllm==0.27.1"],
+        "tensorboard": ["tensorboard"],
+        "wandb": ["wandb"],
         "bench": ["trl==1.20.*"],
         "dev": [
             "hypothesis",
@@ -48,8 +52,10 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff==0.17.*",
+            "tensorboard",
             TRITON,
             "types-PyYAML",
+            "wandb",
         ],
     },
 )

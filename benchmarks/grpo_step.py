@@ -2,53 +2,94 @@
 
 import argparse
 import json
-import os
-import sys
-import tempfile
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from benchmarks.measure import GIB, measure, print_table
-from checkpoint_convert.model_files import find_model
+import numpy as np
+import torch
 
-PHASES = ("step", "rollout", "reward", "score", "update")
+from benchmarks.measure import GIB, print_table
+from benchmarks.workloads import NEW_TOKENS, Run, Steps, Workload, arguments
+from checkpoint_convert.model_config import read_model_config
+from mindrl.data.packing import pack
+from mindrl.planning.flops import Work, flops, flops_per_unit
+from patches import get_device
+
+PHASES = {"rollout": "sampling", "reward": "reward", "score": "reference", "update": "update"}
+# Sampling, the reference, and the actor forward and backward.
+_PASSES = 1 + 1 + 3
 
 
-def _row(name: str, command: list[object], folder: Path) -> list:
-    peak = measure(command).peak_bytes
-    # The first step also allocates the optimizer's state.
-    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()][1:]
-    means = [fmean(step[key] for step in steps) for key in (*(f"time/{phase}" for phase in PHASES), "response/length")]
-    return [name, *means, peak / GIB]
+def _needed_flops(rows: list[dict[str, Any]], per_unit: Work) -> int:
+    """With every common prefix of the whole step counted once, and nothing recomputed."""
+    packed = pack([np.array(row["prompt_ids"] + row["response_ids"][:-1]) for row in rows])
+    scored = np.concatenate([path[len(row["prompt_ids"]) - 1 :] for row, path in zip(rows, packed.paths, strict=True)])
+    return _PASSES * flops(Work(len(packed.tokens), int((packed.positions + 1).sum()), len(set(scored))), per_unit)
+
+
+def _gemm_rate(name: str) -> float:
+    """The best of several tries, with the back end that mindrl would choose."""
+    device = get_device(name)
+    device.choose_gemm("auto", 1024, torch.float32)
+    return max(device.gemm_rate(torch.float32) for _ in range(10))
+
+
+def _row(name: str, run: Run) -> dict[str, Any]:
+    return {
+        "": name,
+        "s a step": run.mean("time/step"),
+        **{label: run.mean(f"time/{phase}") for phase, label in PHASES.items()},
+        "response tokens": run.mean("response/length"),
+        "peak GiB": run.peak_bytes / GIB,
+        "s to step 1": run.ends[0] - run.steps[0]["time/step"],
+    }
+
+
+def _compare(workload: Workload, args: argparse.Namespace) -> list[dict[str, Any]]:
+    def is_enough(steps: Steps) -> bool:
+        return len(steps) >= args.steps
+
+    rates, best = [_gemm_rate(args.device)], workload.mindrl(is_enough)
+    rates.append(_gemm_rate(args.device))
+    peers = [_row(f"TRL, micro-batch {size}", workload.trl(is_enough, size)) for size in args.micro_batch]
+    ours = [_row("mindrl", best)]
+    if args.device == "cpu":
+        ours.append(_row("mindrl, TRL's GEMM", workload.mindrl(is_enough, "cluster.cpu_gemm=default")))
+    if args.vllm:
+        with_vllm = workload.trl(
+            is_enough, args.micro_batch[0], use_vllm=True, vllm_mode="colocate", vllm_max_model_length=1024
+        )
+        peers.append(_row(f"TRL with vLLM, micro-batch {args.micro_batch[0]}", with_vllm))
+    print(f"\n{workload.name}, {workload.new_tokens} new tokens\n")
+    print_table(list(ours[0]), [list(row.values()) for row in ours + peers])
+
+    peer = min(peers, key=lambda row: row["s a step"])
+    for row in ours:
+        speed, memory = peer["s a step"] / row["s a step"], row["peak GiB"] / peer["peak GiB"]
+        print(f"{row['']}: {speed:.2f}x the speed of TRL's fastest row, in {memory:.2f}x its memory")
+    per_unit = flops_per_unit(read_model_config(workload.model))
+    needed = fmean(_needed_flops(rows, per_unit) for rows in best.rollouts[1:])
+    limit = needed / fmean(rates)
+    print(
+        f"the limit: {needed / 1e9:.0f} GFLOP at {fmean(rates) / 1e9:.0f} GFLOP/s is {limit:.2f} s; "
+        f"mindrl takes {best.mean('time/step') / limit:.2f}x that",
+        flush=True,
+    )
+    return [*ours, peer, {"": "the limit", "s a step": limit}]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--device", default="cpu")
+    parser = arguments(__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=list(NEW_TOKENS), default=list(NEW_TOKENS))
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--micro-batch", nargs="+", type=int, default=[8], help="TRL's; the fastest counts")
+    parser.add_argument("--vllm", action="store_true", help="also try TRL's vLLM mode")
+    parser.add_argument("--json", type=Path, help="write the rows here, for benchmarks.plot")
     args = parser.parse_args()
-    model = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-
-    rows = []
-    for gemm, micro_batch in (("auto", 32), ("default", 8)):
-        with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
-            train = [sys.executable, "-m", "mindrl", "train", "quickstart", f"model.path={model}", f"run.dir={ours}"]
-            train += ["model.dtype=float32", "algorithm.kl_coef=0.04", "data.eval=null", "data.shuffle=false"]
-            train += [f"run.steps={args.steps}", f"cluster.device={args.device}", f"cluster.cpu_gemm={gemm}"]
-            train += ["actor.optimizer.schedule=constant"]
-            rows.append(_row(f"mindrl, cpu_gemm={gemm}", list(train), Path(ours)))
-            peer = [sys.executable, "-m", "benchmarks.trl_grpo", model, theirs, f"--steps={args.steps}"]
-            peer += [f"--micro-batch={micro_batch}", f"--device={args.device}"]
-            rows.append(_row(f"TRL, micro-batch {micro_batch}", peer, Path(theirs)))
-
-    header = ["", "s a step", "sampling", "reward", "reference", "update", "response tokens", "peak RSS, GiB"]
-    print_table(header, rows[0::2] + rows[1::2])
-    fastest, leanest = min(row[1] for row in rows[1::2]), min(row[-1] for row in rows[1::2])
-    for name, seconds, *_, memory in rows[0::2]:
-        print(
-            f"{name}: {fastest / seconds:.2f}x the speed of TRL's fastest, in {memory / leanest:.2f}x its least memory"
-        )
+    results = {name: _compare(Workload(name, args), args) for name in args.workloads}
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

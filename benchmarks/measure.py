@@ -5,9 +5,12 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import NamedTuple
 
 import psutil
+
+from mindrl.host import kill_process
 
 GIB = 2**30
 
@@ -28,22 +31,38 @@ def anonymous(process: psutil.Process) -> int:
     return memory.rss - memory.shared
 
 
-def measure(command: Sequence[object], memory: Callable[[psutil.Process], int] = resident) -> Measurement:
-    """The peak is of the sum over the command and its children, sampled every 50 ms."""
+def measure(
+    command: Sequence[object],
+    memory: Callable[[psutil.Process], int] = resident,
+    is_enough: Callable[[float], bool] = lambda seconds: False,
+) -> Measurement:
+    """The peak is of the sum over the command and its children, sampled every 50 ms. `is_enough` ends it early."""
     with tempfile.TemporaryFile("w+") as output:
         start, peak = time.perf_counter(), 0
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=subprocess.STDOUT)
-        while process.poll() is None:
+        family = [process]
+        for tick in count():
+            if process.poll() is not None or is_enough(time.perf_counter() - start):
+                break
             with suppress(psutil.Error):
-                peak = max(peak, sum(map(memory, [process, *process.children(recursive=True)])))
+                # Finding the children reads every process, which would take time from the command.
+                family = family if tick % 20 else [process, *process.children(recursive=True)]
+                peak = max(peak, sum(memory(one) for one in family if one.is_running()))
             time.sleep(0.05)
-        seconds = time.perf_counter() - start
+        seconds, code = time.perf_counter() - start, process.poll()
+        if code is None:
+            for one in (*process.children(recursive=True), process):
+                kill_process(one)
+            process.wait()
         output.seek(0)
-        if process.returncode:
+        if code:
             raise SystemExit(f"{command} failed:\n{output.read()}")
         return Measurement(seconds, peak, output.read())
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
+        print(
+            "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row) + " |",
+            flush=True,
+        )

@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from mindrl.data.sums import BUILT_IN_SETS
 from mindrl.reporting.metrics import Metrics, timed
 from mindrl.rewards.math_answers import math
 
@@ -20,7 +20,7 @@ metrics: Metrics = {}
 def reward(prompts: list[Any], completions: list[Any], answer: list[str], **unused: Any) -> list[float]:
     with timed(metrics, "reward"):
         rows = zip(prompts, completions, answer, strict=True)
-        rewards = [math(completion[0]["content"], right, prompt[0]["content"]) for prompt, completion, right in rows]
+        rewards = [math(completion[0]["content"], right, prompt[-1]["content"]) for prompt, completion, right in rows]
     metrics["reward/mean"] = sum(rewards) / len(rewards)
     metrics["response/length"] = sum(map(len, unused["completion_ids"])) / len(rewards)
     return rewards
@@ -42,6 +42,9 @@ class Recorder(TrainerCallback):
         self.start = time.perf_counter()
 
     def on_step_end(self, args: GRPOConfig, *rest: Any, **kwargs: Any) -> None:
+        if not args.use_cpu:
+            torch.accelerator.synchronize()
+            metrics["perf/peak_memory_mb"] = torch.accelerator.max_memory_allocated() / 2**20
         metrics["time/step"] = time.perf_counter() - self.start
         metrics["time/score"] = metrics["time/before_update"] - metrics["time/rollout"] - metrics["time/reward"]
         metrics["time/update"] = metrics["time/step"] - metrics["time/before_update"]
@@ -52,31 +55,24 @@ class Recorder(TrainerCallback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("data", type=Path)
     parser.add_argument("folder")
-    parser.add_argument("--steps", type=int, required=True)
-    parser.add_argument("--micro-batch", type=int, required=True)
-    parser.add_argument("--device", required=True)
+    parser.add_argument("settings", type=json.loads, help="further arguments of GRPOConfig, as JSON")
     args = parser.parse_args()
-    rows = [{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in BUILT_IN_SETS["builtin:sums"]()]
     config = GRPOConfig(
         output_dir=args.folder,
-        max_steps=args.steps,
         num_generations=8,
-        per_device_train_batch_size=args.micro_batch,
-        gradient_accumulation_steps=32 // args.micro_batch,
-        max_completion_length=16,
-        beta=0.04,
-        learning_rate=1e-5,
+        gradient_accumulation_steps=32 // args.settings["per_device_train_batch_size"],
         lr_scheduler_type="constant",
-        shuffle_dataset=False,
         model_init_kwargs={"dtype": "float32"},
         bf16=False,
         gradient_checkpointing=False,  # on by default, and slower
-        use_cpu=args.device == "cpu",
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **args.settings,
     )
+    rows = [json.loads(line) for line in args.data.read_text().splitlines()]
     TimedTrainer(args.model, reward, config, Dataset.from_list(rows), callbacks=[Recorder()]).train()
 
 

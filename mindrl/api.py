@@ -65,15 +65,17 @@ def _runnable(name: str | Path, overrides: Mapping[str, Any], training: bool) ->
 def _run(module: str, function: str, recipe: "Recipe") -> Any:
     from checkpoint_convert import CheckpointError
     from mindrl.errors import InputError
-    from mindrl.host import environment
+    from mindrl.host import environment, importing
 
     # Before torch is imported, since this process may be a worker itself.
     with environment(recipe.cluster.env):
-        from mindrl.reporting.console import to_console
-        from patches import DeviceError
+        with importing("patches"):
+            from mindrl.reporting.console import to_console
+            from patches import DeviceError
 
+            action = getattr(importlib.import_module(f"mindrl.{module}"), function)
         try:
             with to_console():
-                return getattr(importlib.import_module(f"mindrl.{module}"), function)(recipe)
+                return action(recipe)
         except (CheckpointError, DeviceError) as error:
             raise InputError(str(error)) from None

@@ -1,5 +1,6 @@
 """This machine: its cores, its environment and its processes."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -30,6 +31,20 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def importing(module: str) -> Iterator[None]:
+    """Keeps the garbage collector from walking, again and again, the million objects that a large import makes."""
+    if module in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class DaemonThreads:

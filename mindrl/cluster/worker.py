@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mindrl.host import importing
 from mindrl.training.backends import engine_class
 
 if TYPE_CHECKING:
@@ -84,7 +85,8 @@ class Worker:
         self.device = device
         device.on_notice = None  # the driver says each once, for all ranks
         self.device.select(index)
-        patches.apply_patches(self.device)
+        with importing("megatron.core"):
+            patches.apply_patches(self.device)
         self._advance()
 
         from megatron.core import parallel_state, tensor_parallel
@@ -120,6 +122,11 @@ class Worker:
         import torch
 
         return self.device.choose_gemm(choice, hidden_size, getattr(torch, dtype))
+
+    def gemm_rate(self, dtype: str) -> float:
+        import torch
+
+        return self.device.gemm_rate(getattr(torch, dtype))
 
     def add_engine(self, role: str, spec: EngineSpec) -> None:
         import warnings

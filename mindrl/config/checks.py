@@ -14,15 +14,7 @@ from mindrl.errors import nearest
 _DEVICES = ("auto", "cpu", "cuda", "npu", "xpu")
 _SAMPLING = ("prompts_per_step", "samples_per_prompt", "top_k", "top_p", "min_p", "devices")
 _TRAINING = ("optimizer.*", "recompute.*", "freeze", "moe.*", "offload.gradients", "offload.optimizer", "lora.*")
-_SERVER = (
-    "dtype",
-    "memory_fraction",
-    "max_model_len",
-    "max_batched_tokens",
-    "eager",
-    "prefix_caching",
-    "engine_options",
-)
+_SERVER = ("dtype", "memory_fraction", "max_model_len", "max_batched_tokens", "prefix_caching", "engine_options")
 _SGLANG = ("rollout.urls", "rollout.python", "rollout.retries")
 
 
@@ -136,10 +128,12 @@ def _idle_settings(
         *(f"rollout.{key}" for key in _SERVER if key not in ("dtype", "max_model_len")),
         "rollout.parallel.*",
         "rollout.python",
+        "rollout.eager",
     )
     yield rollout.engine == "sglang" and rollout.urls, launching, "the servers of rollout.urls have their own settings"
     on_cpu = ("rollout.memory_fraction", "rollout.eager")
     yield rollout.engine == "vllm" and device == "cpu", on_cpu, "on CPU, vLLM is eager and its cache fits max_sequences"
+    yield not rollout.uses_server and device in ("cpu", "xpu"), ("rollout.eager",), f"{device} has no graphs"
     yield rollout.engine == "native", ("rollout.replay_routes",), "the native engine reports no routes"
     yield not rollout.max_staleness, ("rollout.partial",), "with rollout.max_staleness 0, no response spans a sync"
     yield not rollout.environment.name, ("rollout.environment.*",), "it has no name"
@@ -153,7 +147,7 @@ def _idle_settings(
     )
     yield not recipe.actor.lora.is_on, ("rollout.sync.merge_lora",), "actor.lora.rank is 0"
     yield "wandb" not in recipe.run.trackers, ("run.wandb",), "run.trackers lacks wandb"
-    yield device == "cpu", ("kernels.*",), "the CPU has no fused kernels, and no streams to overlap"
+    yield device == "cpu", ("kernels.*",), "the CPU always takes its own operators, and has no streams to overlap"
     yield device == "cpu", ("cluster.deterministic",), "a run on CPU always repeats"
     yield device == "xpu", ("kernels.use_*",), "xpu has the portable operators only"
     yield (

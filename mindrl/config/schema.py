@@ -185,7 +185,7 @@ class Rollout(Section):
     max_batched_tokens: Count | None = None
     """For vLLM and SGLang: tokens in one pass. Unset, the engine's default."""
     eager: bool = False
-    """For vLLM and SGLang: captures no graphs."""
+    """Decodes without graphs."""
     prefix_caching: bool = True
     """For vLLM and SGLang: computes a shared prefix once. The cache is reset at every sync."""
     engine_options: dict[str, Any] = {}
@@ -400,7 +400,7 @@ class Role(Section):
     parallel: Parallel = Parallel()
     """A role that shares the actor's pool takes the actor's layout unless it has this section."""
     max_tokens_per_micro_batch: Count | Auto = "auto"
-    """Over all TP and CP ranks, with a group's prompt counted once. A longer sample goes alone."""
+    """Over all TP and CP ranks, with a shared prefix counted once. A longer sample goes alone."""
     optimizer: Optimizer = Optimizer()
     """AdamW and its schedule."""
     recompute: Recompute = Recompute()
@@ -494,8 +494,10 @@ class Cluster(Section):
     """Each node has its own disk. Relative paths then start at the folder where the node's Ray was started."""
     hang_timeout: Positive = 1800.0
     """Seconds without progress on any rank, after which the workers count as hung."""
-    cpu_gemm: Literal["auto", "onednn", "default"] = "auto"
-    """Matrix multiplication on CPU. `auto` times both, and a resumed run keeps the choice."""
+    cpu_gemm: Literal["auto", "onednn", "packed", "default"] = "auto"
+    """Matrix multiplication on CPU. `packed` is oneDNN for sampling only. A resumed run keeps `auto`'s choice."""
+    peak_tflops: Positive | Auto = "auto"
+    """Of one device, for `perf/mfu`. `auto` is the measured rate of a large product, not the data sheet's."""
 
 
 class Run(Section):

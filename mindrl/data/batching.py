@@ -4,57 +4,79 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
+import numpy as np
+
+from mindrl.data.packing import common_length
 from mindrl.data.sample import Sample
+
+# Responses are ordered by this many first tokens, which is enough to bring equal ones together.
+_SORTED_TOKENS = 256
 
 
 @dataclass
 class _Bundle:
-    """Samples that go into one micro-batch."""
+    """Samples that go into one micro-batch. A prefix that neighbours share is counted once."""
 
     indices: list[int] = field(default_factory=list)
     tokens: int = 0
     attended_pairs: int = 0
+    # Its place in the order of the prompts.
+    order: int = 0
 
 
-def _bundles(samples: Sequence[Sample], budget: int) -> list[_Bundle]:
-    """Each prompt with as many of its responses as fit."""
+def _as_key(ids: np.ndarray) -> bytes:
+    return ids.astype(np.int32, copy=False).tobytes()
+
+
+def _bundles(samples: Sequence[Sample], budget: int, shares: bool) -> list[_Bundle]:
+    """Each prompt with as many of its responses as fit, in an order that brings common prefixes together."""
     by_prompt = defaultdict(list)
     for index, sample in enumerate(samples):
-        by_prompt[id(sample.prompt_ids)].append(index)
+        by_prompt[id(sample.prompt_ids) if shares else index].append(index)
     bundles: list[_Bundle] = []
-    for indices in by_prompt.values():
-        prompt = len(samples[indices[0]].prompt_ids)
-        for index in indices:
-            response = len(samples[index].response_ids)
-            if index == indices[0] or bundles[-1].tokens + response > budget:
-                bundles.append(_Bundle([], prompt, prompt * prompt // 2))
+    for indices in sorted(by_prompt.values(), key=lambda own: _as_key(samples[own[0]].prompt_ids)):
+        prompt, previous = len(samples[indices[0]].prompt_ids), None
+        for index in sorted(indices, key=lambda one: _as_key(samples[one].response_ids[:_SORTED_TOKENS])):
+            response = samples[index].response_ids
+            shared = 0 if previous is None else common_length(previous, response)
+            if previous is None or bundles[-1].tokens + len(response) - shared > budget:
+                bundles.append(_Bundle([], prompt, prompt * prompt // 2, len(bundles)))
+                shared = 0
             bundles[-1].indices.append(index)
-            bundles[-1].tokens += response
-            bundles[-1].attended_pairs += response * (prompt + response // 2)
+            bundles[-1].tokens += len(response) - shared
+            bundles[-1].attended_pairs += (len(response) - shared) * (prompt + (len(response) + shared) // 2)
+            previous = response
     return bundles
 
 
-def _first_fit(bundles: list[_Bundle], budget: int) -> list[list[int]]:
-    batches: list[_Bundle] = []
-    open_batches: list[_Bundle] = []
-    smallest = min((bundle.tokens for bundle in bundles), default=0)
-    for bundle in sorted(bundles, key=lambda bundle: -bundle.tokens):
-        batch = next((batch for batch in open_batches if batch.tokens + bundle.tokens <= budget), None)
-        if batch is None:
-            batches.append(batch := _Bundle())
-            open_batches.append(batch)
-        batch.indices += bundle.indices
-        batch.tokens += bundle.tokens
-        if batch.tokens + smallest > budget:
-            open_batches.remove(batch)
-    return [batch.indices for batch in batches]
+def _first_fit(samples: Sequence[Sample], bundles: list[_Bundle], budget: int, shares: bool) -> list[list[int]]:
+    ordered = sorted(bundles, key=lambda bundle: bundle.order)
+    prompts = [samples[bundle.indices[0]].prompt_ids for bundle in ordered]
+    with_previous = [0, *(common_length(*pair) * shares for pair in pairwise(prompts))]
+    batches: list[list[int]] = []
+    # By batch: the tokens left, and how many of the present prompt's it has already.
+    room, held = np.zeros((2, len(ordered)), np.int64)
+    for bundle, prompt, shared in zip(ordered, prompts, with_previous, strict=False):
+        np.minimum(held, shared, out=held)
+        fitting = np.flatnonzero((bundle.tokens - held <= room)[: len(batches)])
+        chosen = fitting[held[fitting].argmax()] if len(fitting) else len(batches)
+        if chosen == len(batches):
+            batches.append([])
+            room[chosen] = budget
+        batches[chosen] += bundle.indices
+        room[chosen], held[chosen] = room[chosen] - bundle.tokens + held[chosen], len(prompt)
+    return batches
 
 
 def plan_micro_batches(
-    samples: Sequence[Sample], ranks: int, budget: int, hidden_size: int, multiple: int = 1
+    samples: Sequence[Sample], ranks: int, budget: int, hidden_size: int, multiple: int = 1, shares: bool = True
 ) -> list[list[list[int]]]:
-    """Sample indices by rank and micro-batch. Empty ones give all ranks one count, which `multiple` divides."""
+    """Sample indices by rank and micro-batch. Empty ones give all ranks one count, which `multiple` divides.
+
+    Unless `shares`, the model computes every sample whole.
+    """
 
     def cost(bundle: _Bundle) -> float:
         # A layer spends about 24 h^2 operations on a token, and 4 h on each pair that attends.
@@ -62,10 +84,10 @@ def plan_micro_batches(
 
     loads = [(0.0, rank) for rank in range(ranks)]
     assigned: list[list[_Bundle]] = [[] for _ in range(ranks)]
-    for bundle in sorted(_bundles(samples, budget), key=cost, reverse=True):
+    for bundle in sorted(_bundles(samples, budget, shares), key=cost, reverse=True):
         load, rank = loads[0]
         assigned[rank].append(bundle)
         heapq.heapreplace(loads, (load + cost(bundle), rank))
-    plans = [_first_fit(bundles, budget) for bundles in assigned]
+    plans = [_first_fit(samples, bundles, budget, shares) for bundles in assigned]
     count = -(-max(map(len, plans)) // multiple) * multiple
     return [plan + [[] for _ in range(count - len(plan))] for plan in plans]

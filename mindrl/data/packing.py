@@ -17,7 +17,7 @@ class Packed(NamedTuple):
     paths: list[np.ndarray]
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
@@ -32,7 +32,7 @@ def pack(sequences: Sequence[np.ndarray], multiple: int = 1) -> Packed:
     # In sorted order, a sequence shares its longest prefix with the one before it.
     for index in sorted(range(len(sequences)), key=lambda i: sequences[i].astype(np.int32).tobytes()):
         sequence = sequences[index]
-        shared = _common_length(previous, sequence)
+        shared = common_length(previous, sequence)
         added = np.arange(size, size + len(sequence) - shared)
         tokens[added], positions[added] = sequence[shared:], np.arange(shared, len(sequence))
         path = paths[index] = np.concatenate([path[:shared], added])

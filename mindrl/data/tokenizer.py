@@ -11,6 +11,7 @@ from mindrl.config.schema import Data
 from mindrl.data.rows import Message, Row
 from mindrl.data.sample import Prompt
 from mindrl.errors import InputError
+from mindrl.host import importing
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken")
 _MARKS = ("MINDRLTURN", "MINDRLMESSAGE")
@@ -22,14 +23,15 @@ def has_tokenizer(folder: Path) -> bool:
 
 class Tokenizer:
     def __init__(self, folder: Path, trust_remote_code: bool, tools: Sequence[Any] = ()) -> None:
-        import transformers
+        with importing("transformers"):
+            from transformers import AutoTokenizer, logging
 
         self.tools = list(tools)
-        transformers.logging.set_verbosity_error()
+        logging.set_verbosity_error()
         if not has_tokenizer(folder):
             raise InputError(f"{folder} has no tokenizer; copy the model's tokenizer files into it")
         try:
-            self.inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            self.inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # transformers raises many kinds
             raise InputError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
         self.stop_ids = {self.inner.eos_token_id} - {None}

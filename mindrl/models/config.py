@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 
 from checkpoint_convert.shape import ModelShape
@@ -16,6 +17,8 @@ from patches import Device
 class GPTConfig(TransformerConfig):
     shape: ModelShape = None  # type: ignore[assignment]
     device: Device = None  # type: ignore[assignment]
+    # Whether gradients are summed over replicas during the backward pass. Autograd must then deliver every one.
+    overlaps_sums: bool = False
 
 
 def _pipeline(shape: ModelShape, role: Role) -> dict[str, Any]:
@@ -70,10 +73,11 @@ def _experts(shape: ModelShape, role: Role) -> dict[str, Any]:
 
 
 def gpt_config(shape: ModelShape, role: Role, dtype: torch.dtype, device: Device) -> GPTConfig:
-    parallel = role.parallel
+    parallel, replicas = role.parallel, parallel_state.get_data_parallel_world_size(with_context_parallel=True)
     return GPTConfig(
         shape=shape,
         device=device,
+        overlaps_sums=replicas > 1 and device.can_overlap and device.switches.overlap_grad_reduce,
         num_layers=shape.layers,
         hidden_size=shape.hidden_size,
         ffn_hidden_size=shape.ffn_size,

@@ -56,6 +56,20 @@ def _layer_spec(config: GPTConfig, layer: int) -> ModuleSpec:
     )
 
 
+class _Lookup(torch.autograd.Function):
+    """Adds straight into Megatron's gradient buffer, where torch would first fill a gradient of the whole table."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, tokens: Tensor) -> Tensor:
+        ctx.main_grad, ctx.tokens = table.main_grad, tokens  # type: ignore[attr-defined]
+        return table.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        ctx.main_grad.index_add_(0, ctx.tokens, grad.float())
+        return None, None
+
+
 class PackedGPT(GPTModel):
     """Takes a `Stream`, and stops at the hidden states: the caller sends only the positions it needs to the head."""
 
@@ -89,7 +103,15 @@ class PackedGPT(GPTModel):
         return super().forward(None, None, None, decoder_input=embedded, packed_seq_params=stream)
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        embedded = self.embedding(tokens[None], None)
+        table = self.embedding.word_embeddings.weight
+        if (
+            hasattr(table, "main_grad")
+            and self.config.tensor_model_parallel_size == 1
+            and not self.config.overlaps_sums
+        ):
+            embedded = _Lookup.apply(table, tokens)[:, None].clone()
+        else:
+            embedded = self.embedding(tokens[None], None).to(self.config.params_dtype)
         if not torch.is_grad_enabled():
             return embedded
         if not embedded.requires_grad:

@@ -1,5 +1,6 @@
 """Megatron's tensor parallel linear layers, multiplying with the device's fastest back end."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,26 +27,45 @@ class _DeviceLinear(torch.autograd.Function):
         return ctx.device.linear(output_grad, weight.T), None, None
 
 
-class _OnDevice:
+class DeviceLayer:
     config: GPTConfig
+    weight: Tensor
+    bias: Tensor | None
+    skip_bias_add: bool
+    # While the weight does not change, a faster form of the product.
+    packed: Callable[[Tensor], Tensor] | None = None
+
+    def _product(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        if torch.is_grad_enabled():
+            output = _DeviceLinear.apply(inputs, self.weight, self.config.device)
+        elif self.packed:
+            output = self.packed(inputs)
+        else:
+            output = self.config.device.linear(inputs, self.weight.to(inputs.dtype))
+        return output if bias is None else output + bias
+
+    def forward(self, input_: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        if torch.is_grad_enabled() or self.config.tensor_model_parallel_size > 1:
+            return super().forward(input_, *args, **kwargs)  # type: ignore[misc]
+        # With nothing to communicate, Megatron's checks would take as long as a decoding pass's product.
+        added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+        return self._product(input_, added), returned
 
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
-        device = self.config.device
-        if not device.has_own_linear:
+        if not (self.config.device.has_own_linear or self.packed):
             return super()._forward_impl(input, weight, bias=bias, **options)  # type: ignore[misc]
         if options["sequence_parallel"]:
             input = tensor_parallel.gather_from_sequence_parallel_region(input, group=options["tp_group"])
         elif options["allreduce_dgrad"]:
             input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=options["tp_group"])
-        output = _DeviceLinear.apply(input, weight, device) if torch.is_grad_enabled() else device.linear(input, weight)
-        return output if bias is None else output + bias
+        return self._product(input, bias)
 
 
-class ColumnLinear(_OnDevice, tensor_parallel.ColumnParallelLinear):
+class ColumnLinear(DeviceLayer, tensor_parallel.ColumnParallelLinear):
     pass
 
 
-class RowLinear(_OnDevice, tensor_parallel.RowParallelLinear):
+class RowLinear(DeviceLayer, tensor_parallel.RowParallelLinear):
     pass
 
 

@@ -1,6 +1,7 @@
 """A rank's share of a model: its pipeline stages, and the weight map onto them."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -19,10 +20,13 @@ from mindrl.config.schema import Role
 from mindrl.data.packing import Packed, pack
 from mindrl.models.config import gpt_config
 from mindrl.models.gpt import PackedGPT
+from mindrl.models.linear import DeviceLayer
 from mindrl.models.logprobs import Head, logprobs_and_entropy
 from mindrl.models.stream import Stream, length_multiple
 from mindrl.planning.flops import Work
 from patches import Device
+
+_HEAD_PART = 8192
 
 
 class Network:
@@ -37,10 +41,9 @@ class Network:
             parallel_state.get_expert_model_parallel_rank(),
         )
         self.chunks = [PackedGPT(self.config, self.layout, chunk) for chunk in range(self.layout.vpp)]
-        has_replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
-        self.overlaps_gradient_sums = has_replicas and device.can_overlap and device.switches.overlap_grad_reduce
         # What this rank has computed of late. Only one rank of a replica counts.
         self.work = Work()
+        self._packed_head: list[Callable[[Tensor], Tensor]] = []
         self.tensors: list[list[tuple[Shard, Tensor]]] = []
         for index, chunk in enumerate(self.chunks):
             state = {name: item for name, item in chunk.state_dict(keep_vars=True).items() if torch.is_tensor(item)}
@@ -66,6 +69,15 @@ class Network:
                 source.fill(tensor, shard)
             self.on_progress()
 
+    def narrow(self) -> None:
+        """For a model that only scores. Matrices that came as bfloat16 are kept so, and widened as they are used."""
+        chunk = self.chunks[0]
+        if self.config.params_dtype == torch.float32 and self.layout.tp == self.layout.pp == 1:
+            layers = [one for one in chunk.decoder.modules() if isinstance(one, DeviceLayer)]
+            for weight in (layer.weight for layer in (*layers, chunk.embedding.word_embeddings)):
+                if all(torch.equal(part, part.bfloat16()) for part in weight.split(_HEAD_PART)):
+                    weight.data = weight.bfloat16()
+
     def set_training(self, training: bool) -> None:
         for chunk in self.chunks:
             if chunk.training != training:
@@ -76,7 +88,7 @@ class Network:
         token_ids = range(self.model.shape.vocab_size)[self.rank.tp * size : (self.rank.tp + 1) * size]
         tile = logit_tile(self.device.name == "cpu")
         group = parallel_state.get_tensor_model_parallel_group()
-        return Head(self.device, temperature, token_ids, tile, group, self.overlaps_gradient_sums)
+        return Head(self.device, temperature, token_ids, tile, group, self.config.overlaps_sums)
 
     def pack(self, sequences: list[np.ndarray], context_parallel: bool = True) -> Packed:
         return pack(sequences, length_multiple(self.config, context_parallel))
@@ -92,12 +104,26 @@ class Network:
         pair = logprobs_and_entropy(selected, model.head_weight, row_of, targets, self.head(temperature))
         return dict(zip(("logprobs", "entropy"), pair, strict=True))
 
+    @contextmanager
+    def packed(self) -> Iterator[None]:
+        """Multiply by copies of the weights, where the device is faster with them. The weights must not change."""
+        last = self.chunks[-1]
+        layers = [one for chunk in self.chunks for one in chunk.decoder.modules() if isinstance(one, DeviceLayer)]
+        for layer in layers:
+            layer.packed = self.device.packed_linear(layer.weight)
+        parts = last.head_weight.split(_HEAD_PART) if last.post_process else ()
+        self._packed_head = [one for part in parts if (one := self.device.packed_linear(part, wide=True))]
+        try:
+            yield
+        finally:
+            self._packed_head = []
+            for layer in layers:
+                layer.packed = None
+
     @torch.no_grad()
     def logits(self, stream: Stream, rows: Tensor) -> Tensor | None:
         """One pass through all stages. The last returns the fp32 logits, or scalars, of `rows`; the others None."""
         self.set_training(False)
-        if self.rank.tp == self.rank.pp == 0:
-            self.work = self.work.plus(Work(len(stream.tokens), stream.attended_pairs, len(rows)))
         config, group = self.config, parallel_state.get_pipeline_model_parallel_group()
         tokens = len(stream.tokens) // (self.layout.tp if config.sequence_parallel else 1)
         for chunk in self.chunks:
@@ -113,9 +139,13 @@ class Network:
         hidden = chunk.select(hidden, rows)
         if config.shape.scalar_head:
             return chunk.rm_head(hidden.float())
-        # In parts, so that a half-precision head is never widened whole.
-        parts = chunk.head_weight.split(len(chunk.head_weight) if config.params_dtype == torch.float32 else 16384)
-        logits = torch.cat([self.device.wide_linear(hidden, part) for part in parts], 1)
+        if self._packed_head:
+            parts = [multiply(hidden.float()) for multiply in self._packed_head]
+        else:
+            # In parts, so that a half-precision head is never widened whole.
+            rows_at_once = len(chunk.head_weight) if config.params_dtype == torch.float32 else 2 * _HEAD_PART
+            parts = [self.device.wide_linear(hidden, part) for part in chunk.head_weight.split(rows_at_once)]
+        logits = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         if self.layout.tp > 1:
             shards = [torch.empty_like(logits) for _ in range(self.layout.tp)]
             dist.all_gather(shards, logits, parallel_state.get_tensor_model_parallel_group())

@@ -1,6 +1,7 @@
 """Rotary embeddings at explicit positions. Megatron's own count along the stream."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -37,6 +38,12 @@ def inverse_frequencies(rope: Rope, size: int) -> Tensor:
     return frequencies / rope.factor * (1 - spared) + frequencies * spared
 
 
+@lru_cache(maxsize=8)
+def _frequencies_on(device: torch.device, rope: Rope, size: int) -> Tensor:
+    """Copied once: a copy from the host waits for the device, and cannot be part of a graph."""
+    return inverse_frequencies(rope, size).to(device)
+
+
 def _amplitude(rope: Rope) -> float:
     if rope.kind != "yarn":
         return 1.0
@@ -58,7 +65,7 @@ class Rotation:
 
     def __init__(self, shape: ModelShape, positions: Tensor, dtype: torch.dtype, device: Device) -> None:
         size = shape.latent.rope_size if shape.latent else shape.head_size
-        radians = positions[:, None].float() * inverse_frequencies(shape.rope, size).to(positions.device)
+        radians = positions[:, None].float() * _frequencies_on(positions.device, shape.rope, size)
         self.angles, self.device = Angles(radians, _amplitude(shape.rope), dtype), device
         self.interleaved = shape.latent is not None and shape.latent.interleaved_rope
 

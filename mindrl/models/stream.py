@@ -26,10 +26,9 @@ class Stream(PackedSeqParams, ABC):
     # [tokens, layers, k]: the experts that the routers must choose, or -1 where they are free.
     routes: Tensor | None = None
 
-    def __init__(self, config: GPTConfig, tokens: np.ndarray, positions: np.ndarray) -> None:
+    def __init__(self, config: GPTConfig, tokens: Tensor, positions: Tensor) -> None:
         self.device, self.scale = config.device, softmax_scale(config.shape)
-        self.tokens, self.attended_pairs = self.to_device(tokens), int(positions.sum()) + len(positions)
-        self.positions, self._config = self.to_device(positions), config
+        self.tokens, self.positions, self._config = tokens, positions, config
 
     @cached_property
     def rotate(self) -> Rotation:
@@ -57,7 +56,9 @@ class TreeStream(Stream):
         self.cp = config.context_parallel_size if context_parallel else 1
         size, rank = len(packed.tokens) // self.cp, parallel_state.get_context_parallel_rank() % self.cp
         self.span = slice(rank * size, (rank + 1) * size)
-        super().__init__(config, packed.tokens[self.span], packed.positions[self.span])
+        own = packed.tokens[self.span], packed.positions[self.span]
+        super().__init__(config, *(torch.tensor(array, device=config.device.torch_device) for array in own))
+        self.attended_pairs = int(own[1].sum()) + size
         self.tree = SegmentTree(packed.subtree_stops, self.device.torch_device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """Continuous batching on one replica. All its ranks run this in step, and one of them draws the tokens."""
 
-from collections import deque
+import math
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from itertools import count, islice
+from functools import cached_property
+from itertools import compress, count, islice
 from typing import Any, Literal
 
 import numpy as np
@@ -11,8 +13,12 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from mindrl.models.stream import TreeStream
-from mindrl.rollout.kv_cache import DecodeStream, KVStore, PrefillStream
+from mindrl.errors import RunError
+from mindrl.models.stream import TreeStream, length_multiple
+from mindrl.planning.flops import Work
+from mindrl.rollout.decode_stream import DecodeBatch, DecodeStream, Place
+from mindrl.rollout.graphs import Graph, rounded_up
+from mindrl.rollout.kv_cache import KVCache, PrefillStream
 from mindrl.rollout.requests import Request, Response, SamplingSettings
 from mindrl.rollout.sampling import draw_tokens
 
@@ -21,20 +27,28 @@ from mindrl.rollout.sampling import draw_tokens
 class _Sequence:
     request: Request
     position: int
-    prompt_slot: int
-    random: np.random.Generator
+    prompt_slot: int = 0
+    # The tokens of its prompt that are in the cache's prefix.
+    shared: int = 0
+    # Sequences of one label are equal so far.
+    label: int = 0
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+
+    @cached_property
+    def uniforms(self) -> np.ndarray:
+        """One for each token that it may draw."""
+        request = self.request
+        return np.random.default_rng([*request.seed, self.position]).random(request.drawn + request.budget)[
+            request.drawn :
+        ]
+
+    def place(self, slot: int) -> Place:
+        return Place(self.shared, self.prompt_slot, len(self.request.prompt_ids) - self.shared, slot, len(self.ids))
 
     def response(self, finish: Literal["stop", "length", "paused"]) -> Response:
         arrays = np.array(self.ids, dtype=np.int32), np.array(self.logprobs, dtype=np.float32)
         return Response(self.request.group, self.position, *arrays, finish)
-
-
-def _generator(request: Request, position: int) -> np.random.Generator:
-    generator = np.random.default_rng([*request.seed, position])
-    generator.random(request.drawn)
-    return generator
 
 
 def _free_slots(used: set[int], wanted: int) -> list[int]:
@@ -44,9 +58,13 @@ def _free_slots(used: set[int], wanted: int) -> list[int]:
 class Decoder:
     settings: SamplingSettings
 
-    def __init__(self, network: Any, prefill_budget: int) -> None:
-        self.network, self.prefill_budget = network, prefill_budget
-        self.prompts, self.responses = KVStore(), KVStore()
+    def __init__(self, network: Any, prefill_budget: int, captures: bool = False) -> None:
+        self.network, self.prefill_budget, self.device = network, prefill_budget, network.device
+        self.cache, self.labels = KVCache(), count()
+        self.graph = Graph(self.device, self._decode_logits) if captures and self.device.can_capture else None
+        # Ranks that share experts must make the same passes, and so agree before each.
+        self.shares_experts = network.layout.ep * network.layout.etp > 1
+        self.passes_per_wait = 1 if self.shares_experts else self.device.passes_per_wait
         self.waiting: deque[Request] = deque()
         # Sequences whose prompt is stored and whose first token is drawn, in need of a slot.
         self.ready: deque[_Sequence] = deque()
@@ -60,10 +78,13 @@ class Decoder:
         assert not (self.waiting or self.ready or self.running) or settings == self.settings
         self.settings = settings
         self.waiting += requests
+        outstanding = len(self.running) + len(self.ready) + sum(request.count for request in self.waiting)
+        longest = max((request.budget for request in requests), default=0)
+        self.cache.responses.reserve(min(outstanding, settings.max_sequences), longest)
 
     def advance(self, passes: int) -> list[Response]:
-        """Run up to `passes` forward passes, and return the responses that they finished."""
-        for _ in range(passes):
+        """Run about `passes` forward passes, and return the responses that they finished."""
+        for _ in range(max(passes // self.passes_per_wait, 1)):
             if not self._any_work():
                 break
             free = self.settings.max_sequences - len(self.running)
@@ -79,9 +100,7 @@ class Decoder:
         return finished
 
     def pause(self) -> list[Response]:
-        unstarted = [
-            _Sequence(one, position, 0, _generator(one, position)) for one in self.waiting for position in one.positions
-        ]
+        unstarted = [_Sequence(request, position) for request in self.waiting for position in request.positions]
         paused = [sequence.response("paused") for sequence in (*self.running.values(), *self.ready, *unstarted)]
         for held in (self.waiting, self.ready, self.running):
             held.clear()
@@ -89,8 +108,7 @@ class Decoder:
 
     def _any_work(self) -> bool:
         busy = bool(self.waiting or self.ready or self.running)
-        layout = self.network.layout
-        if layout.ep * layout.etp == 1:
+        if not self.shares_experts:
             return busy
         # This rank's experts also serve other replicas, so it stays until all are done.
         flag = torch.tensor(float(busy), device=self.network.device.torch_device)
@@ -113,57 +131,104 @@ class Decoder:
         return joining
 
     def _prefill(self, requests: list[Request]) -> None:
+        if not self.running:
+            self.cache.choose_prefix([request.prompt_ids for request in (*requests, *self.waiting)])
         slots = _free_slots({sequence.prompt_slot for sequence in self.running.values()}, len(requests))
         logits = self._prompt_logits([request.prompt_ids for request in requests], slots)
         if logits is not None:
-            logits = logits.repeat_interleave(torch.tensor([one.count for one in requests], device=logits.device), 0)
-        sequences = [
-            _Sequence(request, position, slot, _generator(request, position))
-            for request, slot in zip(requests, slots, strict=True)
-            for position in request.positions
-        ]
-        going_on = self._extend(sequences, logits)
-        self.ready += [sequence for sequence, goes_on in zip(sequences, going_on, strict=True) if goes_on]
+            rows = np.repeat(np.arange(len(requests)), [request.count for request in requests])
+            logits = logits.index_select(0, torch.tensor(rows, device=logits.device))
+        sequences = []
+        for request, slot in zip(requests, slots, strict=True):
+            shared, label = self.cache.shared_length(request.prompt_ids), next(self.labels)
+            sequences += [_Sequence(request, position, slot, shared, label) for position in request.positions]
+        going_on = self._extend(sequences, [self._draw(logits, self._uniforms(sequences, 1)[0])])
+        self.ready += compress(sequences, going_on)
+
+    def _count(self, work: Work) -> None:
+        if self.network.rank.tp == self.network.rank.pp == 0:
+            self.network.work = self.network.work.plus(work)
 
     def _prompt_logits(self, prompts: list[np.ndarray], slots: list[int]) -> Tensor | None:
-        stream = PrefillStream(self.network.config, self.prompts, prompts, slots)
+        stream = PrefillStream(self.network.config, self.cache, prompts, slots)
+        self._count(Work(len(stream.tokens), stream.attended_pairs, len(prompts)))
         return self.network.logits(stream, stream.last_rows)
 
-    def _next_logits(self) -> Tensor | None:
-        rows = [
-            (s.ids[-1], s.prompt_slot, len(s.request.prompt_ids), slot, len(s.ids)) for slot, s in self.running.items()
+    def _decode_logits(self, batch: DecodeBatch) -> Any:
+        """Of each sequence, on the last stage."""
+        stream = DecodeStream(self.network.config, batch)
+        logits = self.network.logits(stream, torch.arange(len(stream.tokens), device=stream.tokens.device))
+        return None if logits is None else logits.index_select(0, stream.row_of)
+
+    def _batch(self, passes: int) -> DecodeBatch:
+        rows: dict[int, int] = {}
+        # Sequences may part at any token, so they share a row only where the host sees each.
+        row_of = [
+            rows.setdefault(sequence.label if self.passes_per_wait == 1 else slot, len(rows))
+            for slot, sequence in self.running.items()
         ]
-        stream = DecodeStream(
-            self.network.config, self.prompts, self.responses, np.array(rows), self.settings.max_new_tokens
+        batch = DecodeBatch(
+            self.cache,
+            [sequence.place(slot) for slot, sequence in self.running.items()],
+            [sequence.ids[-1] for sequence in self.running.values()],
+            row_of,
+            passes,
+            length_multiple(self.network.config, context_parallel=False),
+            rounded_up if self.graph else int,
+            self.device.torch_device,
         )
-        return self.network.logits(stream, stream.last_rows)
+        for done in range(passes):
+            self._count(Work(len(rows), batch.attended_pairs + done * len(rows), len(rows)))
+        return batch
+
+    def _next_tokens(self, sequences: list[_Sequence]) -> list[Tensor]:
+        """Several passes with no wait for the device. What follows a sequence's end is thrown away."""
+        passes = min(self.passes_per_wait, *(one.request.budget - len(one.ids) for one in sequences))
+        batch, drawn = self._batch(passes), list[Tensor]()
+        for uniforms in self._uniforms(sequences, passes):
+            if drawn:
+                batch.move_on(drawn[-1][:, 0].long())
+            drawn.append(self._draw(self.graph.logits(batch) if self.graph else self._decode_logits(batch), uniforms))
+        return drawn
 
     def _decode(self) -> None:
-        going_on = self._extend(list(self.running.values()), self._next_logits())
-        self.running = dict(item for item, goes_on in zip(self.running.items(), going_on, strict=True) if goes_on)
+        sequences = list(self.running.values())
+        self.running = dict(compress(self.running.items(), self._extend(sequences, self._next_tokens(sequences))))
 
     def _idle(self) -> None:
         stream = TreeStream(self.network.config, self.network.pack([], context_parallel=False), context_parallel=False)
         self.network.logits(stream, stream.tokens[:1])
 
-    def _extend(self, sequences: list[_Sequence], logits: Tensor | None) -> list[bool]:
-        """Add a token to each sequence, and say which go on."""
-        device, settings = self.network.device.torch_device, self.settings
+    def _uniforms(self, sequences: list[_Sequence], passes: int) -> Tensor:
+        numbers = np.stack([one.uniforms[len(one.ids) : len(one.ids) + passes] for one in sequences], 1)
+        return torch.tensor(numbers.astype(np.float32), device=self.device.torch_device)
+
+    def _draw(self, logits: Tensor | None, uniforms: Tensor) -> Tensor:
+        """[sequences, (token, log-prob)], on every rank. Ids are exact in fp32 up to 2^24."""
         if self.draws_tokens:
             assert logits is not None
-            uniforms = torch.tensor([sequence.random.random() for sequence in sequences], device=device)
-            tokens, logprobs = draw_tokens(logits, uniforms, settings)
-            drawn = torch.stack([tokens.float(), logprobs], 1)  # ids are exact in fp32 up to 2^24
+            tokens, logprobs = draw_tokens(logits[: len(uniforms)], uniforms, self.settings)
+            drawn = torch.stack([tokens.float(), logprobs], 1)
         else:
-            drawn = torch.empty(len(sequences), 2, device=device)
+            drawn = uniforms.new_empty(len(uniforms), 2)
         if self.replica.size() > 1:
             dist.broadcast(drawn, self.drawing_rank, self.replica)
+        return drawn
 
-        going_on = []
-        for sequence, (token, logprob) in zip(sequences, drawn.tolist(), strict=True):
-            sequence.ids.append(int(token))
-            sequence.logprobs.append(logprob)
-            stopped = int(token) in settings.stop_ids
+    def _extend(self, sequences: list[_Sequence], drawn: list[Tensor]) -> list[bool]:
+        """Add the passes' tokens to each sequence, and say which go on."""
+        going_on, labels = [], defaultdict[tuple[int, ...], int](self.labels.__next__)
+        for sequence, own in zip(sequences, torch.stack(drawn, 1).tolist(), strict=True):
+            for token, logprob in own:
+                if math.isnan(logprob):
+                    raise RunError(
+                        "the model's logits are not finite, so it cannot sample; check its weights and model.dtype"
+                    )
+                sequence.ids.append(int(token))
+                sequence.logprobs.append(logprob)
+                if stopped := int(token) in self.settings.stop_ids:
+                    break
+            sequence.label = labels[(sequence.label, *sequence.ids[-len(own) :])]
             going_on.append(not stopped and len(sequence.ids) < sequence.request.budget)
             if not going_on[-1]:
                 self.finished.append(sequence.response("stop" if stopped else "length"))
@@ -176,7 +241,9 @@ class UncachedDecoder(Decoder):
     def _prompt_logits(self, prompts: list[np.ndarray], slots: list[int]) -> Tensor | None:
         packed = self.network.pack(prompts, context_parallel=False)
         stream = TreeStream(self.network.config, packed, context_parallel=False)
+        self._count(Work(len(stream.tokens), stream.attended_pairs, len(prompts)))
         return self.network.logits(stream, stream.to_device(np.array([path[-1] for path in packed.paths])))
 
-    def _next_logits(self) -> Tensor | None:
-        return self._prompt_logits([np.append(one.request.prompt_ids, one.ids) for one in self.running.values()], [])
+    def _next_tokens(self, sequences: list[_Sequence]) -> list[Tensor]:
+        logits = self._prompt_logits([np.append(one.request.prompt_ids, one.ids) for one in sequences], [])
+        return [self._draw(logits, self._uniforms(sequences, 1)[0])]

@@ -37,7 +37,10 @@ class Loop:
     ) -> None:
         self.inputs, self.roles, self.state, self.folder, self.saver = inputs, roles, state, folder, saver
         self.recipe, self.steps = inputs.recipe, inputs.recipe.run.steps or 0
-        self.generator, self.usage = Generator(inputs, roles, saver.cluster), UsageMeter(roles)
+        self.generator, self.usage = (
+            Generator(inputs, roles, saver.cluster),
+            UsageMeter(roles, inputs.recipe.cluster.peak_tflops),
+        )
         self.experience = Experience(self.generator, state.data_position)
 
     def run(self) -> None:

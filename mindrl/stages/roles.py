@@ -85,7 +85,9 @@ def _spec(inputs: Inputs, name: str, role: Role, dtype: str, training: bool) -> 
         dtype,
         trainable=training and name in TRAINED,
         temperature=rollout.temperature or 1.0,
+        only_scores=name in ("reference", "reward_model"),
         replays_routes=name == "actor" and rollout.replay_routes,
+        captures_graphs=not rollout.eager,
         longest_sample=inputs.longest_sample,
         adapters=adapters,
         adapters_location=Path(role.lora.path).expanduser().resolve() if adapters and role.lora.path else None,
@@ -158,7 +160,7 @@ def start_roles(
         pending.result()
     for role in (roles[name] for name in trainers if inputs.roles[name].backend == "fsdp2"):
         if obstacle := role.everywhere("obstacle_to_packing").result()[0]:
-            role.shares_prompts = False
+            role.shares_prefixes = False
             log.warning("the %s pads its samples instead of packing them, which is slower: %s", role.name, obstacle)
     if training and recipe.algorithm.kl_coef and recipe.reference_is_base:
         roles["reference"] = copy.copy(roles["actor"])

@@ -62,11 +62,11 @@ class Engine(ABC):
     def _resident(self, changing: bool = False) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _for_sampling(self) -> AbstractContextManager[None]:
-        return self._resident()
+    @abstractmethod
+    def _for_sampling(self) -> AbstractContextManager[None]: ...
 
-    def _new_decoder(self, budget: int) -> Decoder:
-        return Decoder(self.network, budget)
+    @abstractmethod
+    def _new_decoder(self, budget: int) -> Decoder: ...
 
     def obstacle_to_packing(self) -> str | None:
         return None

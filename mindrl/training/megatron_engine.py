@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from checkpoint_convert.regions import Region
 from mindrl.algorithms.objectives import Objective
 from mindrl.models.network import Network
+from mindrl.rollout.decoder import Decoder
 from mindrl.rollout.sync.stream import Blocks
 from mindrl.training import rank_files
 from mindrl.training.engine import Engine
@@ -40,6 +41,8 @@ class MegatronEngine(Engine):
                 tensor.detach().zero_()  # a sync leaves the vocabulary's padding as it is
             if not spec.trains_weights or is_frozen(shard, spec.role.freeze):
                 tensor.requires_grad_(False)
+        if spec.only_scores:
+            network.narrow()
         self.models = network.chunks
         if spec.adapters:
             names = {name for shard, _ in network.all_tensors() for name in megatron_layers.weight_names(shard)}
@@ -54,6 +57,19 @@ class MegatronEngine(Engine):
 
     def _resident(self, changing: bool = False) -> AbstractContextManager[None]:
         return self.parameters.resident(changing)
+
+    @contextmanager
+    def _for_sampling(self) -> Iterator[None]:
+        # Adapters and offloading are there to save the memory that a packed copy would take.
+        is_frugal = self.adapters or self.spec.role.offload.parameters
+        with self._resident(), nullcontext() if is_frugal else self.network.packed():
+            yield
+
+    def _new_decoder(self, budget: int) -> Decoder:
+        # Routing waits for the device, and a graph of collectives would have to be replayed by all ranks or none.
+        parallel = self.spec.role.parallel
+        can_replay = parallel.tp == parallel.pp == 1 and not self.spec.model.shape.experts
+        return Decoder(self.network, budget, captures=can_replay and self.spec.captures_graphs)
 
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
         result = UpdateResult()

@@ -31,7 +31,7 @@ class Optimizer:
         buffers = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=self.sharded,
-            overlap_grad_reduce=network.overlaps_gradient_sums,
+            overlap_grad_reduce=config.overlaps_sums,
         )
         self.models = [DistributedDataParallel(config, buffers, chunk) for chunk in network.chunks]
         # With gradients on, the distributed optimizer's fp32 shards would be views that no optimizer accepts.
@@ -50,7 +50,7 @@ class Optimizer:
         )
         self.parts = self.megatron.chained_optimizers
         config.finalize_model_grads_func = _sum_gradients
-        if network.overlaps_gradient_sums:
+        if config.overlaps_sums:
             # Only the last micro-batch's backward pass starts the sums.
             holds = [model.no_sync for model in self.models]
             config.no_sync_func = holds if len(holds) > 1 else holds[0]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from checkpoint_convert.formats.blocks import block_folder_name
@@ -25,7 +24,7 @@ class RoleHandle:
         self.name, self.spec, self.workers = name, spec, workers
         self.parallel = spec.role.parallel
         self.dp = workers.size // self.parallel.replica_size
-        self.shares_prompts = True
+        self.shares_prefixes = True
 
     @property
     def layout_name(self) -> str:
@@ -61,9 +60,8 @@ class RoleHandle:
         """The call, and the order in which its outputs will come."""
         # The interleaved schedule takes micro-batches in rounds of one per stage.
         multiple = self.parallel.pp if self.parallel.vpp > 1 else 1
-        if not self.shares_prompts:
-            samples = [replace(sample, prompt_ids=sample.prompt_ids.copy()) for sample in samples]
-        plan = plan_micro_batches(samples, self.dp, self.spec.token_budget, self.spec.model.shape.hidden_size, multiple)
+        budget, hidden_size = self.spec.token_budget, self.spec.model.shape.hidden_size
+        plan = plan_micro_batches(samples, self.dp, budget, hidden_size, multiple, self.shares_prefixes)
         shares = [[[samples[index] for index in batch] for batch in batches] for batches in plan]
         order = [index for batches in plan for batch in batches for index in batch]
         return order, self.scatter(method, shares, *arguments)

@@ -39,7 +39,9 @@ class EngineSpec:
     trainable: bool
     temperature: float
     token_budget: int = 0
+    only_scores: bool = False
     replays_routes: bool = False
+    captures_graphs: bool = True
     # For deciding whether a sliding window matters.
     longest_sample: int = 0
     adapters: "AdapterSpec | None" = None

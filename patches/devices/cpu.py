@@ -1,45 +1,48 @@
+import ctypes
 import platform
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patches.devices import onednn
 from patches.devices.device import Device
 from patches.devices.host_api import HOST_API
 from patches.errors import DeviceError
+from patches.operators import cpu_pointwise
 from patches.operators.cpu_attention import merged_tree_attention
 from patches.operators.kernel import Kernel
 from patches.operators.torch_kernels import grouped_mm
 
-
-def _onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    # Private to torch, and without autograd.
-    return torch.ops.mkldnn._linear_pointwise(inputs.detach(), weight.detach(), None, "none", [], "")
+# glibc's M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at its largest.
+_MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25}
 
 
-def _onednn_works() -> bool:
-    left, right = torch.arange(12.0).view(3, 4), torch.arange(20.0).view(4, 5)
-    try:
-        return torch.equal(_onednn_linear(left, right.T), left @ right)
-    except (AttributeError, RuntimeError):
-        return False
-
-
-def _onednn_is_faster(hidden_size: int) -> bool:
-    size = min(hidden_size, 1024)
-    inputs, weight = torch.ones(128, size), torch.ones(2 * size, size)
-    best: dict[Callable[..., Tensor], float] = dict.fromkeys((_onednn_linear, F.linear), float("inf"))
+def _clearly_faster(first: Callable[[], object], second: Callable[[], object]) -> bool:
+    best = dict.fromkeys((first, second), float("inf"))
     for _ in range(5):
-        for linear in best:
+        for product in best:
             start = time.perf_counter()
-            linear(inputs, weight)
-            best[linear] = min(best[linear], time.perf_counter() - start)
+            product()
+            best[product] = min(best[product], time.perf_counter() - start)
     # A clear margin, so that noise does not change the choice from run to run.
-    return best[_onednn_linear] < 0.8 * best[F.linear]
+    return best[first] < 0.75 * best[second]
+
+
+def _fastest_gemm(hidden_size: int) -> str:
+    size = min(hidden_size, 1024)
+    inputs, weight = torch.ones(256, size), torch.ones(2 * size, size)
+    is_faster = _clearly_faster(partial(onednn.linear, inputs, weight), partial(F.linear, inputs, weight))
+    # A small weight stays in the cache, where packing gains nothing.
+    return "onednn" if is_faster else "packed" if hidden_size >= 256 else "default"
+
+
+def _no_limits(*arguments: object) -> tuple[()]:
+    return ()
 
 
 class CpuDevice(Device):
@@ -49,19 +52,28 @@ class CpuDevice(Device):
     interface_variable = "GLOO_SOCKET_IFNAME"
     lacks = frozenset({"average", "uneven_all_gather"})
     can_overlap = False
+    passes_per_wait = 1
     api = HOST_API
     torch_device = torch.device("cpu")
+    _gemm = "default"
 
     def describe(self, index: int) -> str:
         memory = psutil.virtual_memory().total / 1e9
         return f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {memory:.0f} GB"
 
     def select(self, index: int) -> None:
-        """There is one device, and it always repeats."""
+        """Keep freed memory, as accelerators' allocators do: a fresh page costs ten times the writing of it."""
+        if platform.libc_ver()[0] == "glibc":
+            for option in _MALLOC_OPTIONS.items():
+                ctypes.CDLL(None).mallopt(*option)
 
     def all_kernels(self) -> dict[str, Kernel]:
-        attention = Kernel("attention merged by log-sum-exp", merged_tree_attention, lambda *arguments: ())
-        return {"tree_attention": attention, "grouped_matmul": grouped_mm(None)}
+        return {
+            "tree_attention": Kernel("attention merged by log-sum-exp", merged_tree_attention, _no_limits),
+            "grouped_matmul": grouped_mm(None),
+            "rms_norm": Kernel("RMSNorm that keeps only its input", cpu_pointwise.rms_norm, _no_limits),
+            "swiglu": Kernel("SwiGLU that keeps only its input", cpu_pointwise.swiglu, _no_limits),
+        }
 
     @cached_property
     def kernels(self) -> dict[str, Kernel]:
@@ -69,23 +81,35 @@ class CpuDevice(Device):
         return self.all_kernels()
 
     def choose_gemm(self, choice: str, hidden_size: int, dtype: torch.dtype) -> str:
-        usable = dtype == torch.float32 and _onednn_works()
-        if choice == "onednn" and not usable:
-            raise DeviceError("cluster.cpu_gemm=onednn needs float32 and a torch built with oneDNN; use auto")
-        self.has_own_linear = choice == "onednn" or (choice == "auto" and usable and _onednn_is_faster(hidden_size))
-        return "onednn" if self.has_own_linear else "default"
+        usable, is_wide = onednn.works(dtype), dtype == torch.float32
+        if choice == "auto":
+            choice = "default" if not usable else _fastest_gemm(hidden_size) if is_wide else "packed"
+        elif choice != "default" and not (usable and (is_wide or choice == "packed")):
+            types = "float32" if choice == "onednn" else "float32, or bfloat16 on a CPU with its instructions,"
+            raise DeviceError(f"cluster.cpu_gemm={choice} needs {types} and a torch built with oneDNN; use auto")
+        if dtype == torch.bfloat16 and not usable:
+            self.say_once("this CPU has no bfloat16 instructions, so model.dtype=float32 is much faster on it")
+        # In half precision torch goes to oneDNN by itself.
+        self._gemm, self.has_own_linear = choice, is_wide
+        return choice
 
     def _use_onednn(self, inputs: Tensor, weight: Tensor) -> bool:
+        if self._gemm != "onednn" or inputs.dtype != torch.float32 or not inputs.numel():
+            return False
         # With other strides oneDNN falls back to a reference loop, a thousand times slower.
-        dense = weight.is_contiguous() or weight.T.is_contiguous()
-        return self.has_own_linear and dense and inputs.dtype == torch.float32 and inputs.numel() > 0
+        return weight.is_contiguous() or weight.T.is_contiguous()
 
     def linear(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        return _onednn_linear(inputs, weight) if self._use_onednn(inputs, weight) else F.linear(inputs, weight)
+        return onednn.linear(inputs, weight) if self._use_onednn(inputs, weight) else F.linear(inputs, weight)
+
+    def packed_linear(self, weight: Tensor, wide: bool = False) -> Callable[[Tensor], Tensor] | None:
+        if self._gemm == "default" or not weight.numel():
+            return None
+        return onednn.packed_linear(weight.float() if wide else weight)
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         # For a short inner dimension, the temporary costs more than the faster product saves.
         if len(right) >= 64 and right.dtype == torch.float32 and self._use_onednn(left, right.T):
-            total.add_(_onednn_linear(left, right.T))
+            total.add_(onednn.linear(left, right.T))
         else:
             super().add_product(total, left, right)

@@ -10,6 +10,7 @@ class CudaDevice(Device):
     name = "cuda"
     backend = "nccl"
     ray_resource = "GPU"
+    graph_class = "CUDAGraph"
     visible_devices_variable = "CUDA_VISIBLE_DEVICES"
     interface_variable = "NCCL_SOCKET_IFNAME"
     deterministic_environment = MappingProxyType({"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_ALGO": "Ring"})

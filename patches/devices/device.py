@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -40,10 +41,15 @@ class Device:
     can_overlap = True
     # Whether `linear` is faster than torch's own, which Megatron's layers would otherwise use.
     has_own_linear = False
+    # Decoding passes that are queued before the host waits to see which sequences have ended.
+    passes_per_wait = 8
+    # The class of `api` that records a graph, if it has one.
+    graph_class: str | None = None
 
     def __init__(self, switches: Switches | None = None, deterministic: bool = False) -> None:
         self.switches, self.deterministic = switches or Switches(), deterministic
         self.notices: list[str] = []
+        self.can_capture = self.graph_class is not None
         self.on_notice: Callable[[str], None] | None = logging.getLogger("patches").warning
 
         self.rms_norm = self._operator(reference.rms_norm)
@@ -112,6 +118,34 @@ class Device:
         with self.profiler.profile(activities=kinds, on_trace_ready=write):
             yield
 
+    def capture(self, function: Callable[[], R]) -> Callable[[], R]:
+        """Record the function's work. The function returned repeats it, on what its tensors hold by then."""
+        graph = getattr(self.api, self.graph_class or "")()
+        with self.api.graph(graph, capture_error_mode="thread_local"):
+            result = function()
+
+        def replay() -> R:
+            graph.replay()
+            return result
+
+        return replay
+
+    def gemm_rate(self, dtype: torch.dtype) -> float:
+        """Operations a second in a square product, of a size that takes some milliseconds."""
+
+        def seconds(matrix: Tensor) -> float:
+            self.api.synchronize()
+            start = time.perf_counter()
+            self.linear(matrix, matrix)
+            self.api.synchronize()
+            return time.perf_counter() - start
+
+        for size in (2**power for power in range(7, 14)):
+            matrix = torch.linspace(-1, 1, size * size, device=self.torch_device).view(size, size).to(dtype)
+            if (best := min(seconds(matrix) for _ in range(3))) > 0.003:
+                break
+        return 2 * size**3 / best
+
     def all_kernels(self) -> Mapping[str, Kernel]:
         """By the name of the operator in `reference`."""
         return {}
@@ -129,12 +163,12 @@ class Device:
             if kernel and isinstance(first, Tensor) and first.numel():
                 if not (need := kernel.obstacle(*arguments)):
                     return kernel.run(*arguments)
-                self._say_once(f"{kernel.name} needs {need}, so the portable operator is used")
+                self.say_once(f"{kernel.name} needs {need}, so the portable operator is used")
             return portable(*args, **kwargs)
 
         return run
 
-    def _say_once(self, notice: str) -> None:
+    def say_once(self, notice: str) -> None:
         if notice not in self.notices:
             self.notices.append(notice)
             if self.on_notice:
@@ -148,10 +182,14 @@ class Device:
         """`inputs @ weight.T`, outside autograd."""
         return F.linear(inputs, weight)
 
+    def packed_linear(self, weight: Tensor, wide: bool = False) -> Callable[[Tensor], Tensor] | None:
+        """`linear` by a copy of `weight` that is faster for few rows, or None. `wide` is for fp32 inputs."""
+        return None
+
     def wide_linear(self, inputs: Tensor, weight: Tensor) -> Tensor:
         """`linear` of two matrices with an fp32 result, whatever their types."""
-        if weight.dtype == torch.float32:
-            return self.linear(inputs.float(), weight)
+        if weight.dtype == torch.float32 or "wide_linear" not in self.kernels:
+            return self.linear(inputs.float(), weight.float())
         return self._wide_linear(inputs, weight)
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:

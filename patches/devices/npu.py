@@ -14,6 +14,7 @@ class NpuDevice(Device):
     name = "npu"
     backend = "hccl"
     ray_resource = "NPU"
+    graph_class = "NPUGraph"
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
     interface_variable = "HCCL_SOCKET_IFNAME"
     deterministic_environment = MappingProxyType({"HCCL_DETERMINISTIC": "true", "CLOSE_MATMUL_K_SHIFT": "1"})

@@ -1,10 +1,12 @@
 import importlib
 import logging
-import os
 import sys
 import warnings
 from types import FunctionType, ModuleType
+from typing import Any
 from unittest import mock
+
+import torch
 
 from patches.errors import PatchError
 
@@ -31,6 +33,10 @@ def without_compile(module: ModuleType) -> None:
                 setattr(owner, name, staticmethod(plain) if is_static else plain)
 
 
+def _as_it_is(function: Any = None, **options: Any) -> Any:
+    return function or _as_it_is
+
+
 def import_megatron() -> None:
     """Import Megatron-Core without its warnings about optional packages, and without torch.compile.
 
@@ -40,7 +46,7 @@ def import_megatron() -> None:
     logging.getLogger("megatron").setLevel(logging.ERROR)
     for name in [name for name in sys.modules if name.startswith("megatron.")]:
         without_compile(sys.modules[name])
-    with warnings.catch_warnings(), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+    with warnings.catch_warnings(), mock.patch.object(torch, "compile", _as_it_is):
         warnings.simplefilter("ignore")
         for module in _MODULES:
             try:

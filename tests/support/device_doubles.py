@@ -13,12 +13,16 @@ from patches.devices.host_api import HOST_API
 from patches.devices.npu import NpuDevice
 from tests.support import torch_npu_double
 from tests.support.placement_guard import DEVICE, PlacementGuard
+from tests.support.recorded_graph import RecordedGraph
 
 _API = types.SimpleNamespace(
     **{**vars(HOST_API), "device_count": lambda: 8},
     get_device_capability=lambda: (9, 0),
     get_device_properties=lambda index: types.SimpleNamespace(name="double", total_memory=64e9),
     set_compile_mode=lambda jit_compile: None,
+    CUDAGraph=RecordedGraph,
+    NPUGraph=RecordedGraph,
+    graph=lambda graph, capture_error_mode: graph,
 )
 # Questions that torch itself asks everywhere, and that start nothing.
 _HARMLESS = ("is_available", "is_initialized")
@@ -63,6 +67,13 @@ class _Double:
         KERNEL_CALLS.clear()  # the self-test is over
         return "default"
 
+    def gemm_rate(self, dtype):
+        return 1e9  # emulated products would take long
+
+    def capture(self, function):
+        replay = super().capture(function)
+        return lambda: KERNEL_CALLS.update(["replay"]) or replay()
+
     def all_kernels(self):
         return {operator: _counted(operator, kernel) for operator, kernel in super().all_kernels().items()}
 
@@ -104,6 +115,11 @@ class BrokenNpu(DoubleNpu):
         kernels = super().all_kernels()
         right = kernels["swiglu"].run
         return {**kernels, "swiglu": Kernel("npu_swiglu", lambda x: right((x + x.detach()) / 2), lambda x: ())}
+
+
+class StaleGraphNpu(LenientNpu):
+    def capture(self, function):
+        return lambda: torch.zeros(1, device=DEVICE)
 
 
 def _flash_forward(q, k, v, query_bounds, key_bounds, max_q, max_k, dropout, causal, debug, *, scale):
@@ -196,6 +212,7 @@ def install_as_plugins(folder):
         "lenient": "LenientNpu",
         "host": "HostNpu",
         "broken": "BrokenNpu",
+        "stale": "StaleGraphNpu",
         "cuda_double": "DoubleCuda",
     }
     lines = [f"{name} = {__name__}:{target}" for name, target in classes.items()]

@@ -112,6 +112,29 @@ def test_ppo_samples_saves_and_resumes_on_the_npu_as_on_the_cpu(tiny, tmp_path, 
 
 
 @pytest.mark.parametrize(
+    ("device", "more", "replays"),
+    [
+        ("lenient", {}, True),
+        ("lenient", {"cluster.devices": 4, "actor.parallel": {"tp": 2, "pp": 2}}, False),
+        ("stale", {}, False),
+        ("lenient", {"rollout.eager": True}, False),
+    ],
+)
+@pytest.mark.slow_after(3)
+def test_queued_passes_and_graphs_draw_the_cpus_tokens(tiny, tmp_path, used, device, more, replays):
+    settings = {**runs.sampling_settings(tiny(num_hidden_layers=2), 1), **SMALL_STEPS, "run.save_rollouts": True}
+    # Sequences end within a run of passes, others take their slots, and all share a stored prefix.
+    settings |= {"rollout.max_new_tokens": 27, "rollout.max_sequences": 7, "data.system_prompt": "be brief. " * 7}
+    both = compare(tmp_path, settings, {"cluster.device": device, **more}, tolerance=1e-3)
+    found, expected = (runs.read_jsonl(next(run.glob("rollouts/*"))) for run in both)
+    assert [row["response_ids"] for row in found] == [row["response_ids"] for row in expected]
+    assert {row["finish"] for row in found} == {"stop", "length"} and (used["replay"] > 20) == replays
+    assert ("without a graph, which is slower: it gives other" in (both[0] / "train.log").read_text()) == (
+        device == "stale"
+    )
+
+
+@pytest.mark.parametrize(
     ("dtype", "devices", "tolerance", "kernels"),
     [("float32", 2, 1e-4, TRITON), ("float16", 1, 2e-2, TRITON | {"tree_attention", "wide_linear"})],
 )

@@ -109,8 +109,11 @@ def test_nothing_vocabulary_wide_is_kept_for_backward():
 
 
 def grouped_samples(groups):
-    prompts = [np.zeros(prompt) for prompt, _ in groups]
-    return [Sample(i, prompts[i], np.zeros(length)) for i, (_, lengths) in enumerate(groups) for length in lengths]
+    """With nothing in common but a group's prompt."""
+    prompts = [np.full(prompt, i) for i, (prompt, _) in enumerate(groups)]
+    return [
+        Sample(i, prompts[i], np.full(n, j)) for i, (_, lengths) in enumerate(groups) for j, n in enumerate(lengths)
+    ]
 
 
 @seeded
@@ -132,6 +135,25 @@ def test_micro_batches(groups, ranks, budget, multiple):
     for group, (prompt, lengths) in enumerate(groups):
         if prompt + sum(lengths) <= budget:
             assert sum(any(samples[index].group == group for index in batch) for batch in batches) == 1
+
+
+@seeded
+@given(st.lists(st.tuples(sequences.filter(len), sequences), max_size=6), st.integers(1, 3), st.integers(1, 40))
+def test_shared_prefixes_keep_to_the_budget(groups, ranks, budget):
+    prompts = [np.array(listed[0]) for listed, _ in groups]
+    samples = [Sample(i, prompts[i], np.array(response)) for i, (_, listed) in enumerate(groups) for response in listed]
+    for shares in (True, False):
+        batches = [batch for rank in plan_micro_batches(samples, ranks, budget, 64, shares=shares) for batch in rank]
+        assert sorted(index for batch in batches for index in batch) == list(range(len(samples)))
+        for batch in (batch for batch in batches if len(batch) > 1):
+            whole = [np.append(samples[index].prompt_ids, samples[index].response_ids) for index in batch]
+            assert (len(pack(whole).tokens) if shares else sum(map(len, whole))) <= budget
+
+
+def test_a_prefix_of_all_groups_and_equal_responses_are_counted_once():
+    prompts = [np.append(np.arange(100), [group] * 5) for group in (3, 1, 2)]
+    samples = [Sample(g, prompt, np.full(10, i % 2)) for g, prompt in enumerate(prompts) for i in range(8)]
+    assert [len(plan_micro_batches(samples, 1, budget, 64)[0]) for budget in (100 + 3 * 25, 174, 125)] == [1, 2, 3]
 
 
 def test_ranks_are_balanced_by_cost_and_not_by_tokens():

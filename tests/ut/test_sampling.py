@@ -9,7 +9,7 @@ from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.model_config import read_model_config
 from mindrl.cluster.probe import checkpoint_logits
 from mindrl.rollout.requests import SamplingSettings
-from mindrl.rollout.sampling import draw_tokens
+from mindrl.rollout.sampling import _nucleus, draw_tokens
 from tests.support import plain_rl, runs, tiny_models
 
 SAVE = {"run.save_rollouts": True}
@@ -116,6 +116,10 @@ def test_samples_depend_on_the_seed_and_not_on_batching(tmp_path, tiny, monkeypa
         return [tuple(row["response_ids"]) for row in saved(run)]
 
     together = responses("together")
+    # No finished sequence is computed, and those that are equal so far are computed once.
+    unfinished = {(index // 4, one[:end]) for index, one in enumerate(together) for end in range(1, len(one))}
+    assert sum(len(stream.tokens) for stream in passes if stream.reads_cache) == len(unfinished)
+    assert len(unfinished) < sum(map(len, together)) - 24
     long = [response for response in together if len(response) > 3]  # short ones may agree by chance
     assert len(set(long)) == len(long) > 12
     assert not set(long) & set(responses("other seed", **{"run.seed": 1}))
@@ -124,8 +128,41 @@ def test_samples_depend_on_the_seed_and_not_on_batching(tmp_path, tiny, monkeypa
 
     decodes = [len(stream.tokens) for stream in passes if stream.reads_cache]
     assert sum(len(stream.last_rows) for stream in passes if not stream.reads_cache) == 6  # each prompt once
-    assert sum(decodes) == sum(map(len, together)) - 24  # no finished sequence is computed
+    assert sum(decodes) <= sum(map(len, together)) - 24
     assert max(decodes) == 6 and any(later > earlier > 1 for earlier, later in pairwise(decodes))
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_a_prefix_of_all_prompts_is_stored_once(tmp_path, tiny, monkeypatch, family):
+    from mindrl.rollout.kv_cache import KVCache
+
+    caches, choose = [], KVCache.choose_prefix
+    monkeypatch.setattr(KVCache, "choose_prefix", lambda self, prompts: caches.append(self) or choose(self, prompts))
+    few_shot = {"data.system_prompt": "1 + 2 = 3. " * 9, "rollout.max_sequences": 5, "rollout.temperature": 0.3}
+    run = runs.train(tmp_path, runs.sampling_settings(tiny(family), 1), few_shot, SAVE, {"cluster.cpu_gemm": "packed"})
+    assert len(caches[0].prefix_ids) > 100 and caches[0].prompts.length < 20
+    model = tiny_models.load(tiny(family))
+    for row in saved(run):
+        assert row["logprobs"] == pytest.approx(plain_rl.scores(model, row, 0.3)[0].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_top_p_keeps_what_a_sort_would(seed):
+    torch.manual_seed(seed)
+    logits, top_p = torch.randn(9, 3000) * 2 ** (seed - 2), [0.3, 0.9, 0.97][seed % 3]
+    logits[:, :5] = -torch.inf
+    ranked, order = logits.double().softmax(1).sort(descending=True)
+    expected = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, order, ranked.cumsum(1) - ranked < top_p)
+    assert torch.equal(_nucleus(logits.log_softmax(1), logits.softmax(1), top_p), expected)
+
+
+def test_logits_that_are_not_finite_stop_the_run(tmp_path, tiny):
+    model = tiny_models.build("llama")
+    model.model.norm.weight.detach()[0] = torch.nan
+    model.save_pretrained(tmp_path / "model")
+    tiny_models.save_tokenizer(tmp_path / "model")
+    with pytest.raises(mindrl.RunError, match="logits are not finite"):
+        runs.train(tmp_path / "run", runs.sampling_settings(tmp_path / "model"), {"rollout.top_p": 0.9})
 
 
 def test_replaying_saved_rollouts_repeats_the_run(tmp_path, tiny):

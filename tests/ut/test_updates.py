@@ -173,3 +173,28 @@ def test_ppo_with_a_scalar_head_of_every_family(tmp_path, tiny, rollouts, family
     assert (found["actor/loss"], found["critic/vf_loss"]) == pytest.approx(expected, rel=1e-4, abs=2e-7)
     assert_close_per_tensor(runs.last_gradient(run), actor.gradient())
     assert_close_per_tensor(runs.last_gradient(run, "critic"), critic.gradient())
+
+
+def test_a_reference_kept_in_bfloat16_scores_as_in_float32(tmp_path, rollouts, monkeypatch):
+    from mindrl.models.network import Network
+
+    tiny_models.build("llama").bfloat16().save_pretrained(tmp_path / "model")
+    settings = (
+        runs.replay_settings(tmp_path / "model", rollouts, 2),
+        {"algorithm.kl_coef": 0.5, "actor.optimizer.lr": 1e-2},
+    )
+    networks, narrow = [], Network.narrow
+    monkeypatch.setattr(Network, "narrow", lambda network: networks.append(network) or narrow(network))
+    narrowed = runs.train(tmp_path / "narrow", *settings)
+    assert {tensor.dtype for _, tensor in networks[0].all_tensors() if tensor.dim() == 2} == {torch.bfloat16}
+    monkeypatch.setattr(Network, "narrow", lambda network: None)
+    runs.assert_same_results(narrowed, runs.train(tmp_path / "wide", *settings))
+    assert runs.metrics(narrowed)[1]["actor/kl"] > 0
+
+
+def test_mfu_is_the_share_of_the_peak(tmp_path, tiny, rollouts):
+    given = runs.metrics(
+        runs.train(tmp_path / "a", runs.replay_settings(tiny(), rollouts), {"cluster.peak_tflops": 4.0})
+    )
+    assert given[0]["perf/mfu"] == given[0]["perf/tflops"] / 4 > 0
+    assert 0 < runs.metrics(runs.train(tmp_path / "b", runs.replay_settings(tiny(), rollouts)))[0]["perf/mfu"] < 1

@@ -214,5 +214,4 @@ class TransformersNetwork:
             result = self._run(stream, rows, through_head=not self.has_plain_head)
             return self.device.wide_linear(result, self.head.weight) if self.has_plain_head else result.float()
 
-        self.work = self.work.plus(Work(len(stream.tokens), stream.attended_pairs, len(rows)))
         return self.root(work)
