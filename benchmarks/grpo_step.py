@@ -32,7 +32,7 @@ def _gemm_rate(name: str) -> float:
     """The best of several tries, with the back end that mindrl would choose."""
     device = get_device(name)
     device.choose_gemm("auto", 1024, torch.float32)
-    return max(device.gemm_rate(torch.float32) for _ in range(10))
+    return max(device.gemm_rate(torch.float32, seconds) for seconds in (0.003, 0.05) * 4)
 
 
 def _row(name: str, run: Run) -> dict[str, Any]:
@@ -58,7 +58,12 @@ def _compare(workload: Workload, args: argparse.Namespace) -> list[dict[str, Any
         ours.append(_row("mindrl, TRL's GEMM", workload.mindrl(is_enough, "cluster.cpu_gemm=default")))
     if args.vllm:
         with_vllm = workload.trl(
-            is_enough, args.micro_batch[0], use_vllm=True, vllm_mode="colocate", vllm_max_model_length=1024
+            is_enough,
+            args.micro_batch[0],
+            use_vllm=True,
+            vllm_mode="colocate",
+            vllm_max_model_length=1024,
+            vllm_gpu_memory_utilization=0.1,
         )
         peers.append(_row(f"TRL with vLLM, micro-batch {args.micro_batch[0]}", with_vllm))
     print(f"\n{workload.name}, {workload.new_tokens} new tokens\n")

@@ -1,5 +1,6 @@
 """This machine: its cores, its environment and its processes."""
 
+import atexit
 import gc
 import os
 import subprocess
@@ -44,6 +45,7 @@ def importing(module: str) -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # Triton reports what is never collected as leaked
         gc.enable()
 
 

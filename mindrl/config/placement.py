@@ -65,7 +65,7 @@ def token_budget(role: Role, shape: ModelShape, on_cpu: bool) -> int:
     if role.max_tokens_per_micro_batch != "auto":
         return role.max_tokens_per_micro_batch
     # Hidden-state elements over all layers. Pipelining does not help: the first stage holds a micro-batch a stage.
-    per_cp_rank = (2**24 if on_cpu else 2**29) * role.parallel.tp // (shape.hidden_size * shape.layers)
+    per_cp_rank = (2**25 if on_cpu else 2**29) * role.parallel.tp // (shape.hidden_size * shape.layers)
     return min(max(per_cp_rank, 512), 16384) * role.parallel.cp
 
 

@@ -51,7 +51,10 @@ def _bundles(samples: Sequence[Sample], budget: int, shares: bool) -> list[_Bund
     return bundles
 
 
-def _first_fit(samples: Sequence[Sample], bundles: list[_Bundle], budget: int, shares: bool) -> list[list[int]]:
+def _first_fit(
+    samples: Sequence[Sample], bundles: list[_Bundle], budget: int, shares: bool
+) -> tuple[list[list[int]], int]:
+    """The micro-batches, and the tokens in them all."""
     ordered = sorted(bundles, key=lambda bundle: bundle.order)
     prompts = [samples[bundle.indices[0]].prompt_ids for bundle in ordered]
     with_previous = [0, *(common_length(*pair) * shares for pair in pairwise(prompts))]
@@ -67,6 +70,15 @@ def _first_fit(samples: Sequence[Sample], bundles: list[_Bundle], budget: int, s
             room[chosen] = budget
         batches[chosen] += bundle.indices
         room[chosen], held[chosen] = room[chosen] - bundle.tokens + held[chosen], len(prompt)
+    return batches, int((budget - room[: len(batches)]).sum())
+
+
+def _even_fit(samples: Sequence[Sample], bundles: list[_Bundle], budget: int, shares: bool) -> list[list[int]]:
+    """As few micro-batches, but of like sizes where that is easy: the largest decides the memory."""
+    batches, tokens = _first_fit(samples, bundles, budget, shares)
+    if len(batches) > 1 and (even := tokens // len(batches) + max(one.tokens for one in bundles) // 2) < budget:
+        evened, even_tokens = _first_fit(samples, bundles, even, shares)
+        return evened if len(evened) == len(batches) and even_tokens <= tokens else batches
     return batches
 
 
@@ -88,6 +100,6 @@ def plan_micro_batches(
         load, rank = loads[0]
         assigned[rank].append(bundle)
         heapq.heapreplace(loads, (load + cost(bundle), rank))
-    plans = [_first_fit(samples, bundles, budget, shares) for bundles in assigned]
+    plans = [_even_fit(samples, bundles, budget, shares) for bundles in assigned]
     count = -(-max(map(len, plans)) // multiple) * multiple
     return [plan + [[] for _ in range(count - len(plan))] for plan in plans]

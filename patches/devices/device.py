@@ -130,8 +130,8 @@ class Device:
 
         return replay
 
-    def gemm_rate(self, dtype: torch.dtype) -> float:
-        """Operations a second in a square product, of a size that takes some milliseconds."""
+    def gemm_rate(self, dtype: torch.dtype, least_seconds: float = 0.003) -> float:
+        """Operations a second in a square product, the smallest that takes so long."""
 
         def seconds(matrix: Tensor) -> float:
             self.api.synchronize()
@@ -142,7 +142,7 @@ class Device:
 
         for size in (2**power for power in range(7, 14)):
             matrix = torch.linspace(-1, 1, size * size, device=self.torch_device).view(size, size).to(dtype)
-            if (best := min(seconds(matrix) for _ in range(3))) > 0.003:
+            if (best := min(seconds(matrix) for _ in range(3))) > least_seconds:
                 break
         return 2 * size**3 / best
 

@@ -156,6 +156,10 @@ def test_a_prefix_of_all_groups_and_equal_responses_are_counted_once():
     assert [len(plan_micro_batches(samples, 1, budget, 64)[0]) for budget in (100 + 3 * 25, 174, 125)] == [1, 2, 3]
 
 
+def test_micro_batches_are_of_like_sizes():
+    assert list(map(len, plan_micro_batches(grouped_samples([(9, [1])] * 10), 1, 90, 64)[0])) == [5, 5]
+
+
 def test_ranks_are_balanced_by_cost_and_not_by_tokens():
     # One sequence of 4,000 tokens costs more attention than six of 1,000.
     plan = plan_micro_batches(grouped_samples([(3999, [1])] + [(999, [1])] * 6), 2, 10**6, hidden_size=64)
