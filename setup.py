@@ -13,7 +13,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=["mindrl*", "patches*", "checkpoint_convert*"]),
-    package_data={"mindrl": ["recipes/*.yaml", "recipes/*/*.yaml", "planning/*.yaml"]},
+    package_data={"mindrl": ["recipes/*.yaml", "recipes/*/*.yaml", "planning/*.yaml", "reporting/*.jinja"]},
     entry_points={"console_scripts": ["mindrl=mindrl.cli:main"]},
     install_requires=[
         "torch>=2.10",
@@ -23,7 +23,7 @@ setup(
         "hydra-core>=1.3",
         "jinja2",
         "math-verify>=0.9",
-        "matplotlib",
+        "matplotlib>=3.7",
         "numpy",
         "packaging",
         "protobuf",  # with sentencepiece, for models that ship only tokenizer.model

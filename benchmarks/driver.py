@@ -70,7 +70,10 @@ def _time_step(prompt_length: int, response_length: int) -> list[object]:
     step = Step(1, inputs, roles, RunState(kl_coef=0.2, roles={"actor": {"applied_updates": 0}}))
     start = time.perf_counter()
     sample_metrics(samples)
-    ray_grpo.learn(step, samples)
+    rollouts: Any = SimpleNamespace(
+        sync_weights=lambda step: None, sample_and_reward=lambda step: samples, sampling_ahead=ExitStack
+    )
+    ray_grpo.train_step(step, rollouts)
     return [f"{prompt_length} + {response_length}", time.perf_counter() - start - ranks.seconds, ranks.bytes / 1e9]
 
 

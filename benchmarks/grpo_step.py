@@ -74,7 +74,7 @@ def _compare(workload: Workload, args: argparse.Namespace) -> list[dict[str, Any
         speed, memory = peer["s a step"] / row["s a step"], row["peak GiB"] / peer["peak GiB"]
         print(f"{row['']}: {speed:.2f}x the speed of TRL's fastest row, in {memory:.2f}x its memory")
     per_unit = flops_per_unit(read_model_config(workload.model))
-    needed = fmean(_needed_flops(rows, per_unit) for rows in best.rollouts[1:])
+    needed = fmean(_needed_flops(rows, per_unit) for rows in best.rollouts[1:] or best.rollouts)
     limit = needed / fmean(rates)
     print(
         f"the limit: {needed / 1e9:.0f} GFLOP at {fmean(rates) / 1e9:.0f} GFLOP/s is {limit:.2f} s; "
@@ -88,7 +88,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=list(NEW_TOKENS), default=list(NEW_TOKENS))
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--micro-batch", nargs="+", type=int, default=[8], help="TRL's; the fastest counts")
+    parser.add_argument("--micro-batch", nargs="+", type=int, default=[4], help="TRL's; the fastest counts")
     parser.add_argument("--vllm", action="store_true", help="also try TRL's vLLM mode")
     parser.add_argument("--json", type=Path, help="write the rows here, for benchmarks.plot")
     args = parser.parse_args()

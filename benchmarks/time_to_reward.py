@@ -15,7 +15,7 @@ def _has_reached(steps: Steps) -> bool:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--micro-batch", type=int, default=8, help="TRL's")
+    parser.add_argument("--micro-batch", type=int, default=4, help="TRL's")
     args = parser.parse_args()
 
     def is_enough(steps: Steps) -> bool:

@@ -30,8 +30,8 @@ class Run:
     rollouts: list[list[dict[str, Any]]]
 
     def mean(self, key: str) -> float:
-        """Without the first step, which allocates."""
-        return fmean(step[key] for step in self.steps[1:])
+        """Without the first step, which allocates, if there are more."""
+        return fmean(step[key] for step in self.steps[1:] or self.steps)
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from checkpoint_convert import target_flags
 from checkpoint_convert.errors import CheckpointError, VerificationError
+from checkpoint_convert.family import add_family
 from checkpoint_convert.model_config import read_model_config
 from checkpoint_convert.model_files import find_model
 
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--verify", action="store_true", help="read the result back, and compare it with the source")
     add("--overwrite", action="store_true", help="replace a checkpoint at DST")
     add("--config", "--hf-cfg-dir", metavar="MODEL", help="where config.json and the tokenizer are, if not in SRC")
+    add("--family", type=Path, metavar="FILE.py", help="a file that declares a further architecture")
     add("--drop", action="append", default=[], metavar="PATTERN", help="leave out unexpected tensors that match")
     add("--source-etp", type=int, metavar="N", help="expert TP of a source that does not record it")
     target_flags.add_arguments(parser)
@@ -44,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _convert(args: argparse.Namespace, megatron: MegatronLogits | None) -> None:
     source_name, destination = target_flags.paths(args)
+    if args.family:
+        add_family(args.family)
     folder = find_model(source_name)
     model_files = _model_files(args, folder)
     model = read_model_config(model_files)

@@ -3,8 +3,9 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from checkpoint_convert import families
@@ -37,6 +38,8 @@ class Family:
     layer_weights: Callable[[ModelShape, int], list[Weight]] = standard_layer
     # Other spellings of parts of Hugging Face tensor names.
     hf_spellings: Mapping[str, str] = field(default_factory=dict)
+    # A user's file and its content, which go with a model to other processes.
+    code: tuple[Path, bytes] | None = field(default=None, repr=False)
 
 
 @cache
@@ -45,6 +48,21 @@ def known_families() -> dict[str, Family]:
         importlib.import_module(f"{families.__name__}.{m.name}") for m in pkgutil.iter_modules(families.__path__)
     )
     return {module.FAMILY.model_type: module.FAMILY for module in modules}
+
+
+def add_family(path: Path, source: bytes | None = None) -> None:
+    """Make known the `FAMILY` of a user's file, in this process."""
+    if source and any(family.code == (path, source) for family in known_families().values()):
+        return
+    names: dict[str, Any] = {"__file__": str(path)}
+    try:
+        source = source or path.read_bytes()
+        exec(compile(source, path, "exec"), names)
+    except Exception as error:
+        raise CheckpointError(f"cannot load the family in {path}: {type(error).__name__}: {error}") from None
+    if not isinstance(family := names.get("FAMILY"), Family):
+        raise CheckpointError(f"{path} must set FAMILY to a checkpoint_convert.Family")
+    known_families()[family.model_type] = replace(family, code=(path, source))
 
 
 def size(config: Config, key: str) -> int:

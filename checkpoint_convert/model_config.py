@@ -9,7 +9,7 @@ from typing import Any
 
 from checkpoint_convert import weights
 from checkpoint_convert.errors import CheckpointError
-from checkpoint_convert.family import COMMON_DEFAULTS, COMMON_FIXED, Config, Family, known_families
+from checkpoint_convert.family import COMMON_DEFAULTS, COMMON_FIXED, Config, Family, add_family, known_families
 from checkpoint_convert.rope import with_rope_scaling
 from checkpoint_convert.shape import ModelShape
 
@@ -47,7 +47,13 @@ class ModelConfig:
                     yield prefix + part.name.format(expert=expert), part, weight
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return parse_model_config, (self.fields,)
+        return _unpickle, (self.fields, self.family.code)
+
+
+def _unpickle(fields: Config, code: tuple[Path, bytes] | None) -> ModelConfig:
+    if code:
+        add_family(*code)
+    return parse_model_config(fields)
 
 
 def read_json(path: Path) -> dict[str, Any]:

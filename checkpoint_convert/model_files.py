@@ -38,16 +38,16 @@ def find_model(name: str, weights: bool = True) -> Path:
         raise CheckpointError(f"{name} is a file; give the model's folder")
     if not is_hub_name(name):
         raise CheckpointError(f"the model folder {name} does not exist")
-    folder = _download(name, ("config.json", *_SMALL_FILES), quiet=True)
+    folder = download(name, ("config.json", *_SMALL_FILES), quiet=True)
     for pattern in ("model*.safetensors*", "pytorch_model*.bin*") if weights else ():
-        folder = _download(name, (pattern,), quiet=any(folder.glob(pattern)))
+        folder = download(name, (pattern,), quiet=any(folder.glob(pattern)))
         if any(folder.glob(pattern)):
             break
     return folder
 
 
 @cache
-def _download(name: str, patterns: tuple[str, ...], quiet: bool) -> Path:
+def download(name: str, patterns: tuple[str, ...], quiet: bool, kind: str = "model") -> Path:
     from huggingface_hub import snapshot_download
     from tqdm import tqdm
 
@@ -56,11 +56,12 @@ def _download(name: str, patterns: tuple[str, ...], quiet: bool) -> Path:
             super().__init__(*args, **{**options, "disable": quiet or None})
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=Bar))
+        return Path(snapshot_download(name, repo_type=kind, allow_patterns=list(patterns), tqdm_class=Bar))
     except Exception as error:  # the Hub's client raises its own errors and those of its HTTP library
         reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+        local = "folder" if kind == "model" else "file"
         raise CheckpointError(
-            f"{name} is not a folder, and cannot be fetched from the Hugging Face Hub: {reason}"
+            f"{name} is not a {local}, and cannot be fetched from the Hugging Face Hub: {reason}"
         ) from None
 
 

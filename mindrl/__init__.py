@@ -1,6 +1,6 @@
 """RL post-training of language models on Megatron-Core. Importing this package does not import torch."""
 
-from mindrl.api import add_stages_to_megatron, evaluate, gather, plan, rehearse, train
+from mindrl.api import add_stages_to_megatron, evaluate, gather, plan, prepare, rehearse, report, train
 from mindrl.environments.interface import Environment, Feedback, tool_calls
 from mindrl.errors import InputError, RunError, Stopped
 
@@ -15,7 +15,9 @@ __all__ = [
     "evaluate",
     "gather",
     "plan",
+    "prepare",
     "rehearse",
+    "report",
     "tool_calls",
     "train",
 ]

@@ -40,6 +40,30 @@ def plan(recipe: str | Path, /, *, suggest: bool = False, **overrides: Any) -> d
     return make_plan(_load(recipe, overrides, needs_environment=False), suggest)
 
 
+def prepare(recipe: str | Path, prefix: str | Path, /, *, overwrite: bool = False, **overrides: Any) -> Path:
+    """Tokenise the recipe's `data.train` into `.bin` and `.idx` files that begin with `prefix`, and return that."""
+    return _run("data.preparing", "prepare", _load(recipe, overrides, needs_environment=True), str(prefix), overwrite)
+
+
+def report(
+    run: str | Path,
+    /,
+    *others: str | Path,
+    output: str | Path | None = None,
+    baseline: str | Path | None = None,
+    tolerance: float | None = None,
+) -> Path:
+    """Write a page and PNG plots about runs, print any troubles, and return the page."""
+    from mindrl.reporting.baselines import Baseline
+    from mindrl.reporting.report import write_report
+
+    against = Baseline(Path(baseline), tolerance) if baseline else None
+    page, troubles = write_report([Path(one) for one in (run, *others)], Path(output) if output else None, against)
+    for line in troubles:
+        print(line)
+    return page
+
+
 def add_stages_to_megatron() -> None:
     """Make a script built on `megatron.training` take `--stage ray_grpo|ray_ppo`, and then train by RL instead."""
     from mindrl.megatron_hook import add_stages
@@ -62,7 +86,7 @@ def _runnable(name: str | Path, overrides: Mapping[str, Any], training: bool) ->
     return recipe
 
 
-def _run(module: str, function: str, recipe: "Recipe") -> Any:
+def _run(module: str, function: str, recipe: "Recipe", *arguments: Any) -> Any:
     from checkpoint_convert import CheckpointError
     from mindrl.errors import InputError
     from mindrl.host import environment, importing
@@ -76,6 +100,6 @@ def _run(module: str, function: str, recipe: "Recipe") -> Any:
             action = getattr(importlib.import_module(f"mindrl.{module}"), function)
         try:
             with to_console():
-                return action(recipe)
+                return action(recipe, *arguments)
         except (CheckpointError, DeviceError) as error:
             raise InputError(str(error)) from None

@@ -65,7 +65,7 @@ def _convert(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from mindrl.reporting.baselines import Finding, compare_baseline, record_baseline
+    from mindrl.reporting.baselines import Baseline, Finding, record_baseline
     from mindrl.reporting.conditions import check_condition
     from mindrl.reporting.curves import read_curves
 
@@ -74,13 +74,23 @@ def _check(args: argparse.Namespace) -> int:
     curves = read_curves(args.run)
     if args.record:
         record_baseline(args.baseline, curves)
-    findings = compare_baseline(args.baseline, curves, args.tolerance) if args.baseline else []
+    findings = Baseline(args.baseline, args.tolerance).compare(curves) if args.baseline else []
     findings += [check_condition(condition, curves) for condition in args.conditions]
     if all(finding.status == "skipped" for finding in findings):
         findings.append(Finding("FAIL", "nothing was compared"))
     for finding in findings:
         print(f"{finding.status:8}{finding.text}")
     return int(any(finding.status == "FAIL" for finding in findings))
+
+
+def _report(args: argparse.Namespace) -> int:
+    print(f"wrote {mindrl.report(*args.runs, output=args.output, baseline=args.baseline, tolerance=args.tolerance)}")
+    return 0
+
+
+def _prepare(args: argparse.Namespace) -> int:
+    mindrl.prepare(args.recipe, args.output, overwrite=args.overwrite, **_overrides(args))
+    return 0
 
 
 def _doctor(args: argparse.Namespace) -> int:
@@ -107,9 +117,13 @@ def _parser() -> argparse.ArgumentParser:
     output = plan.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print the plan as JSON")
     output.add_argument("--yaml", action="store_true", help="print the equivalent mindrl recipe")
+    prepare = command("prepare", _prepare, "Tokenise data.train into Megatron's .bin and .idx files.")
+    prepare.add_argument("--output", metavar="PREFIX", required=True, help="how the files' paths begin")
+    prepare.add_argument("--overwrite", action="store_true", help="replace a data set of that prefix")
     for added in (
         train,
         plan,
+        prepare,
         command("eval", _evaluate, "Evaluate model.path on data.eval."),
         command("gather", _gather, "Bring a checkpoint's files from all nodes to this one."),
     ):
@@ -120,9 +134,13 @@ def _parser() -> argparse.ArgumentParser:
     added = command("check", _check, "Compare a run with a baseline, and test conditions on its metrics.")
     added.add_argument("run", metavar="RUN_OR_LOG", type=Path)
     added.add_argument("conditions", nargs="*", default=[], help="such as 'mean(reward/mean[-5:]) >= 0.7'")
-    added.add_argument("--baseline", metavar="FILE.json", type=Path)
-    added.add_argument("--tolerance", type=float, help="relative, at each step (default: the baseline's, or 0.02)")
     added.add_argument("--record", action="store_true", help="write the baseline from this run")
+    report = command("report", _report, "Write a page and plots about one run, or several side by side.")
+    report.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder, or a log")
+    report.add_argument("--output", metavar="FOLDER", help="default: RUN/report for one run, else ./report")
+    for one in (added, report):
+        one.add_argument("--baseline", metavar="FILE.json", type=Path)
+        one.add_argument("--tolerance", type=float, help="relative, at each step (default: the baseline's, or 0.02)")
 
     added = command("doctor", _doctor, "Check the install, and each kernel and collective on this machine's devices.")
     added.add_argument(
@@ -156,6 +174,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.conditions = [*args.conditions, *rest]
     elif hasattr(args, "overrides") and not any(item.startswith("-") for item in rest):
         args.overrides = [*args.overrides, *rest]
+    elif args.action is _report and not any(item.startswith("-") for item in rest):
+        args.runs += rest
     elif args.action is _convert and len(rest) == 1 and args.destination is None and not rest[0].startswith("-"):
         args.destination = rest[0]
     elif rest:

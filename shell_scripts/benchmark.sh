@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: benchmark.sh grpo_step|sync|async_steps|lora_memory|convert|long_context|driver [options]
+# Usage: benchmark.sh NAME [options], where NAME is a file of benchmarks/, such as grpo_step
 set -euo pipefail
 MINDRL_EXTRAS=bench
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"

@@ -12,10 +12,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from checkpoint_convert import CheckpointError
+from checkpoint_convert.family import add_family
 from mindrl.config.dialects import Dialect, recognise
 from mindrl.config.keys import changed_keys, flatten, schema_keys
 from mindrl.config.provenance import Provenance
 from mindrl.config.schema import Recipe, Verifier
+from mindrl.config.secrets import Secrets
+from mindrl.config.yaml_files import checked_yaml, read_recipe_file
 from mindrl.errors import InputError, nearest
 from mindrl.host import environment
 
@@ -43,10 +47,11 @@ def _parse_value(key: str, text: str) -> Any:
         return text[1:-1]
     field = schema_keys().get(key)
     is_text = key.startswith("cluster.env.") or (field is not None and _takes_text(field.annotation))
-    if is_text and text != "null" and not (key == "data.eval" and text.startswith("{")):
+    lists_files = key in ("data.train", "data.eval") and text[:1] + text[-1:] in ("[]", "{}")
+    if is_text and text != "null" and not lists_files:
         return text
     try:
-        return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
+        return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={checked_yaml(text, key)}"]))["value"]  # type: ignore[index,call-overload]
     except (yaml.YAMLError, OmegaConfBaseException):
         raise InputError(
             f"{key}: cannot read the value {text!r}; write a list as [a,b] and a mapping as {{a: 1}}"
@@ -76,34 +81,6 @@ def _literal(value: Any) -> Any:
     if isinstance(value, str | Path):
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))
     return value
-
-
-def _read(path: Path, choices: Sequence[str]) -> DictConfig:
-    try:
-        # Bytes, so that YAML's own rules find a byte-order mark.
-        with open(path, "rb") as file:
-            config = OmegaConf.load(file)
-    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(config, DictConfig):
-        raise InputError(f"{path} must hold a mapping of keys to values")
-    return _compose(path, choices) if "defaults" in config else config
-
-
-def _compose(path: Path, choices: Sequence[str]) -> DictConfig:
-    import warnings
-
-    from hydra import compose, initialize_config_dir
-    from hydra.errors import HydraException
-
-    try:
-        with warnings.catch_warnings(), initialize_config_dir(str(path.parent.resolve()), version_base=None):
-            warnings.simplefilter("ignore")  # about a missing `_self_`, which Hydra then puts last
-            config = compose(path.name, list(choices))
-    except (HydraException, yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{path}: {str(error).strip().splitlines()[0]}") from None
-    OmegaConf.set_struct(config, False)
-    return config
 
 
 def _without_blanks(values: Any, prefix: str = "") -> Any:
@@ -205,7 +182,8 @@ def load_recipe(path: Path, overrides: Mapping[str, Any], needs_environment: boo
     """Without `needs_environment`, as for a plan, the recipe's environment variables may be unset."""
     # `model=qwen25_7b` chooses another file of a Hydra config group.
     groups = {key for key, value in overrides.items() if isinstance(value, str | list) and (path.parent / key).is_dir()}
-    config = _read(path, [f"{key}={overrides[key]}" for key in groups])
+    notes: list[str] = []
+    config = read_recipe_file(path, [f"{key}={overrides[key]}" for key in groups], notes.append)
     overrides = {key: value for key, value in overrides.items() if key not in groups}
     dialect, unset = recognise(set(map(str, config))), None if needs_environment else dict[str, str]()
     try:
@@ -218,13 +196,20 @@ def load_recipe(path: Path, overrides: Mapping[str, Any], needs_environment: boo
         where = getattr(error, "full_key", None)
         raise InputError(f"{path}: {f'{where}: ' if where else ''}{str(error).splitlines()[0]}") from None
     provenance.name = path.stem
-    provenance.warnings += [f"the environment variable {name} is unset" for name in unset or ()]
+    provenance.warnings += [*dict.fromkeys(notes)] + [
+        f"the environment variable {name} is unset" for name in unset or ()
+    ]
     try:
         recipe = Recipe.model_validate({"model": {}, **_without_blanks(values)})
     except ValidationError as error:
         refuse(path, provenance.problems + list(map(provenance.with_sources, _explain(error))))
     recipe._provenance = provenance
     recipe.run.dir = recipe.run.dir or f"runs/{path.stem}"
+    try:
+        if recipe.model.family:
+            add_family(Path(recipe.model.family).expanduser())
+    except CheckpointError as error:
+        raise InputError(f"model.family: {error}") from None
     return recipe
 
 
@@ -235,9 +220,10 @@ def literal_yaml(values: Mapping[str, Any]) -> str:
 
 def recipe_yaml(recipe: Recipe, whole: bool = True) -> str:
     """Unless `whole`, only the keys that are not at their defaults."""
+    secrets = Secrets(recipe)
     if whole:
-        return literal_yaml(recipe.model_dump())
+        return OmegaConf.to_yaml(secrets.hidden(_literal(recipe.model_dump())))
     short, values = OmegaConf.create(), flatten(recipe.model_dump())
     for key in changed_keys(recipe):
-        OmegaConf.update(short, key, _literal(values[key]), force_add=True)
+        OmegaConf.update(short, key, secrets.hidden(_literal(values[key])), force_add=True)
     return OmegaConf.to_yaml(short)

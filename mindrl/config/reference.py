@@ -10,7 +10,7 @@ from mindrl.config.keys import schema_keys
 
 _INTRODUCTION = """# Recipe reference
 
-<!-- Generated from mindrl/config/schema.py: python -m mindrl.config.reference > docs/recipe.md -->
+<!-- Generated from mindrl/config/schema: python -m mindrl.config.reference > docs/recipe.md -->
 
 A recipe is a YAML file, with Hydra's `defaults` and `${...}` interpolation. An override, `key=value`, may name any
 key below. Overrides of text keys are taken literally; `null` unsets one. Paths are relative to the working

@@ -5,6 +5,7 @@ from typing import Any
 
 from mindrl.config.keys import flatten
 from mindrl.config.schema import Recipe
+from mindrl.config.secrets import stored_values
 
 _UNSOUND = {
     "stage": "the checkpoint has other roles",
@@ -29,7 +30,7 @@ _NOT_WORTH_SAYING = ("run.resume", "run.dir", "cluster.address")
 
 def changes(saved: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
     """Each changed key, with `old -> new`."""
-    before, after = flatten(saved), flatten(recipe.model_dump())
+    before, after = flatten(saved), flatten(stored_values(recipe))
     return {
         key: f"{old!r} -> {after[key]!r}"
         for key, old in before.items()

@@ -1,62 +1,39 @@
-import logging
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
+from mindrl.data.prompts import LazyPrompts
 from mindrl.data.sample import Prompt
-from mindrl.errors import InputError
-
-log = logging.getLogger("mindrl")
-
-
-def fit_lengths(prompts: list[Prompt], limit: int | None, new_tokens: int, context: int, overlong: str) -> list[Prompt]:
-    room = min(limit or context, context - new_tokens)
-    long = [prompt for prompt in prompts if len(prompt.ids) > room]
-    if not long:
-        return prompts
-    if overlong == "refuse" or room < 1 or (overlong == "drop" and len(long) == len(prompts)):
-        cause = (
-            f"max_prompt_tokens is {limit}; raise it"
-            if room == limit
-            else f"with {new_tokens} new tokens it exceeds the model's context of {context}; lower max_new_tokens"
-        )
-        raise InputError(
-            f"{long[0].origin}: the prompt has {len(long[0].ids)} tokens, but {cause}"
-            + f", or set data.overlong_prompts for the {len(long)} prompt(s) that are too long" * (overlong == "refuse")
-        )
-    done = "dropped" if overlong == "drop" else "truncated"
-    log.warning(
-        "%s %d of %d prompts, which exceed %d tokens; the first is %s",
-        done,
-        len(long),
-        len(prompts),
-        room,
-        long[0].origin,
-    )
-    if overlong == "drop":
-        return [prompt for prompt in prompts if len(prompt.ids) <= room]
-    return [replace(prompt, ids=prompt.ids[-room:]) for prompt in prompts]
+from mindrl.host import DaemonThreads
 
 
 class PromptStream:
-    """The data set, epoch after epoch. Its whole state is `position`."""
+    """The data set, epoch after epoch. Its whole state is `position`, which counts dropped prompts too."""
 
-    def __init__(self, prompts: Sequence[Prompt], shuffle: bool, seed: int) -> None:
+    def __init__(self, prompts: Sequence[Prompt] | LazyPrompts, shuffle: bool, seed: int) -> None:
         self.prompts, self.shuffle, self.seed = prompts, shuffle, seed
         self.position = 0
-        self._epoch, self._order = -1, np.arange(len(prompts))
+        # Of a large set, those that the last `take` dropped or truncated.
+        self.overlong = 0
+        self._epoch, self._order, self._ahead = -1, np.arange(len(prompts)), DaemonThreads(1)
+
+    def _index(self, position: int) -> int:
+        epoch, index = divmod(position, len(self.prompts))
+        if self.shuffle and epoch != self._epoch:
+            self._epoch, self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(len(self.prompts))
+        return int(self._order[index])
 
     def take(self, count: int) -> dict[int, Prompt]:
         """The next prompts, by their position in the stream."""
-        taken = {}
-        for position in range(self.position, self.position + count):
-            epoch, index = divmod(position, len(self.prompts))
-            if self.shuffle and epoch != self._epoch:
-                self._epoch, self._order = (
-                    epoch,
-                    np.random.default_rng([self.seed, epoch]).permutation(len(self.prompts)),
-                )
-            taken[position] = self.prompts[self._order[index]]
-        self.position += count
+        taken, prompts, self.overlong = dict[int, Prompt](), self.prompts, 0
+        while len(taken) < count:
+            index = self._index(self.position)
+            prompt, is_long = prompts.fitted(index) if isinstance(prompts, LazyPrompts) else (prompts[index], False)
+            if prompt is not None:
+                taken[self.position] = prompt
+            self.position, self.overlong = self.position + 1, self.overlong + is_long
+        if isinstance(prompts, LazyPrompts):
+            # Tokenised while the model works. A fault shows again when its prompt is taken.
+            for position in range(self.position, self.position + count):
+                self._ahead.submit(prompts.fitted, self._index(position))
         return taken

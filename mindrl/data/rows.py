@@ -1,20 +1,30 @@
 """A data set's rows, with their prompts and answers found."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import ast
+import json
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from mindrl.config.schema import Data
-from mindrl.data.indexed import is_indexed, read_indexed
-from mindrl.data.jsonl import read_jsonl
-from mindrl.data.sums import BUILT_IN_SETS
-from mindrl.errors import InputError, nearest
+from mindrl.config.schema import Data, names_in
+from mindrl.data.formats.delimited import DelimitedTable
+from mindrl.data.formats.indexed import IndexedTable
+from mindrl.data.formats.table import Fields, Table, folded
+from mindrl.data.sources import open_tables
+from mindrl.errors import InputError
 
 _PROMPT_KEYS = ("prompt", "question", "problem", "messages", "query", "instruction")
-_ANSWER_KEYS = ("answer", "ground_truth", "reward_model.ground_truth", "metadata.answer", "solution", "label", "target")
+_VERLS_ANSWER = "reward_model.ground_truth"
+_ANSWER_KEYS = ("answer", "ground_truth", _VERLS_ANSWER, "metadata.answer", "solution", "label", "target")
+# A file's keys are chosen from so many first rows.
+_FIRST_ROWS = 20
+
 Message = dict[str, Any]
 
 
@@ -23,21 +33,33 @@ class Row:
     # An array is token ids, and then the fields are too.
     prompt: str | list[Message] | np.ndarray
     answer: Any
-    fields: dict[str, Any]
+    fields: Fields
     origin: str
 
 
-def _lookup(fields: Any, key: str) -> Any:
+def _lookup(fields: Fields, key: str, origin: str) -> Any:
     if key in fields:
         return fields[key]
+    alike = [name for name in fields if folded(name) == folded(key)]
+    if len(alike) > 1:
+        raise InputError(f"{origin} has both {alike[0]!r} and {alike[1]!r}, so {key} could be either")
     head, dot, rest = key.partition(".")
-    return _lookup(fields[head], rest) if dot and isinstance(fields.get(head), dict) else None
+    inner = _lookup(fields, head, origin) if dot and not alike else None
+    return fields[alike[0]] if alike else _lookup(inner, rest, origin) if isinstance(inner, dict) else None
 
 
-def _choose_key(setting: str, candidates: Sequence[str], rows: Sequence[dict[str, Any]]) -> str | None:
-    if setting != "auto":
-        return setting
-    return next((key for fields in rows for key in candidates if _lookup(fields, key) is not None), None)
+def _first_key(candidates: Sequence[str], rows: Sequence[Fields], origin: str) -> str | None:
+    return next((key for key in candidates for fields in rows if _lookup(fields, key, origin) is not None), None)
+
+
+def _cell_as_messages(text: str) -> Any:
+    """A spreadsheet's cell may hold a chat, as JSON or as pandas prints it."""
+    for parse in (json.loads, ast.literal_eval) if text.startswith("[{") and "role" in text else ():
+        try:
+            return parse(text)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            continue
+    return text
 
 
 def _checked_prompt(prompt: Any, key: str, origin: str) -> str | list[Message]:
@@ -45,69 +67,111 @@ def _checked_prompt(prompt: Any, key: str, origin: str) -> str | list[Message]:
         return prompt
     if not (isinstance(prompt, list) and prompt):
         raise InputError(f"{origin}: {key} must be text or a list of messages, and not empty")
+    messages = []
     for message in prompt:
-        if not (isinstance(message, dict) and all(isinstance(message.get(part), str) for part in ("role", "content"))):
+        parts = {part: isinstance(message, dict) and _lookup(message, part, origin) for part in ("role", "content")}
+        if not all(isinstance(part, str) for part in parts.values()):
             raise InputError(f"{origin}: each message of {key} needs a role and a content, both text")
-    if prompt[-1]["role"] == "assistant":
+        # Parquet gives every message all the fields that any has.
+        others = {name: value for name, value in message.items() if value is not None and folded(name) not in parts}
+        messages.append({**parts, **others, "role": folded(parts["role"])})
+    if messages[-1]["role"] == "assistant":
         raise InputError(f"{origin}: {key} ends with the assistant's message; remove it, since the model writes that")
-    return prompt
+    return messages
 
 
 def _final_answer(answer: Any) -> Any:
-    """GSM8K's answers are worked solutions that end in `#### 18`."""
+    """As text, whichever way the file stores a number. GSM8K's are worked solutions that end in `#### 18`."""
+    if isinstance(answer, list):
+        return [_final_answer(one) for one in answer]
+    if type(answer) is int:
+        return str(answer)
+    if isinstance(answer, float | Decimal):
+        return format(Decimal(str(answer)).normalize(), "f") if math.isfinite(answer) else None
     if isinstance(answer, str) and answer.strip().rpartition("\n")[2].count("####") == 1:
         return answer.rpartition("####")[2].strip()
     return answer
 
 
-def data_exists(name: str) -> bool:
-    return name.startswith("builtin:") or is_indexed(name) or Path(name).expanduser().exists()
+def _prompt_keys(data: Data) -> Sequence[str]:
+    return _PROMPT_KEYS if data.prompt_key == "auto" else [data.prompt_key]
 
 
-def share_of(rows: list[Row], split: Sequence[float] | None, part: int) -> list[Row]:
-    if not split:
-        return rows
-    start, stop = (round(len(rows) * sum(split[:end]) / sum(split)) for end in (part, part + 1))
-    if start == stop:
-        raise InputError(f"data.split leaves no row for {'evaluation' if part else 'training'}, of {len(rows)}")
-    return rows[start:stop]
+class _TableRows:
+    def __init__(self, table: Table, data: Data) -> None:
+        self.table, self.data = table, data
+        self.answer_keys = _ANSWER_KEYS if data.answer_key == "auto" else [data.answer_key]
+        first = [table.fields(index) for index in range(min(len(table), _FIRST_ROWS))]
+        self.prompt_key = _first_key(_prompt_keys(data), first, table.name) or _prompt_keys(data)[0]
+        self.answer_key = _first_key(self.answer_keys, first, table.name)
+        if isinstance(table, IndexedTable) and (
+            data.system_prompt is not None or data.prompt_template or data.chat_template_kwargs
+        ):
+            raise InputError(
+                f"{table.name} is tokenised already, so no template or system prompt can be applied; unset them"
+            )
 
-
-def _tokenised_rows(name: str, data: Data) -> list[Row]:
-    if data.system_prompt is not None or data.prompt_template or data.chat_template_kwargs:
-        raise InputError(f"{name} is tokenised already, so no template or system prompt can be applied; unset them")
-    key = "labels" if data.answer_key == "auto" else data.answer_key
-    rows = [
-        Row(row["input_ids"], row.get(key), row, f"{name}:{line}") for line, row in enumerate(read_indexed(name), 1)
-    ]
-    if not rows:
-        raise InputError(f"the data set {name} is empty")
-    return rows
-
-
-def read_rows(name: str, data: Data) -> list[Row]:
-    if is_indexed(name):
-        return _tokenised_rows(name, data)
-    if name.startswith("builtin:"):
-        if name not in BUILT_IN_SETS:
-            raise InputError(f"there is no data set {name}; {nearest(name, BUILT_IN_SETS)}")
-        numbered = list(enumerate(BUILT_IN_SETS[name](), 1))
-    else:
-        numbered = [(line, fields) for line, _, fields in read_jsonl(Path(name).expanduser())]
-    if not numbered:
-        raise InputError(f"the data set {name} is empty")
-    all_fields = [fields for _, fields in numbered]
-    prompt_key = _choose_key(data.prompt_key, _PROMPT_KEYS, all_fields) or "prompt"
-    answer_key = _choose_key(data.answer_key, _ANSWER_KEYS, all_fields)
-
-    rows = []
-    for line, fields in numbered:
-        origin, prompt = f"{name}:{line}", _lookup(fields, prompt_key)
-        answer = _lookup(fields, answer_key) if answer_key else None
+    def row(self, index: int) -> Row:
+        fields, origin, data = self.table.fields(index), self.table.origin(index), self.data
+        if isinstance(self.table, IndexedTable):
+            return Row(
+                fields["input_ids"],
+                fields.get("labels" if data.answer_key == "auto" else data.answer_key),
+                fields,
+                origin,
+            )
+        answer_key = self.answer_key or _first_key(self.answer_keys, [fields], origin) or self.answer_keys[0]
+        prompt, answer = _lookup(fields, self.prompt_key, origin), _lookup(fields, answer_key, origin)
         if prompt is None or (answer is None and data.answer_key != "auto"):
-            key, setting = (prompt_key, "prompt_key") if prompt is None else (answer_key, "answer_key")
+            key, setting = (self.prompt_key, "prompt_key") if prompt is None else (answer_key, "answer_key")
             raise InputError(
                 f"{origin} has no value for {key!r} (its fields: {', '.join(fields) or 'none'}); see data.{setting}"
             )
-        rows.append(Row(_checked_prompt(prompt, prompt_key, origin), _final_answer(answer), fields, origin))
-    return rows
+        if isinstance(self.table, DelimitedTable):
+            prompt = _cell_as_messages(prompt)
+        # A verl function expects its ground truth in the type that it was stored in.
+        answer = answer if answer_key == _VERLS_ANSWER and not isinstance(answer, str) else _final_answer(answer)
+        fields = {**{folded(name): value for name, value in fields.items()}, **fields}
+        return Row(_checked_prompt(prompt, self.prompt_key, origin), answer, fields, origin)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of the rows of several tables, read as they are asked for."""
+
+    tables: Sequence[_TableRows] = ()
+    starts: Sequence[int] = (0,)
+    chosen: range = range(0)
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def __getitem__(self, index: int) -> Row:
+        number = bisect_right(self.starts, self.chosen[index]) - 1
+        return self.tables[number].row(self.chosen[index] - self.starts[number])
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))
+
+    def part(self, start: int | None, stop: int | None, step: int | None = None) -> "Rows":
+        return replace(self, chosen=self.chosen[start:stop:step])
+
+    def share(self, split: Sequence[float] | None, number: int) -> "Rows":
+        if not split:
+            return self
+        start, stop = (round(len(self) * sum(split[:end]) / sum(split)) for end in (number, number + 1))
+        if start == stop:
+            raise InputError(f"data.split leaves no row for {'evaluation' if number else 'training'}, of {len(self)}")
+        return self.part(start, stop)
+
+
+def read_rows(names: str | list[str], data: Data, for_training: bool = True) -> Rows:
+    tables = [
+        table
+        for name in names_in(names)
+        for table in open_tables(name, for_training, data.encoding, _prompt_keys(data))
+    ]
+    starts = [0, *accumulate(map(len, tables))]
+    if not starts[-1]:
+        raise InputError(f"the data set {', '.join(names_in(names))} is empty")
+    return Rows([_TableRows(table, data) for table in tables], starts, range(starts[-1]))

@@ -1,6 +1,8 @@
 """The model's tokenizer: rows to prompts, ids to text, and the ids that end a response."""
 
+import threading
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,8 @@ class Tokenizer:
         with importing("transformers"):
             from transformers import AutoTokenizer, logging
 
-        self.tools = list(tools)
+        # Prompts are prepared on a second thread, and a call may change the tokenizer's settings.
+        self.tools, self._lock = list(tools), threading.Lock()
         logging.set_verbosity_error()
         if not has_tokenizer(folder):
             raise InputError(f"{folder} has no tokenizer; copy the model's tokenizer files into it")
@@ -42,18 +45,28 @@ class Tokenizer:
         self._hidden_ids = self.stop_ids | {self.inner.bos_token_id, self.inner.pad_token_id}
 
     def decode(self, ids: np.ndarray) -> str:
-        return self.inner.decode([token for token in ids.tolist() if token not in self._hidden_ids])
+        with self._lock:
+            return self.inner.decode([token for token in ids.tolist() if token not in self._hidden_ids])
+
+    def encode(self, texts: list[str], add_special_tokens: bool = False, **options: bool) -> list[list[int]]:
+        with self._lock:
+            return self.inner(texts, add_special_tokens=add_special_tokens, **options)["input_ids"]
 
     def prompts(self, rows: Sequence[Row], data: Data) -> list[Prompt]:
-        if isinstance(rows[0].prompt, np.ndarray):
-            return [self._tokenised_prompt(row) for row in rows]
+        prompts: list[Prompt] = []
+        for is_tokenised, run in groupby(rows, lambda row: isinstance(row.prompt, np.ndarray)):
+            alike = list(run)
+            prompts += map(self._tokenised_prompt, alike) if is_tokenised else self._text_prompts(alike, data)
+        return prompts
+
+    def _text_prompts(self, rows: Sequence[Row], data: Data) -> list[Prompt]:
         chat = data.use_chat_template and bool(self.inner.chat_template)
         if data.chat_template_kwargs and not chat:
             raise InputError("data.chat_template_kwargs is set, but no chat template is in use")
         rendered = [self._render(row, data, chat) for row in rows]
         prompts = []
         # A chat template writes the special tokens itself.
-        for row, ids in zip(rows, self.inner(rendered, add_special_tokens=not chat)["input_ids"], strict=True):
+        for row, ids in zip(rows, self.encode(rendered, add_special_tokens=not chat), strict=True):
             if not ids:
                 raise InputError(f"{row.origin}: the prompt has no tokens")
             messages = _as_messages(row)
@@ -74,9 +87,9 @@ class Tokenizer:
             before, found, after = rendered.partition(_MARKS[0])[2].partition(_MARKS[1])
             if not found:
                 raise InputError(f"the model's chat template leaves out messages of the role {role!r}")
-        opening, closing = self.inner([before, after], add_special_tokens=False)["input_ids"]
+        opening, closing = self.encode([before, after])
         # The message stays text, even where it spells a special token.
-        message = self.inner(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        message = self.encode([text], split_special_tokens=True)[0]
         return opening[opening[:1] == [last_id] :] + message + closing
 
     def _tokenised_prompt(self, row: Row) -> Prompt:
@@ -84,9 +97,8 @@ class Tokenizer:
         if not len(ids) or min(field.min(initial=0) for field in row.fields.values()) < 0:
             raise InputError(f"{row.origin}: the prompt has no tokens, or a field has a negative id")
         texts = {name: self.decode(field) for name, field in row.fields.items()}
-        return Prompt(
-            ids, texts["input_ids"], None if row.answer is None else self.decode(row.answer), texts, row.origin
-        )
+        answer = None if row.answer is None else self.decode(row.answer)
+        return Prompt(ids, texts.get("prompt") or texts["input_ids"], answer, texts, row.origin)
 
     def _render(self, row: Row, data: Data, chat: bool) -> str:
         messages = [dict(message) for message in _as_messages(row)]

@@ -52,7 +52,10 @@ class DeviceLayer:
         return self._product(input_, added), returned
 
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
-        if not (self.config.device.has_own_linear or self.packed):
+        config = self.config
+        # In fp32 ours also saves a gradient's temporary, which Megatron does only with Apex.
+        is_simple = config.tensor_model_parallel_size == 1 and input.dtype == torch.float32 and not config.overlaps_sums
+        if not (config.device.has_own_linear or self.packed or is_simple):
             return super()._forward_impl(input, weight, bias=bias, **options)  # type: ignore[misc]
         if options["sequence_parallel"]:
             input = tensor_parallel.gather_from_sequence_parallel_region(input, group=options["tp_group"])

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from checkpoint_convert import CheckpointError
 from checkpoint_convert.model_config import ModelConfig
 from mindrl.config.checks import recipe_problems
+from mindrl.config.freezing import freeze_problems, listed_freeze_problems
 from mindrl.config.models import role_adapters
 from mindrl.config.placement import Pool, model_problems, plan_pools, pool_problems
 from mindrl.config.schema import Recipe
-from mindrl.config.support import unsupported
 from mindrl.planning.shapes import Shapes
-from mindrl.training.freezing import freeze_problems, listed_freeze_problems
 
 
 def planned_pools(recipe: Recipe, on_cpu: bool, training: bool = True) -> list[Pool]:
@@ -86,4 +85,4 @@ def refusals(recipe: Recipe, training: bool) -> list[str]:
     """Why a run cannot start, as far as that shows before anything is fetched or the devices are counted."""
     shapes = Shapes(recipe, recipe.roles(training), certain=True)
     found = all_problems(recipe, shapes.models, recipe.cluster.device == "cpu", training)
-    return found + [f"{key}: {reason}" for key, reason in unsupported(recipe).items()]
+    return found + [f"{key}: {reason}" for key, reason in recipe.provenance.unsupported.items()]

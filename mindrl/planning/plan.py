@@ -8,7 +8,6 @@ from checkpoint_convert.model_config import ModelConfig
 from mindrl.config.checks import no_effect, recipe_warnings
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Recipe, Role
-from mindrl.config.support import unsupported
 from mindrl.planning.checks import all_problems, planned_pools
 from mindrl.planning.flops import parameter_count
 from mindrl.planning.hardware import GB, Hardware, choose_hardware
@@ -105,7 +104,7 @@ def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
         "nodes": list(_nodes(pools, per_node)),
         "memory": None,
         "no_effect": no_effect(recipe, hardware.kind, devices, -(-devices // per_node)),
-        "unsupported": unsupported(recipe),
+        "unsupported": dict(recipe.provenance.unsupported),
         "warnings": shapes.warnings + recipe_warnings(recipe),
         "problems": shapes.problems + all_problems(recipe, models, hardware.on_cpu),
     }

@@ -10,9 +10,9 @@ from checkpoint_convert.dialect import Dialect
 from checkpoint_convert.layout import Rank
 from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.shards import Shard, stage_shards
+from mindrl.config.freezing import is_frozen
 from mindrl.config.schema import Role
 from mindrl.planning.flops import parameter_count
-from mindrl.training.freezing import is_frozen
 
 _EMBEDDING, _HEAD = -1, -2
 

@@ -12,7 +12,6 @@ from checkpoint_convert.model_config import read_model_config
 from mindrl.config.keys import flatten
 from mindrl.config.loading import refuse
 from mindrl.config.schema import Recipe
-from mindrl.config.support import unbuilt_keys
 from mindrl.errors import RunError
 from mindrl.planning.checks import all_problems
 from mindrl.planning.shapes import Shapes
@@ -56,8 +55,6 @@ def _say_changes(real: Recipe, small: Recipe, notes: list[str]) -> None:
         if old != after[key] and not key.endswith(_NOT_LISTED) and not key.startswith(idle)
     ]
     log.info("rehearsing, with these changes:\n  %s", "\n  ".join(dict.fromkeys([*notes, *changed])))
-    for key, reason in unbuilt_keys(real).items():
-        log.warning("%s: a real run would be refused: %s", key, reason)
 
 
 def _changed_tensors(start: Path, end: Path) -> tuple[int, int]:

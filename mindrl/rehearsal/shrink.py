@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from mindrl.config.keys import schema_keys
 from mindrl.config.schema import Parallel, Recipe
-from mindrl.config.support import unbuilt_keys
 from mindrl.planning.checks import planned_pools
 
 STEPS = 3
@@ -77,8 +75,7 @@ def _at(values: Any, key: str) -> Any:
 
 
 def shrinking_overrides(recipe: Recipe) -> dict[str, Any]:
-    settings = {key: schema_keys()[key].default for key in unbuilt_keys(recipe)}
-    settings.update(_placement(recipe), **_capped(recipe))
+    settings = {**_placement(recipe), **_capped(recipe)}
     # Half precision would round a few small updates away.
     settings.update({"model.dtype": "float32", "reward.vary_flat_groups": True, "run.trackers": []})
     settings.update({"run.steps": STEPS, "run.resume": "never", "run.save_rollouts": True})

@@ -6,15 +6,15 @@ from typing import Any
 from checkpoint_convert import CheckpointError
 from checkpoint_convert.model_config import ModelConfig, parse_model_config
 from checkpoint_convert.model_files import find_model
+from mindrl.config.freezing import freeze_problems
 from mindrl.config.keys import schema_keys
 from mindrl.config.models import has_family, with_head
-from mindrl.config.schema import Recipe
-from mindrl.data.indexed import is_indexed
-from mindrl.data.rows import data_exists
+from mindrl.config.schema import Recipe, names_in
+from mindrl.data.formats.indexed import is_indexed
+from mindrl.data.sources import data_exists
 from mindrl.data.tokenizer import has_tokenizer
 from mindrl.planning.shapes import Shapes
 from mindrl.rehearsal import generated
-from mindrl.training.freezing import freeze_problems
 
 _UNKNOWN = {"model_type": "llama", "max_position_embeddings": 2**20, "vocab_size": 2**18}
 _UNKNOWN.update(num_hidden_layers=4, hidden_size=32, intermediate_size=64, num_attention_heads=4, num_key_value_heads=2)
@@ -91,10 +91,14 @@ class StandIns:
             # The prompts must still leave room for the real responses.
             self.overrides["data.max_prompt_tokens"] = self.real.shape.context - recipe.rollout.max_new_tokens
 
-    def _data_set(self, name: str) -> str:
-        if data_exists(name) and (self.has_tokenizer or not is_indexed(name)):
-            return name
-        self._missing(f"the tokenizer of {name}" if data_exists(name) else name, "a generated set of sums")
+    def _data_set(self, names: str | list[str], for_training: bool = False) -> str | list[str]:
+        absent = [name for name in names_in(names) if not data_exists(name, for_training)]
+        absent += [
+            f"the tokenizer of {name}" for name in names_in(names) if is_indexed(name) and not self.has_tokenizer
+        ]
+        if not absent:
+            return names
+        self._missing(absent[0], "a generated set of sums")
         return str(generated.write_sums(self.folder / "sums.jsonl", self.recipe))
 
     def _data(self) -> None:
@@ -103,7 +107,7 @@ class StandIns:
             self.overrides.update({"rollout.engine": "native", "rollout.path": None, "rollout.max_new_tokens": 8})
             self.overrides["data.train"] = self._data_set(self.recipe.rollout.path or "")
         elif not self.replays:
-            self.overrides["data.train"] = self._data_set(data.train or "")
+            self.overrides["data.train"] = self._data_set(data.train or "", for_training=True)
         if isinstance(data.eval, dict):
             self.overrides["data.eval"] = {name: self._data_set(path) for name, path in data.eval.items()}
         elif data.eval:

@@ -7,13 +7,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from checkpoint_convert.model_config import read_json
+from mindrl.data.formats.jsonl import parse_object
 from mindrl.errors import InputError
 from mindrl.reporting.curves import LOSS, MEMORY, THROUGHPUT, Curves, memory_metric, metric_for
+from mindrl.text_files import read_text, write_atomically
 
 # Below this, a loss is rounding noise: GRPO's is 0 in theory whenever its advantages cancel.
 NOISE_FLOOR = 1e-6
 WARM_UP_STEPS = 5
+_MOST_MIB = 16
 _MARGIN = " margin"
 _MARGINS = {THROUGHPUT: 0.05, MEMORY: 0.1}
 _MEMORY_FIELDS = ("allocated memory", "max allocated memory")
@@ -22,6 +24,18 @@ _MEMORY_FIELDS = ("allocated memory", "max allocated memory")
 class Finding(NamedTuple):
     status: str  # ok, FAIL or skipped
     text: str
+
+
+class Band(NamedTuple):
+    """Where a curve may lie."""
+
+    key: str
+    metric: str
+    tolerance: str
+    steps: list[int]
+    values: list[float]
+    low: list[float]
+    high: list[float]
 
 
 class _Differs(Exception):
@@ -42,9 +56,13 @@ def _steps(curves: Curves, metric: str, expected: Sequence[float | None]) -> lis
     return [(step, curves[metric][step], value) for step, value in wanted.items()]
 
 
+def _allowance(wanted: float, margin: float) -> float:
+    return max(margin * abs(wanted), NOISE_FLOOR)
+
+
 def _compare_steps(steps: Sequence[tuple[int, float, float]], margin: float) -> str:
     for step, value, wanted in steps:
-        if not abs(value - wanted) <= max(margin * abs(wanted), NOISE_FLOOR):
+        if not abs(value - wanted) <= _allowance(wanted, margin):
             raise _Differs(f"step {step} is {value:.6g}, not within {margin * 100:g}% of {wanted:.6g}")
     return f"{len(steps)} steps within {margin * 100:g}%"
 
@@ -89,7 +107,12 @@ def _logged_memory(curves: Curves) -> list[dict[str, float]]:
 
 
 def _read_baseline(path: Path) -> dict[str, Any]:
-    baseline = read_json(path)
+    stated = parse_object(read_text(path, _MOST_MIB), str(path), 'write such as {"lm loss": [1.5, 1.2]}', _MOST_MIB)
+    # MindSpeed's own names may come in another letter case.
+    baseline = {
+        key.lower() if key.lower().removesuffix(_MARGIN) in (LOSS, THROUGHPUT, MEMORY) else key: value
+        for key, value in stated.items()
+    }
     for key, expected in baseline.items():
         if key.endswith(_MARGIN):
             if not (_is_number(expected) and expected >= 0):
@@ -121,16 +144,33 @@ def _compare(key: str, expected: list[Any], curves: Curves, margin: float) -> Fi
         return Finding("FAIL", f"{label}: {difference}")
 
 
-def compare_baseline(path: Path, curves: Curves, tolerance: float | None) -> list[Finding]:
-    """`tolerance` is for the curves that are compared step by step, and beats the baseline's own margins."""
-    baseline, findings = _read_baseline(path), []
-    for key, expected in baseline.items():
-        if not key.endswith(_MARGIN):
-            margin = baseline.get(key + _MARGIN, _MARGINS.get(key, 0.02))
-            findings.append(
-                _compare(key, expected, curves, margin if tolerance is None or key in _MARGINS else tolerance)
-            )
-    return findings
+class Baseline:
+    def __init__(self, path: Path, tolerance: float | None) -> None:
+        """`tolerance` is for the curves that are compared step by step, and beats the baseline's own margins."""
+        self.path, content = path, _read_baseline(path)
+        self.lists = {key: expected for key, expected in content.items() if not key.endswith(_MARGIN)}
+        self.margins = {
+            key: content.get(key + _MARGIN, _MARGINS.get(key, 0.02))
+            if tolerance is None or key in _MARGINS
+            else tolerance
+            for key in self.lists
+        }
+
+    def compare(self, curves: Curves) -> list[Finding]:
+        return [_compare(key, expected, curves, self.margins[key]) for key, expected in self.lists.items()]
+
+    def bands(self, curves: Curves) -> list[Band]:
+        bands = []
+        for key, expected in self.lists.items():
+            if values := {step: value for step, value in enumerate(expected, 1) if _is_number(value)}:
+                margin, sign = self.margins[key], {THROUGHPUT: "-", MEMORY: "+"}.get(key, "±")
+                low = [value - _allowance(value, margin) * (sign != "+") for value in values.values()]
+                high = [value + _allowance(value, margin) * (sign != "-") for value in values.values()]
+                tolerance = f"{sign}{margin * 100:g}%"
+                bands.append(
+                    Band(key, metric_for(key, curves), tolerance, list(values), list(values.values()), low, high)
+                )
+        return bands
 
 
 def record_baseline(path: Path, curves: Curves) -> None:
@@ -151,4 +191,6 @@ def record_baseline(path: Path, curves: Curves) -> None:
             baseline[key] = [float(f"{values[s]:.6g}") if s in values else None for s in range(1, max(values) + 1)]
     if is_new and not baseline["actor/grad_norm"]:
         del baseline["actor/grad_norm"]
-    path.write_text("{\n" + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in baseline.items()) + "\n}\n")
+    write_atomically(
+        path, "{\n" + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in baseline.items()) + "\n}\n"
+    )

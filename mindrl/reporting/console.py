@@ -3,14 +3,15 @@
 import json
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 from tqdm import tqdm
 
 from mindrl.data.sample import Sample
+from mindrl.reporting.metrics import best_and_worst, shortened
 
 log = logging.getLogger("mindrl")
 # Step lines. On a terminal the bar stands for them.
@@ -61,13 +62,28 @@ def to_console() -> Iterator[None]:
         yield
 
 
+class LogFile(logging.Handler):
+    """train.log. What is said before the run has its folder is written once it has."""
+
+    def __init__(self, hide: Callable[[str], str]) -> None:
+        super().__init__()
+        self.setFormatter(_Formatter())
+        self.hide, self.lines = hide, list[str]()
+        self.path: Path | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(self.hide(self.format(record)) + "\n")
+        if self.path:
+            with suppress(OSError), open(self.path, "a", encoding="utf-8", errors="replace") as file:
+                file.writelines(self.lines)
+                self.lines.clear()
+
+
 @contextmanager
-def to_file(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="replace")
-    handler.setFormatter(_Formatter())
-    with _handling(handler):
+def to_file(hide: Callable[[str], str]) -> Iterator[LogFile]:
+    with _handling(handler := LogFile(hide)):
         try:
-            yield
+            yield handler
         except Exception as error:
             log.debug("the run ended: %s\n%s", error, getattr(error, "details", ""), exc_info=True)
             raise
@@ -92,16 +108,11 @@ def progress_bar(done: int, steps: int) -> tqdm:
 
 def _quoted(text: str) -> str:
     """On one line, with nothing that a terminal would act on."""
-    short = (
-        text
-        if len(text) <= _SHOWN_CHARACTERS
-        else f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
-    )
+    short = shortened(text, _SHOWN_CHARACTERS)
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in json.dumps(short, ensure_ascii=False))
 
 
 def show_samples(step: int, samples: Sequence[Sample]) -> None:
-    ranked = sorted((sample for sample in samples if sample.text is not None), key=lambda sample: sample.reward)
-    for label, sample in zip(("best", "worst"), ranked[-1:] + ranked[:1], strict=False):
+    for label, sample in best_and_worst(samples).items():
         prompt = f"{_quoted(sample.prompt.text)} -> " if sample.prompt else ""
         log.info("step %d, %s (reward %.3g): %s%s", step, label, sample.reward, prompt, _quoted(sample.text or ""))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mindrl.data.jsonl import read_jsonl
+from mindrl.data.formats.jsonl import read_records
 from mindrl.errors import InputError
 
 # By metric, then by step.
@@ -59,7 +59,7 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
     if path.suffix != ".jsonl":
         yield from _log_rows(path)
         return
-    yield from (row for _, _, row in read_jsonl(path))
+    yield from read_records(path)
     if (log := path.with_name("train.log")).is_file():
         yield from _log_rows(log, steps=False)
 

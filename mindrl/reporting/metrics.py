@@ -27,6 +27,16 @@ def by_group(samples: Sequence[Sample]) -> list[list[Sample]]:
     return list(groups.values())
 
 
+def best_and_worst(samples: Sequence[Sample]) -> dict[str, Sample]:
+    """Among those that have a text."""
+    ranked = sorted((sample for sample in samples if sample.text is not None), key=lambda sample: sample.reward)
+    return {"best": ranked[-1], "worst": ranked[0]} if ranked else {}
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+
+
 def verifier_metrics(samples: Sequence[Sample], prefix: str) -> Metrics:
     """Each verifier's mean over the samples that it scored, and the counts of failures."""
     values = defaultdict(list)

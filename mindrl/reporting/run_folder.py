@@ -5,23 +5,39 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from mindrl.data.formats.jsonl import read_records
+from mindrl.data.sample import Sample
 from mindrl.errors import InputError
-from mindrl.training.checkpoints import write_atomically
+from mindrl.reporting.metrics import best_and_worst, shortened
+from mindrl.text_files import write_atomically
 
 log = logging.getLogger("mindrl")
-OUTPUTS = ("recipe.yaml", "metrics.jsonl", "train.log", "checkpoints", "rollouts", "profiles", "adapter", "hf")
+OUTPUTS = (
+    *("recipe.yaml", "metrics.jsonl", "samples.jsonl", "train.log", "checkpoints", "rollouts", "profiles"),
+    *("adapter", "hf", "report", "tensorboard", "wandb"),
+)
+_SAMPLES_VERSION = 1
+_KEPT_CHARACTERS = 4000
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    return list(read_records(path)) if path.exists() else []
+
+
+def _as_lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metrics_file = path / "metrics.jsonl"
+        self.metrics_file, self.samples_file = path / "metrics.jsonl", path / "samples.jsonl"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -50,15 +66,31 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def metrics(self) -> list[dict[str, Any]]:
-        # A kill may have cut the last line short.
-        lines = self.metrics_file.read_text().splitlines(keepends=True) if self.metrics_file.exists() else []
-        return [json.loads(line) for line in lines if line.endswith("}\n")]
+        return _rows(self.metrics_file)
+
+    def add_best_and_worst(self, step: int, samples: Sequence[Sample], hide: Callable[[str], str]) -> None:
+        row = {
+            kind: {
+                "reward": sample.reward,
+                "prompt": shortened(hide(sample.prompt.text if sample.prompt else ""), _KEPT_CHARACTERS),
+                "response": shortened(hide(sample.text or ""), _KEPT_CHARACTERS),
+            }
+            for kind, sample in best_and_worst(samples).items()
+        }
+        if row:
+            with open(self.samples_file, "a") as file:
+                file.write(_as_lines([{"version": _SAMPLES_VERSION, "step": step, **row}]))
+
+    def best_and_worst(self) -> list[dict[str, Any]]:
+        rows = _rows(self.samples_file)
+        if any(row.get("version") != _SAMPLES_VERSION for row in rows):
+            raise InputError(f"{self.samples_file} is not of format version {_SAMPLES_VERSION}; upgrade mindrl")
+        return rows
 
     def rewind(self, step: int) -> None:
         """Drop the records of later steps, which are about to be made again."""
-        write_atomically(
-            self.metrics_file, "".join(json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step)
-        )
+        for path in filter(Path.exists, (self.metrics_file, self.samples_file)):
+            write_atomically(path, _as_lines(row for row in _rows(path) if row["step"] <= step))
         for path in self.path.glob("rollouts/step_*.jsonl"):
             if path > self.rollouts_file(step):
                 path.unlink()
@@ -70,7 +102,8 @@ class RunFolder:
             step = keep_through.name
             later = [path for path in self.path.glob("*/step_*") if path.stem > step]
             target.mkdir(parents=True)
-            (target / self.metrics_file.name).write_text("".join(json.dumps(row) + "\n" for row in self.metrics()))
+            for path in filter(Path.exists, (self.metrics_file, self.samples_file)):
+                (target / path.name).write_text(_as_lines(_rows(path)))
             items = [*later, self.path / "hf", self.path / "adapter"]
         else:
             items = [self.path / name for name in OUTPUTS]

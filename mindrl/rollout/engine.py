@@ -82,7 +82,7 @@ class RolloutEngine:
     def submit(self, requests: list[Request], settings: SamplingSettings) -> None:
         if not self.outstanding:
             self.turn, self.waited = 0, 0.0
-        replicas, count = self._replicas(), max(self._replicas()) + 1
+        count = max(replicas := self._replicas()) + 1
         shares = [requests[(replica - self.turn) % count :: count] for replica in range(count)]
         self.turn += len(requests)
         self.sampler.workers.submit(

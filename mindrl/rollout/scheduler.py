@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
-from mindrl.environments.turns import Turns
 from mindrl.rollout.engine import RolloutEngine
 from mindrl.rollout.episode import Episode
 from mindrl.rollout.requests import Request, Response
+from mindrl.rollout.turns import Turns
 
 
 class Scheduler:

@@ -20,9 +20,8 @@ _PROBE_SAMPLES, _PROBE_TOKENS = 4, 16
 def probe(engine: RolloutEngine, inputs: Inputs) -> float:
     """Draw a few tokens on every replica and score them with the actor. Returns the worst replica's error."""
     actor, replicas = engine.actor, engine.replica_count
-    prompts = inputs.train_prompts or next(iter(inputs.eval_prompts.values()))
     budget = min(_PROBE_TOKENS, inputs.sampling_context - 1)
-    prompt = prompts[0].ids[: inputs.sampling_context - budget]
+    prompt = inputs.example_prompt.ids[: inputs.sampling_context - budget]
     settings = SamplingSettings(budget, frozenset(), actor.spec.temperature, max_sequences=engine.config.max_sequences)
     engine.submit([Request(-1 - r, prompt, _PROBE_SAMPLES, (0, r), budget) for r in range(replicas)], settings)
     responses = []

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 
 from mindrl.data.prompt_stream import PromptStream
+from mindrl.data.prompts import LazyPrompts
 from mindrl.data.sample import Sample
 from mindrl.reporting.metrics import Metrics, by_group, sample_metrics
 from mindrl.rewards.scorer import shaped_reward
@@ -21,17 +22,19 @@ class Experience:
         self.prompts = PromptStream(generator.inputs.train_prompts, self.recipe.data.shuffle, self.recipe.run.seed)
         # Where a resumed run goes on: what was launched beyond it is drawn again.
         self.prompts.position = self.position = position
-        self.launched: deque[list[Episode]] = deque()
+        # Each round's episodes, and the position after it.
+        self.launched: deque[tuple[list[Episode], int]] = deque()
 
     def next_round(self, step: int, metrics: Metrics) -> list[Sample]:
         rollout, run, generator = self.recipe.rollout, self.recipe.run, self.generator
         while len(self.launched) <= min(rollout.max_staleness, (run.steps or 0) - step):
             prompts, seed = self.prompts.take(rollout.prompts_per_step), (run.seed, step + len(self.launched))
-            self.launched.append(
-                generator.launch(prompts, rollout.samples_per_prompt, generator.settings(None, rollout), seed)
-            )
-        self.position += rollout.prompts_per_step
-        return generator.finish(self.launched.popleft(), metrics)
+            episodes = generator.launch(prompts, rollout.samples_per_prompt, generator.settings(None, rollout), seed)
+            self.launched.append((episodes, self.prompts.position))
+            if isinstance(self.prompts.prompts, LazyPrompts):
+                metrics["data/overlong_prompts"] = metrics.get("data/overlong_prompts", 0) + self.prompts.overlong
+        episodes, self.position = self.launched.popleft()
+        return generator.finish(episodes, metrics)
 
 
 def draw_samples(experience: Experience, step: int, metrics: Metrics) -> list[Sample]:

@@ -8,13 +8,13 @@ import numpy as np
 from mindrl.cluster.interface import Cluster
 from mindrl.config.schema import Evaluation, Rollout
 from mindrl.data.sample import Prompt, Sample
-from mindrl.environments.turns import Turns
 from mindrl.reporting.metrics import Metrics, timed
 from mindrl.rewards.scorer import Verdicts
 from mindrl.rollout.engine import RolloutEngine
 from mindrl.rollout.episode import Episode
 from mindrl.rollout.requests import SamplingSettings
 from mindrl.rollout.scheduler import Scheduler
+from mindrl.rollout.turns import Turns
 from mindrl.stages.agreement import probe
 from mindrl.stages.inputs import Inputs
 from mindrl.training.role import RoleHandle

@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +18,8 @@ from mindrl.algorithms.names import ESTIMATORS, POLICY_LOSSES
 from mindrl.config.loading import refuse
 from mindrl.config.models import model_location, parse_role_model, role_adapters, stated_fields, with_head
 from mindrl.config.schema import EnvironmentSettings, Recipe
-from mindrl.data.prompt_stream import fit_lengths
-from mindrl.data.rows import read_rows, share_of
+from mindrl.data.prompts import LazyPrompts, PromptMaker, checked_at_the_start
+from mindrl.data.rows import Rows, read_rows
 from mindrl.data.sample import Prompt
 from mindrl.data.tokenizer import Tokenizer, has_tokenizer
 from mindrl.environments.interface import ENVIRONMENTS
@@ -72,10 +72,18 @@ class Inputs:
         self.policy_loss.load()
         self.draws = training and not recipe.replays
         data = recipe.data
-        self.train_rows = share_of(read_rows(data.train or "", data), data.split, 0) if self.draws else []
+        has_own_eval = data.eval is not None
+        whole = (
+            read_rows(data.train, data)
+            if data.train and (self.draws or (recipe.eval_sets and not has_own_eval))
+            else Rows()
+        )
+        self.train_rows = whole.share(data.split, 0) if self.draws else Rows()
         self.eval_rows = {
-            name: share_of(read_rows(path, data), None if data.eval else data.split, 1)[: recipe.eval.max_prompts]
-            for name, path in recipe.eval_sets.items()
+            name: (read_rows(names, data, for_training=False) if has_own_eval else whole.share(data.split, 1)).part(
+                0, recipe.eval.max_prompts
+            )
+            for name, names in recipe.eval_sets.items()
         }
         self.generates = bool(self.train_rows or self.eval_rows)
         self.environment = _environment_class(recipe.rollout.environment) if self.generates else None
@@ -117,7 +125,7 @@ class Inputs:
     def read_prompts(self) -> None:
         recipe, self.replay = self.recipe, None
         self.longest_sample = 32  # room for the probe
-        self.train_prompts: list[Prompt] = []
+        self.train_prompts: list[Prompt] | LazyPrompts = []
         self.eval_prompts: dict[str, list[Prompt]] = {}
         if self.generates:
             tools = getattr(self.environment, "tools", ())
@@ -127,9 +135,9 @@ class Inputs:
                 self.models["actor"] = replace(self.models["actor"], fields=fields)
             self._check_vocabularies()
         if self.draws:
-            self.train_prompts = self._prompts(
-                self.train_rows, recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens
-            )
+            maker = self._prompt_maker(recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens)
+            self.train_prompts = maker.for_training(self.train_rows, checks_all=recipe.provenance.rehearses)
+            self._make_room(self.train_prompts, maker)
         elif recipe.replays and recipe.rollout.path:
             self.replay = Replay(
                 Path(recipe.rollout.path).expanduser(), self.models["actor"].shape, recipe.rollout.replay_routes
@@ -137,9 +145,14 @@ class Inputs:
             self.longest_sample = self.replay.longest_sample
         for name, rows in self.eval_rows.items():
             limit = recipe.eval.max_prompt_tokens or recipe.data.max_prompt_tokens
-            self.eval_prompts[name] = self._prompts(
-                rows, limit, recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens
-            )
+            maker = self._prompt_maker(limit, recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens)
+            self.eval_prompts[name] = maker.all_of(rows)
+            self._make_room(self.eval_prompts[name], maker)
+
+    @property
+    def example_prompt(self) -> Prompt:
+        prompts = self.train_prompts or next(iter(self.eval_prompts.values()))
+        return prompts.example if isinstance(prompts, LazyPrompts) else prompts[0]
 
     @property
     def sampling_context(self) -> int:
@@ -147,26 +160,29 @@ class Inputs:
         rollout = self.recipe.rollout
         return min(self.context, (rollout.uses_server and rollout.max_model_len) or self.longest_sample)
 
-    def _prompts(self, rows: list, limit: int | None, new_tokens: int | None) -> list[Prompt]:
-        data = self.recipe.data
-        prompts = fit_lengths(
-            self.tokenizer.prompts(rows, data), limit, new_tokens or 0, self.context, data.overlong_prompts
-        )
-        vocab_size = min(model.shape.vocab_size for model in self.models.values())
-        if outside := next((prompt for prompt in prompts if prompt.ids.max() >= vocab_size), None):
-            raise InputError(
-                f"{outside.origin}: the tokenizer gives an id outside the model's vocabulary of {vocab_size}"
-            )
+    def _prompt_maker(self, limit: int | None, new_tokens: int | None) -> PromptMaker:
+        return PromptMaker(self.tokenizer, self.recipe.data, limit, new_tokens or 0, self.context, self._check_prompts)
+
+    def _check_prompts(self, prompts: Sequence[Prompt]) -> None:
+        vocab_size, rollout = min(model.shape.vocab_size for model in self.models.values()), self.recipe.rollout
+        for prompt in prompts:
+            if prompt.ids.max() >= vocab_size:
+                raise InputError(
+                    f"{prompt.origin}: the tokenizer gives an id outside the model's vocabulary of {vocab_size}"
+                )
+            if rollout.uses_server and rollout.max_model_len and len(prompt.ids) >= rollout.max_model_len:
+                raise InputError(
+                    f"{prompt.origin}: the prompt has {len(prompt.ids)} tokens, which fill rollout.max_model_len"
+                )
         self.scorer.check(prompts, "reward_model" in self.roles or self.environment is not None)
-        longest, most = max(prompts, key=lambda prompt: len(prompt.ids)), self.recipe.rollout.max_model_len
-        if self.recipe.rollout.uses_server and most and len(longest.ids) >= most:
-            raise InputError(
-                f"{longest.origin}: the prompt has {len(longest.ids)} tokens, which fill rollout.max_model_len"
-            )
+
+    def _make_room(self, prompts: list[Prompt] | LazyPrompts, maker: PromptMaker) -> None:
         # An environment may bring prompts of its own.
-        room = (limit or self.context) if self.environment else len(longest.ids)
-        self.longest_sample = max(self.longest_sample, room + (new_tokens or 0))
-        return prompts
+        if self.environment or isinstance(prompts, LazyPrompts):
+            longest = maker.limit or self.context
+        else:
+            longest = max(len(prompt.ids) for prompt in prompts)
+        self.longest_sample = max(self.longest_sample, longest + maker.new_tokens)
 
     def _check_vocabularies(self) -> None:
         """Token ids go from role to role untouched, so they must mean the same to each."""
@@ -180,8 +196,9 @@ class Inputs:
                     raise InputError(f"{name}.path has another tokenizer than model.path; all roles must share one")
 
     def fingerprint(self) -> str | None:
-        """Of the training prompts and their order."""
-        digest = hashlib.sha256()
-        for row in self.train_rows:
+        """Of the training prompts and their order; for a large set, of their count and a sample."""
+        rows = checked_at_the_start(self.train_rows)
+        digest = hashlib.sha256(b"" if len(rows) == len(self.train_rows) else b"%d" % len(self.train_rows))
+        for row in rows:
             digest.update(row.prompt.tobytes() if isinstance(row.prompt, np.ndarray) else ascii(row.prompt).encode())
         return digest.hexdigest() if self.draws else None

@@ -4,36 +4,41 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import numpy as np
-
-from mindrl.data.sample import Sample
-from mindrl.data.saved_rollouts import write_rollouts
+from mindrl.config.secrets import Secrets
+from mindrl.data.prompts import LateInputError
 from mindrl.errors import InputError, Stopped, nearest
 from mindrl.reporting import console
-from mindrl.reporting.metrics import Metrics, sample_metrics, timed
+from mindrl.reporting.metrics import Metrics, timed
 from mindrl.reporting.run_folder import RunFolder
+from mindrl.reporting.trackers import Trackers
 from mindrl.stages import ray_grpo, ray_ppo
 from mindrl.stages.agreement import check_agreement
 from mindrl.stages.evaluation import evaluate_sets
-from mindrl.stages.experience import Experience, draw_samples, vary_flat_groups
 from mindrl.stages.generation import Generator
 from mindrl.stages.inputs import Inputs
+from mindrl.stages.rollouts import Rollouts
 from mindrl.stages.saving import Saver
 from mindrl.stages.step import Step
 from mindrl.stages.stopping import stop_requests
 from mindrl.stages.updates import NonFiniteUpdate
 from mindrl.stages.usage import UsageMeter
-from mindrl.training.checkpoints import RunState
+from mindrl.training.checkpoints import RunState, checkpoint_folder
 from mindrl.training.role import RoleHandle
 
 log = logging.getLogger("mindrl")
-_STAGES = {"ray_grpo": ray_grpo.learn, "ray_ppo": ray_ppo.learn}
+_STAGES = {"ray_grpo": ray_grpo.train_step, "ray_ppo": ray_ppo.train_step}
 _SAMPLES_SHOWN_EVERY = 10
 
 
 class Loop:
     def __init__(
-        self, inputs: Inputs, roles: Mapping[str, RoleHandle], state: RunState, folder: RunFolder, saver: Saver
+        self,
+        inputs: Inputs,
+        roles: Mapping[str, RoleHandle],
+        state: RunState,
+        folder: RunFolder,
+        saver: Saver,
+        trackers: Trackers,
     ) -> None:
         self.inputs, self.roles, self.state, self.folder, self.saver = inputs, roles, state, folder, saver
         self.recipe, self.steps = inputs.recipe, inputs.recipe.run.steps or 0
@@ -41,7 +46,8 @@ class Loop:
             Generator(inputs, roles, saver.cluster),
             UsageMeter(roles, inputs.recipe.cluster.peak_tflops),
         )
-        self.experience = Experience(self.generator, state.data_position)
+        self.rollouts = Rollouts(self.generator, folder, state.data_position)
+        self.trackers, self.secrets = trackers, Secrets(self.recipe)
 
     def run(self) -> None:
         if self.state.step == 0 and self.inputs.eval_prompts:
@@ -60,20 +66,25 @@ class Loop:
                         signals[0],
                     )
 
+    def _save_before_failing(self) -> str:
+        if self.state.step and checkpoint_folder(self.folder.path, self.state.step) not in self.saver.kept:
+            self.saver.save(self.state)
+        return f"; step {self.state.step} is saved, so mend that in place and run again" * bool(self.state.step)
+
     def _step(self) -> None:
         step, run = Step(self.state.step + 1, self.inputs, self.roles, self.state), self.recipe.run
-        with self._profiled(step.number), step.phase("step"):
-            samples, version = self._samples(step), self._version
-            if self.recipe.reward.vary_flat_groups:
-                vary_flat_groups(samples)
-            if run.save_rollouts:
-                write_rollouts(self.folder.rollouts_file(step.number), step.number, samples)
-            try:
-                with self.generator.scheduler.in_background():
-                    _STAGES[self.recipe.stage](step, samples)
-            except NonFiniteUpdate as error:
-                write_rollouts(path := self.folder.rollouts_file(step.number), step.number, samples)
-                raise NonFiniteUpdate(f"{error}; its samples are in {path}, for rollout.engine=replay") from None
+        version = self.state.actor_version
+        try:
+            with self._profiled(step.number), step.phase("step"):
+                _STAGES[self.recipe.stage](step, self.rollouts)
+        except NonFiniteUpdate as error:
+            self.rollouts.save(step)
+            path = self.folder.rollouts_file(step.number)
+            raise NonFiniteUpdate(f"{error}; its samples are in {path}, for rollout.engine=replay") from None
+        except LateInputError as error:
+            raise InputError(f"{error}{self._save_before_failing()}") from None
+        samples = self.rollouts.latest
+        self.folder.add_best_and_worst(step.number, samples, self.secrets.hidden)
         check_agreement(step.number, samples, version, self.recipe.rollout.agreement)
         step.metrics.update(self.usage.measure(step.number, samples, step.metrics["time/step"]))
         if step.number == 1 or step.number % _SAMPLES_SHOWN_EVERY == 0 or step.number == self.steps:
@@ -86,7 +97,7 @@ class Loop:
             self._check_best_metric({**self.state.metrics, **step.metrics})
         self.state.step, self.state.data_position, self.state.metrics = (
             step.number,
-            self.experience.position,
+            self.rollouts.experience.position,
             step.metrics,
         )
         self._report(step.number, step.metrics)
@@ -103,29 +114,10 @@ class Loop:
         for role in roles:
             role.workers.submit(None, "stop_profile", [()] * role.workers.size).result()
 
-    def _samples(self, step: Step) -> list[Sample]:
-        if self.inputs.replay:
-            samples = self.inputs.replay.samples(step.number)
-            step.metrics.update(sample_metrics(samples))
-            return samples
-        rollout, engine = self.recipe.rollout, self.generator.engine
-        is_due = (step.number - 1) % rollout.sync.interval == 0 or engine.sampler is engine.actor
-        self.generator.load_weights(self._version if is_due or engine.version is None else engine.version, step.metrics)
-        samples = draw_samples(self.experience, step.number, step.metrics)
-        with step.phase("sync"):
-            engine.sleep()
-        if rollout.lags:
-            step.metrics["rollout/lag"] = self._version - min(int(np.min(s.weight_versions)) for s in samples)  # type: ignore[arg-type]
-        return samples
-
-    @property
-    def _version(self) -> int:
-        return self.state.roles["actor"]["applied_updates"]
-
     def _evaluate(self, number: int) -> Metrics:
         metrics: Metrics = {}
         with timed(metrics, "eval"):
-            self.generator.load_weights(self._version, {})
+            self.generator.load_weights(self.state.actor_version, {})
             metrics.update(evaluate_sets(self.generator))
         self.usage.reset()
         shown = (
@@ -144,4 +136,5 @@ class Loop:
     def _report(self, number: int, metrics: Metrics) -> None:
         ordered = dict(sorted(metrics.items(), key=lambda item: item[0].startswith(("time/", "perf/"))))
         self.folder.add_metrics(number, ordered)
+        self.trackers.add(number, ordered)
         log.log(console.STEP, "%s", console.step_line(number, self.steps, ordered))

@@ -1,21 +1,25 @@
 """PPO: a critic's values turn rewards into an advantage for each token."""
 
-from mindrl.data.sample import Sample
+from mindrl.stages.rollouts import Rollouts
 from mindrl.stages.step import Step, assign_advantages, score, together
 from mindrl.stages.updates import control_kl, update_actor, update_critic
 
 
-def learn(step: Step, samples: list[Sample]) -> None:
-    with step.phase("score"):
-        together(
-            score(step, "reference", samples),
-            score(step, "critic", samples),
-            score(step, "actor", samples, when=step.kl_in_reward),
-        )
-    assign_advantages(step, samples)
-    with step.phase("update"):
-        together(
-            update_critic(step, samples),
-            update_actor(step, samples, idle_steps=step.inputs.recipe.critic.warmup_steps),
-        )
-    control_kl(step, samples)
+def train_step(step: Step, rollouts: Rollouts) -> None:
+    rollouts.sync_weights(step)
+    samples = rollouts.sample_and_reward(step)
+
+    with rollouts.sampling_ahead():
+        with step.phase("score"):
+            together(
+                score(step, "reference", samples),
+                score(step, "critic", samples),
+                score(step, "actor", samples, when=step.kl_in_reward),
+            )
+        assign_advantages(step, samples)
+        with step.phase("update"):
+            together(
+                update_critic(step, samples),
+                update_actor(step, samples, idle_steps=step.inputs.recipe.critic.warmup_steps),
+            )
+        control_kl(step, samples)

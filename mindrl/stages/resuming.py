@@ -6,6 +6,7 @@ from pathlib import Path
 from mindrl.cluster.interface import Cluster
 from mindrl.config.loading import refuse
 from mindrl.config.resuming import changes, unsound_changes
+from mindrl.config.secrets import stored_values
 from mindrl.errors import InputError
 from mindrl.reporting.run_folder import OUTPUTS, RunFolder
 from mindrl.stages.inputs import Inputs
@@ -44,7 +45,7 @@ def starting_state(inputs: Inputs, checkpoint: Path | None) -> RunState:
             log.warning("the learning rate now decays over the new run.steps; optimizer.decay_steps would fix its end")
         if "algorithm.kl_coef" in changed or not recipe.algorithm.kl_target:
             state.kl_coef = recipe.algorithm.kl_coef
-    state.recipe = recipe.model_dump()
+    state.recipe = stored_values(recipe)
     return state
 
 

@@ -1,7 +1,8 @@
 """Whole runs, from a checked recipe: training, evaluation, and gathering a checkpoint."""
 
 import logging
-from contextlib import ExitStack
+import shlex
+from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import fmean
 
@@ -13,6 +14,7 @@ from mindrl.config.loading import recipe_yaml
 from mindrl.config.models import parse_role_model, role_adapters
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Recipe
+from mindrl.config.secrets import Secrets
 from mindrl.errors import InputError, WorkerError
 from mindrl.planning.hardware import choose_hardware
 from mindrl.planning.plan import estimator_for, memory_warnings
@@ -20,6 +22,7 @@ from mindrl.planning.text import by_reason
 from mindrl.reporting import console
 from mindrl.reporting.metrics import Metrics
 from mindrl.reporting.run_folder import RunFolder
+from mindrl.reporting.trackers import Trackers
 from mindrl.stages.evaluation import evaluate_sets
 from mindrl.stages.exporting import export_policy
 from mindrl.stages.generation import Generator
@@ -28,7 +31,8 @@ from mindrl.stages.loop import Loop
 from mindrl.stages.resuming import choose_checkpoint, clear_the_way, starting_state
 from mindrl.stages.roles import locate_all, start_roles
 from mindrl.stages.saving import Saver
-from mindrl.training.checkpoints import RunState, complete_checkpoints, find_checkpoint, read_state, write_atomically
+from mindrl.text_files import write_atomically
+from mindrl.training.checkpoints import RunState, complete_checkpoints, find_checkpoint, read_state
 
 log = logging.getLogger("mindrl")
 
@@ -63,6 +67,7 @@ def _attempt(recipe: Recipe, resume: str, started: list[bool]) -> None:
     """`started` gains an item once the run's folder is this run's."""
     folder = _folder(recipe)
     with ExitStack() as stack:
+        log_file = stack.enter_context(console.to_file(Secrets(recipe).hidden))
         inputs = Inputs(recipe, True, stack)
         cluster, device, pools = connect(recipe, inputs.roles, stack)
         checkpoint = choose_checkpoint(folder, resume)
@@ -79,7 +84,7 @@ def _attempt(recipe: Recipe, resume: str, started: list[bool]) -> None:
         weights = locate_all(inputs, cluster, checkpoint)
         clear_the_way(folder, inputs, checkpoint, state.step, cluster)
         started.append(True)
-        stack.enter_context(console.to_file(folder.path / "train.log"))
+        log_file.path = folder.path / "train.log"
         write_atomically(folder.path / "recipe.yaml", recipe_yaml(recipe))
         for notice in _notices(inputs, device.name, pools):
             log.warning("%s", notice)
@@ -87,7 +92,8 @@ def _attempt(recipe: Recipe, resume: str, started: list[bool]) -> None:
             "%s in %s, %s", recipe.stage, folder.path, f"resuming from {checkpoint}" if checkpoint else "from the start"
         )
         roles = start_roles(inputs, cluster, device, pools, weights, state, checkpoint, training=True)
-        Loop(inputs, roles, state, folder, Saver(folder.path, inputs, roles, cluster)).run()
+        trackers = stack.enter_context(closing(Trackers(recipe, folder.path, state.step)))
+        Loop(inputs, roles, state, folder, Saver(folder.path, inputs, roles, cluster), trackers).run()
         export_policy(complete_checkpoints(folder.path)[-1], folder.path, inputs, cluster)
 
 
@@ -100,6 +106,7 @@ def _summarize(folder: RunFolder) -> None:
         before, after = ((row["eval/accuracy"], row["step"]) for row in (evaluated[0], evaluated[-1]))
         log.info("accuracy: %.3f at step %d, %.3f at step %d", *before, *after)
     log.info("the trained model is in %s", folder.path / "hf")
+    log.info("for its curves and responses: mindrl report %s", shlex.quote(str(folder.path)))
 
 
 def run_training(recipe: Recipe) -> Path:

@@ -1,7 +1,6 @@
 """A run's checkpoints. One is complete when it has its state.json, which is written last and removed first."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from checkpoint_convert.destination import flush_to_disk
 from checkpoint_convert.model_config import read_json
 from mindrl.errors import InputError
+from mindrl.text_files import write_atomically
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
@@ -32,6 +32,11 @@ class RunState:
     recipe: dict[str, Any] = field(default_factory=dict)
     data_fingerprint: str | None = None
 
+    @property
+    def actor_version(self) -> int:
+        """The updates that the actor's weights have had."""
+        return self.roles["actor"]["applied_updates"]
+
 
 def checkpoint_folder(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step_{step:07d}"
@@ -40,15 +45,6 @@ def checkpoint_folder(run: Path, step: int) -> Path:
 def role_folder(checkpoint: Path, role: str) -> Path:
     """The actor's weights are at the top, so that a checkpoint also serves as a model folder."""
     return checkpoint if role == "actor" else checkpoint / role
-
-
-def write_atomically(path: Path, text: str) -> None:
-    temporary = path.with_name(path.name + ".partial")
-    with open(temporary, "w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
 
 
 def commit(checkpoint: Path, state: RunState) -> None:

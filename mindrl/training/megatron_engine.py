@@ -14,12 +14,12 @@ from torch import Tensor
 
 from checkpoint_convert.regions import Region
 from mindrl.algorithms.objectives import Objective
+from mindrl.config.freezing import is_frozen
 from mindrl.models.network import Network
 from mindrl.rollout.decoder import Decoder
 from mindrl.rollout.sync.stream import Blocks
 from mindrl.training import rank_files
 from mindrl.training.engine import Engine
-from mindrl.training.freezing import is_frozen
 from mindrl.training.lora import megatron_layers
 from mindrl.training.micro_batch import MicroBatch
 from mindrl.training.offload import Offloadable

@@ -90,7 +90,7 @@ class CpuDevice(Device):
         if dtype == torch.bfloat16 and not usable:
             self.say_once("this CPU has no bfloat16 instructions, so model.dtype=float32 is much faster on it")
         # In half precision torch goes to oneDNN by itself.
-        self._gemm, self.has_own_linear = choice, is_wide
+        self._gemm, self.has_own_linear = choice, is_wide and choice != "default"
         return choice
 
     def _use_onednn(self, inputs: Tensor, weight: Tensor) -> bool:

@@ -120,3 +120,10 @@ def reduce_transposed(worker):
     inputs = torch.ones(2, 3, requires_grad=True)
     tensor_parallel.copy_to_tensor_model_parallel_region(inputs).backward(torch.ones(3, 2).T)
     return inputs.grad.mean().item()
+
+
+def router_bias_and_choice(worker):
+    """Of the sampler's last layer, when both experts score alike."""
+    router = worker.engines["sampler"].network.chunks[0].decoder.layers[-1].mlp.router
+    with torch.no_grad():
+        return router.expert_bias.tolist(), router.routing(torch.zeros(1, 2))[1][0].tolist()

@@ -84,7 +84,7 @@ def refusal(tmp_path, capsys, *settings):
         (b"\n\n", "data.jsonl is empty"),
         (GOOD + b'{"prompt": "a"', "data.jsonl:2 is not valid JSON"),
         (GOOD + b"[1]", "data.jsonl:2 holds a JSON list"),
-        (GOOD + b'{"prompt": "caf\xe9"}', "data.jsonl:2 is not UTF-8"),
+        (GOOD + b'{"prompt": "caf\x81 "}', "data.jsonl:2 is not UTF-8"),
         (GOOD + b'{"prompt": "\\ud800", "answer": "1"}', "data.jsonl:2"),
         (GOOD + b'{"text": "a"}', "data.jsonl:2 has no value for 'prompt' (its fields: text)"),
         (GOOD + b'{"prompt": "a"}', "data.jsonl:2 has no answer"),

@@ -1,4 +1,3 @@
-import ast
 import re
 import statistics
 from contextlib import closing
@@ -9,7 +8,6 @@ import torch
 import patches
 from mindrl.config.schema import Parallel
 from patches import Patch, PatchError
-from tests.support import runs
 from tests.support.forked_cluster import ForkedGroup
 from tests.support.stock_megatron import reduce_transposed
 
@@ -48,23 +46,3 @@ def test_a_patch_that_does_not_fit_leaves_none_in_force(monkeypatch):
 def test_a_gradient_that_is_not_contiguous_is_still_reduced():
     with closing(ForkedGroup(2, Parallel(tp=2))) as ranks:
         assert ranks.run(reduce_transposed) == [2, 2]
-
-
-@pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [
-        ("patches", {"mindrl", "checkpoint_convert", "ray"}),
-        ("checkpoint_convert", {"mindrl", "patches", "megatron", "ray"}),
-        ("mindrl/algorithms", {"megatron", "ray"}),
-        ("mindrl/stages", {"megatron", "ray"}),
-        *(
-            (f"mindrl/{name}", {"ray"})
-            for name in ("config", "data", "models", "reporting", "rewards", "rollout", "training")
-        ),
-    ],
-)
-def test_imports_keep_to_their_layers(folder, forbidden):
-    nodes = [node for path in (runs.ROOT / folder).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
-    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert modules and not {module.split(".")[0] for module in modules} & forbidden

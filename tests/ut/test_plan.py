@@ -101,8 +101,10 @@ def test_each_suggestion_fits_when_it_is_planned_and_they_are_ranked():
     assert mindrl.plan(LONG, suggest=True, cluster={"hardware": 8})["suggestions"] == []
 
 
-def test_an_unsupported_key_stops_train_but_not_plan(tiny, tmp_path, capsys):
-    arguments = runs.as_arguments(tmp_path / "run", runs.sampling_settings(tiny()), {"run.trackers": ["wandb"]})
+def test_an_unsupported_key_stops_train_but_not_plan(tmp_path, capsys):
+    recipe = runs.ROOT / "tests/st/configs/ray_ppo_full_llama32_1b_tp1pp1.yaml"
+    arguments = [str(recipe), "training.newest_idea=true", f"run.dir={tmp_path}/run"]
     assert main(["plan", *arguments, "--json"]) == 0
-    assert list(json.loads(capsys.readouterr().out)["unsupported"]) == ["run.trackers"]
+    assert list(json.loads(capsys.readouterr().out)["unsupported"]) == ["training.newest_idea"]
     assert main(["train", *arguments]) == 2 and not (tmp_path / "run").exists()
+    assert "training.newest_idea" in capsys.readouterr().err

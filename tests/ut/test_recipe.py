@@ -69,12 +69,14 @@ def test_hydra_defaults_and_interpolation_see_overrides(tmp_path):
         ("data.train=absent.jsonl", "absent.jsonl does not exist"),
         ("actor.parallel.tp=2", "tp x pp x cp = 2 does not divide its 1 device(s)"),
         ("cluster.device=cdua", "did you mean cuda"),
+        ("data.encoding=latin-99", "an encoding that Python knows"),
+        ("run.seed=010", "run.seed is '010'"),
         ("steps", "write key=value"),
         ("run.steps=[1", "cannot read the value"),
     ],
 )
 def test_a_wrong_recipe_is_refused_before_any_download(tmp_path, monkeypatch, capsys, override, message):
-    monkeypatch.setattr("checkpoint_convert.model_files._download", lambda *args, **kwargs: pytest.fail("downloaded"))
+    monkeypatch.setattr("checkpoint_convert.model_files.download", lambda *args, **kwargs: pytest.fail("downloaded"))
     assert main(["train", "quickstart", f"run.dir={tmp_path}/run", override]) == 2
     error = capsys.readouterr().err
     assert message in error and error.count("\n") == 1 and not (tmp_path / "run").exists()
@@ -93,6 +95,19 @@ def test_a_malformed_file(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(InputError, match=rf"bad\.yaml.*{message}"):
         load(path=tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gb18030"])
+def test_a_recipe_and_its_groups_as_windows_saves_them(tmp_path, encoding):
+    (tmp_path / "data").mkdir()
+    files = {"data/mine.yaml": "system_prompt: |\n  请一步一步\n  思考\ntrain: [a.csv, b.csv]\n"}
+    files["main.yaml"] = "defaults: [{data: mine}]\nmodel: {path: m}\ncluster: {env: {ID: 007, AT: 12:30}} # 注释\n"
+    for name, text in files.items():
+        (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    recipe = load("data.eval=[c.csv, d*.csv]", path=tmp_path / "main.yaml")
+    assert (recipe.data.system_prompt, recipe.cluster.env) == ("请一步一步\n思考\n", {"ID": "007", "AT": "12:30"})
+    assert (recipe.data.train, recipe.eval_sets) == (["a.csv", "b.csv"], {"": ["c.csv", "d*.csv"]})
+    assert sum("read as gb18030" in text for text in recipe.provenance.warnings) == 2 * (encoding == "gb18030")
 
 
 def test_a_missing_recipe(tmp_path, capsys):

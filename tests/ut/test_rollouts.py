@@ -210,14 +210,14 @@ def test_replayed_routes_give_the_gradient_of_a_model_held_to_them(tiny, tmp_pat
     path = runs.write_jsonl(tmp_path / "rows.jsonl", rows)
     layout = {"cluster.devices": devices, **{f"actor.{key}": value for key, value in actor.items()}}
     replay = {"rollout.replay_routes": True, "algorithm.normalize_by_std": False, "actor.optimizer.clip_grad": 0.0}
-    run = runs.train(
-        tmp_path / "run", runs.replay_settings(tiny("qwen3_moe"), path), runs.keep_gradient(), layout, replay
-    )
+    # Routes count dense layers too.
+    folder = tiny("qwen3_moe", mlp_only_layers=[0])
+    run = runs.train(tmp_path / "run", runs.replay_settings(folder, path), runs.keep_gradient(), layout, replay)
 
-    model, tokens = tiny_models.load(tiny("qwen3_moe")), sum(len(row["response_ids"]) for row in rows)
+    model, tokens = tiny_models.load(folder), sum(len(row["response_ids"]) for row in rows)
     for row in rows:
         hooks = []
-        for layer, chosen in zip(model.model.layers, torch.tensor(row["routes"]).unbind(1), strict=True):
+        for layer, chosen in zip(model.model.layers[1:], torch.tensor(row["routes"]).unbind(1)[1:], strict=True):
 
             def held(gate, inputs, output, chosen=chosen):
                 weights = (inputs[0].flatten(0, -2) @ gate.weight.T).softmax(-1).gather(1, chosen)

@@ -29,6 +29,7 @@ def test_what_a_run_shows_and_leaves(tmp_path, tiny, capsys):
     assert {path.name for path in run.glob("[!.]*")} == {
         "recipe.yaml",
         "metrics.jsonl",
+        "samples.jsonl",
         "train.log",
         "checkpoints",
         "hf",

@@ -16,13 +16,13 @@ from checkpoint_convert.any_model import Stored, build_empty, stacked_experts, s
 from checkpoint_convert.layout import Rank
 from checkpoint_convert.regions import full, share
 from checkpoint_convert.shape import ModelShape
+from mindrl.config.freezing import name_is_frozen
 from mindrl.config.placement import logit_tile
 from mindrl.data.packing import Packed, pack, pad
 from mindrl.errors import InputError
 from mindrl.models.logprobs import Head, logprobs_and_entropy
 from mindrl.models.stream import Stream, length_multiple
 from mindrl.planning.flops import Work
-from mindrl.training.freezing import name_is_frozen
 from mindrl.training.fsdp import attention
 from mindrl.training.fsdp.experts import keep_own_experts
 from mindrl.training.fsdp.sharding import blocks_of, recompute_blocks, shard

@@ -1,0 +1,38 @@
+"""The recipe. A key's docstring is its entry in docs/recipe.md."""
+
+from mindrl.config.schema.algorithm import Algorithm, Importance
+from mindrl.config.schema.base import Section, names_in
+from mindrl.config.schema.recipe import Recipe
+from mindrl.config.schema.roles import Critic, Lora, Moe, Offload, Optimizer, OtherModelRole, Parallel, Recompute, Role
+from mindrl.config.schema.rollout import Agreement, EnvironmentSettings, Rollout, Sync
+from mindrl.config.schema.running import Cluster, Kernels, Run
+from mindrl.config.schema.task import Data, Evaluation, Model, Reward, Verifier
+
+__all__ = [
+    "Agreement",
+    "Algorithm",
+    "Cluster",
+    "Critic",
+    "Data",
+    "EnvironmentSettings",
+    "Evaluation",
+    "Importance",
+    "Kernels",
+    "Lora",
+    "Model",
+    "Moe",
+    "Offload",
+    "Optimizer",
+    "OtherModelRole",
+    "Parallel",
+    "Recipe",
+    "Recompute",
+    "Reward",
+    "Role",
+    "Rollout",
+    "Run",
+    "Section",
+    "Sync",
+    "Verifier",
+    "names_in",
+]

@@ -1,0 +1,72 @@
+"""Advantages and losses."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from mindrl.config.schema.base import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+)
+
+
+class Importance(Section):
+    correction: Literal["auto", "none", "truncate", "mask"] = "auto"
+    """Weights the policy loss by trainer / sampler probability, clamped or masked. `auto` clamps if sampling lags."""
+    level: Literal["token", "sequence"] = "token"
+    """One ratio per token, or their product over the response."""
+    low: NonNegative = 0.0
+    """The ratio's lower bound."""
+    high: Positive = 2.0
+    """The ratio's upper bound."""
+
+
+class Algorithm(Section):
+    advantage_estimator: Text = "auto"
+    """`grpo`, `dr_grpo`, `rloo`, `reinforce++`, `gae`, or your own. `auto` is `gae` in `ray_ppo`, else `grpo`."""
+    policy_loss: Text = "ppo"
+    """`ppo`, `gspo`, `cispo`, or your own."""
+    normalize_by_std: bool = True
+    """For `grpo`: divides by the group's standard deviation."""
+    gamma: Fraction = 1.0
+    """The discount of `gae` and `reinforce++`."""
+    lam: Fraction = 0.95
+    """GAE's lambda."""
+    whiten_advantages: bool = True
+    """For `gae` and `reinforce++`: zero mean and unit variance over the step's live tokens."""
+    clip_low: NonNegative = 0.2
+    """The ratio is clipped below at 1 - `clip_low`."""
+    clip_high: NonNegative = 0.2
+    """The ratio is clipped above at 1 + `clip_high`."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """For `ppo`: bounds the ratio of tokens with a negative advantage."""
+    kl_coef: NonNegative = 0.0
+    """At 0 no reference model is loaded."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """How KL to the reference is estimated from each token."""
+    kl_in: Literal["auto", "loss", "reward"] = "auto"
+    """`auto` is `reward` in `ray_ppo` and for `reinforce++`, else `loss`."""
+    kl_target: Positive | None = None
+    """Makes `kl_coef` adaptive, steering the mean KL per token to this."""
+    kl_horizon: Count = 10000
+    """The samples over which the adaptive coefficient responds."""
+    entropy_coef: float = 0.0
+    """The weight of the entropy bonus."""
+    loss_aggregation: Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"] = (
+        "token-mean"
+    )
+    """How the losses of tokens become one number."""
+    horizon: Count | None = None
+    """The length that `seq-mean-token-sum-norm` divides by. Unset, `rollout.max_new_tokens`."""
+    updates_per_step: Count = 1
+    """Disjoint mini-batches in a step. Logged losses average the updates."""
+    epochs: Count = 1
+    """Passes over them."""
+    dynamic_sampling_rounds: Count = 1
+    """Above 1, groups of equal rewards are replaced by new prompts, in at most this many rounds of sampling."""
+    importance: Importance = Importance()
+    """Correction for a sampler that disagrees with the trainer."""

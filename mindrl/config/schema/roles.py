@@ -1,0 +1,160 @@
+"""A role that holds a model: its layout, optimizer and memory."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from checkpoint_convert import Layout
+from mindrl.config.schema.base import (
+    Auto,
+    Count,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    Whole,
+    as_list,
+    number_list,
+)
+
+
+class Parallel(Section):
+    tp: Count = 1
+    """Tensor parallel size. It may exceed the KV head count."""
+    pp: Count = 1
+    """Pipeline parallel size."""
+    cp: Count = 1
+    """Context parallel size."""
+    ep: Count = 1
+    """Shards of the experts. With `etp`, they reuse the ranks of a pipeline stage."""
+    etp: Count = 1
+    """Tensor parallel size within an expert. It divides `tp`."""
+    vpp: Count = 1
+    """Virtual stages on each pipeline rank."""
+    layers: Annotated[list[Count] | None, BeforeValidator(number_list)] = None
+    """Layers in each of the `pp` x `vpp` stages. Unset, as even as they go."""
+    sequence_parallel: bool = True
+    """With `tp` above 1, also splits the activations between layers. Models with experts need it."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tp, self.pp, self.ep, self.etp, self.vpp, (self.layers and tuple(self.layers)) or None)
+
+    @property
+    def replica_size(self) -> int:
+        return self.tp * self.pp * self.cp
+
+    @property
+    def expert_span(self) -> int:
+        """The devices that hold one copy of all experts."""
+        return self.ep * self.etp * self.pp
+
+
+class Optimizer(Section):
+    lr: NonNegative = 1e-6
+    """AdamW's peak learning rate."""
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """AdamW's decay rates."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegative = 0.0
+    """Applies to matrices, not to norms and biases."""
+    clip_grad: NonNegative = 1.0
+    """The largest gradient norm. 0 is off."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after warm-up. It changes with every update."""
+    warmup_steps: Whole = 0
+    """Steps over which the rate rises to `lr`."""
+    decay_steps: Count | None = None
+    """The step by which it has fallen to `min_lr`. Unset, `run.steps`."""
+    min_lr: NonNegative = 0.0
+    """Where a falling schedule ends."""
+    distributed: bool = True
+    """Shards master weights and Adam state over the data parallel ranks."""
+    swap_optimizer: bool = False
+    """Keeps the optimizer's state on the host; Adam's moments visit the device one tensor at a time."""
+    initial_loss_scale: Positive = 4096.0
+    """For float16. The scale halves on overflow, and that update is skipped."""
+
+
+class Recompute(Section):
+    granularity: Literal["none", "full", "selective"] = "none"
+    """Recomputes whole layers, or the `modules` of each, in the backward pass."""
+    method: Literal["uniform", "block"] = "uniform"
+    """For `full`: every run of `layers` layers, or only the first `layers` layers of each stage."""
+    layers: Count = 1
+    """See `method`."""
+    modules: list[Literal["core_attn", "mlp", "moe"]] = ["core_attn"]
+    """For `selective`."""
+
+
+class Offload(Section):
+    parameters: bool = False
+    """Keeps the weights on the host while the role is idle."""
+    gradients: bool = False
+    """Frees the gradient buffers between updates."""
+    optimizer: bool = False
+    """Keeps the optimizer's state on the host between updates."""
+
+
+class Moe(Section):
+    balance_loss_coef: NonNegative = 0.0
+    """Weight of the load-balancing loss. It depends on the micro-batch, and so on the layout."""
+    bias_update_rate: NonNegative = 0.0
+    """Moves a sigmoid router's bias towards even load after each update. 0 freezes it."""
+
+
+class Lora(Section):
+    rank: Whole = 0
+    """Above 0, only low-rank adapters are trained."""
+    alpha: Positive = 16.0
+    """An adapter's output is scaled by `alpha / rank`."""
+    targets: Annotated[list[Text], BeforeValidator(as_list)] = []
+    """Names of linear layers, in Hugging Face's or Megatron's terms. Empty is all of attention and dense MLPs."""
+    path: Text | None = None
+    """A PEFT adapter to start from. It sets the rank, alpha and targets."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rank or self.path)
+
+
+class Role(Section):
+    backend: Literal["megatron", "fsdp2"] = "megatron"
+    """`fsdp2` takes any causal model of transformers. Other roles follow the actor unless they set it."""
+    devices: Count | None = None
+    """A pool of its own, out of `cluster.devices`. Unset, the actor takes the rest and other roles share it."""
+    parallel: Parallel = Parallel()
+    """A role that shares the actor's pool takes the actor's layout unless it has this section."""
+    max_tokens_per_micro_batch: Count | Auto = "auto"
+    """Over all TP and CP ranks, with a shared prefix counted once. A longer sample goes alone."""
+    optimizer: Optimizer = Optimizer()
+    """AdamW and its schedule."""
+    recompute: Recompute = Recompute()
+    """Activation checkpointing."""
+    offload: Offload = Offload()
+    """What leaves the device between phases."""
+    freeze: Annotated[list[Text], BeforeValidator(as_list)] = []
+    """Patterns of Megatron or Hugging Face names, such as `*router*` or `model.layers.0.*`."""
+    moe: Moe = Moe()
+    """Load balancing."""
+    lora: Lora = Lora()
+    """Low-rank adapters."""
+
+
+class OtherModelRole(Role):
+    path: Text | None = None
+    """The role's model. Unset: the reference is `model.path`, the critic is that with a new head, no reward model."""
+    config: dict[str, Any] | None = None
+    """As `model.config`, for the role's model."""
+
+
+class Critic(OtherModelRole):
+    value_clip: Positive | None = 0.2
+    """The value loss is clipped at this distance from the old value. Unset is off."""
+    warmup_steps: Whole = 0
+    """First steps in which only the critic learns."""
+    updates_per_step: Count | None = None
+    """Unset, as the actor."""
+    epochs: Count | None = None
+    """Unset, as the actor."""

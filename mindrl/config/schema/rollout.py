@@ -1,0 +1,137 @@
+"""Sampling."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mindrl.config.schema.base import (
+    Auto,
+    Count,
+    Dtype,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    TopP,
+    Whole,
+    as_list,
+)
+from mindrl.config.schema.roles import Parallel
+
+
+class Sync(Section):
+    interval: Count = 1
+    """Steps between syncs."""
+    bucket_mb: Positive = 256.0
+    """The most MiB of weights in one transfer, unless one layer is larger."""
+    transport: Literal["device", "host"] = "device"
+    """`host` goes through the CPU's memory and gloo, which is slower and works anywhere."""
+    merge_lora: bool = True
+    """Sends weights with their adapters merged in. False sends the adapters alone."""
+
+
+class Agreement(Section):
+    warn: Positive | None = 1.05
+    """Warns when a step's `token_mult_prob_error` is above this."""
+    stop: Positive | None = 10.0
+    """Stops the run when it is above this."""
+    probe_interval: Count | None = None
+    """Probes the engine at every so many syncs. It is always probed after the first."""
+    probe_tolerance: Positive | Auto = "auto"
+    """The most `token_mult_prob_error` that a probe allows. `auto` is 1.002 in float32, else 1.1."""
+
+
+class EnvironmentSettings(Section):
+    name: Text | None = None
+    """`calculator`, `module:Class` or `file.py:Class`. Unset, a response is one turn."""
+    options: dict[str, Any] = {}
+    """Keyword arguments of the class."""
+    max_turns: Count = 8
+    """The model's turns in an episode."""
+    timeout: Positive = 600.0
+    """Seconds for one call of `reset` or `step`."""
+    concurrency: Count = 256
+    """Calls that may run at a time."""
+
+
+class Rollout(Section):
+    engine: Literal["native", "vllm", "sglang", "replay"] = "native"
+    """`native` samples from the trainer's weights; `replay` trains on saved rollouts."""
+    path: Text | None = None
+    """For `replay`: a file or folder of saved rollouts."""
+    prompts_per_step: Count = 4
+    """Groups in a step."""
+    samples_per_prompt: Count = 8
+    """Responses in a group."""
+    max_new_tokens: Count | None = None
+    """The longest response. Required; `replay` needs it only as a horizon."""
+    temperature: NonNegative = 1.0
+    """0 is greedy, and is scored at temperature 1."""
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    """Samples from this many of the likeliest tokens. 0 and -1 are off."""
+    top_p: TopP = 1.0
+    """Samples from the fewest tokens that hold this much of what `top_k` leaves."""
+    min_p: Fraction = 0.0
+    """Leaves out tokens below this share of the likeliest one's probability."""
+    stop_token_ids: list[Whole] = []
+    """In addition to every stop id that the model and its tokenizer declare."""
+    max_sequences: Count = 64
+    """Sequences that one replica decodes at a time. It bounds the KV cache."""
+    devices: Count | None = None
+    """Gives sampling a pool of this many devices, with a copy of the weights. Unset, it runs in the actor."""
+    parallel: Parallel = Parallel()
+    """The layout of that pool, or of a vLLM or SGLang replica on the actor's devices."""
+    dtype: Dtype = "auto"
+    """For vLLM and SGLang. `auto` is `model.dtype`."""
+    memory_fraction: TopP = 0.6
+    """For vLLM and SGLang: the share of a device's memory for weights and KV cache."""
+    max_model_len: Count | None = None
+    """For vLLM and SGLang: the longest prompt with its response. Unset, as long as the data needs."""
+    max_batched_tokens: Count | None = None
+    """For vLLM and SGLang: tokens in one pass. Unset, the engine's default."""
+    eager: bool = False
+    """Decodes without graphs."""
+    prefix_caching: bool = True
+    """For vLLM and SGLang: computes a shared prefix once. The cache is reset at every sync."""
+    engine_options: dict[str, Any] = {}
+    """Further arguments of vLLM or SGLang, by their Python names."""
+    urls: Annotated[list[Text], BeforeValidator(as_list)] = []
+    """For SGLang: servers that are running already, one for each replica."""
+    python: Text | None = None
+    """For SGLang: the interpreter of the environment that has it. Unset, mindrl's own."""
+    timeout: Positive = 3600.0
+    """For vLLM and SGLang: seconds in which some sample must finish. Also for SGLang's start and requests."""
+    retries: Whole = 2
+    """For SGLang: further tries of a sample whose request failed or came back empty."""
+    replay_routes: bool = False
+    """Trains with the experts that vLLM or SGLang chose, or that saved rollouts hold."""
+    sync: Sync = Sync()
+    """How weights reach the sampler."""
+    agreement: Agreement = Agreement()
+    """How far the sampler's probabilities may be from the trainer's."""
+    environment: EnvironmentSettings = EnvironmentSettings()
+    """What answers the model's turns."""
+    max_staleness: Whole = 0
+    """The steps by which sampling may run ahead of training."""
+    partial: bool = False
+    """Lets an unfinished response pause for a sync, and go on under the new weights."""
+
+    @property
+    def uses_server(self) -> bool:
+        return self.engine in ("vllm", "sglang")
+
+    @property
+    def shares_devices(self) -> bool:
+        """Whether an engine takes turns with the actor, and so must sleep."""
+        return self.uses_server and not (self.devices or self.urls)
+
+    @property
+    def keeps_weights_asleep(self) -> bool:
+        return self.sync.interval > 1 or not self.sync.merge_lora
+
+    @property
+    def lags(self) -> bool:
+        """Whether a sample may come from older weights than those that it trains."""
+        has_copy = self.uses_server or bool(self.devices)
+        return self.engine != "replay" and has_copy and (self.max_staleness > 0 or self.sync.interval > 1)

@@ -1,0 +1,133 @@
+"""The model, the data, and how responses are judged."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic_core import PydanticCustomError
+
+from mindrl.config.schema.base import (
+    Auto,
+    Count,
+    Dtype,
+    Fraction,
+    Names,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    TopP,
+    Whole,
+    as_list,
+    number_list,
+)
+
+
+class Model(Section):
+    path: Text
+    """A Hugging Face name or folder, or an mcore checkpoint of any layout."""
+    config: dict[str, Any] | None = None
+    """The fields of config.json, in place of the model's own. For a checkpoint that has none."""
+    tokenizer: Text | None = None
+    """A Hugging Face name or folder. Unset, `path`."""
+    dtype: Dtype = "auto"
+    """`auto` is float32 on CPU and bfloat16 on accelerators. Half types keep fp32 master weights."""
+    rope_scaling: dict[str, Any] | None = None
+    """Replaces the model's own, in transformers' form. It reaches the sampler and the exported config."""
+    family: Text | None = None
+    """A Python file whose `FAMILY` teaches the Megatron backend a further architecture."""
+    trust_remote_code: bool = False
+    """Lets the tokenizer run code that came with the model."""
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise PydanticCustomError("encoding", "should be an encoding that Python knows, such as cp1252") from None
+    return name
+
+
+class Data(Section):
+    train: Names | None = None
+    """Files, globs, folders, Hub names, `.bin` and `.idx` prefixes, or `builtin:sums`. Required, except to replay."""
+    split: Annotated[Annotated[list[NonNegative], Field(max_length=3)] | None, BeforeValidator(number_list)] = None
+    """Shares of `train`, in order, for training, evaluation and neither: `98,2,0`. `eval` replaces the second."""
+    eval: Names | dict[str, Names] | None = None
+    """As `train`, or several sets by name: `{gsm8k: a.jsonl, aime: b.csv}`."""
+    encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
+    """Of text files with no byte-order mark, such as `big5`. Unset: UTF-8, or else GB18030 or cp1252."""
+    prompt_key: Text = "auto"
+    """The field with text or messages. `auto` tries prompt, question, problem, messages, query, instruction."""
+    answer_key: Text = "auto"
+    """`auto` tries answer, ground_truth, reward_model.ground_truth, metadata.answer, solution, label, target."""
+    system_prompt: str | None = None
+    """Put before every prompt that has no system message."""
+    prompt_template: str | None = None
+    """Wraps the last user message, which takes the place of `{prompt}`. Other braces stay as they are."""
+    use_chat_template: bool = True
+    """False, or a tokenizer with no template, feeds plain prompts as they are."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Arguments of the chat template, such as `{enable_thinking: false}`."""
+    max_prompt_tokens: Count | None = None
+    """The longest prompt. Unset, what the model's context leaves beside the response."""
+    overlong_prompts: Literal["refuse", "drop", "truncate"] = "refuse"
+    """What happens to a longer prompt. `truncate` keeps its end, where the chat template opens the response."""
+    shuffle: bool = True
+    """A new order in each epoch, from `run.seed`."""
+
+
+def _named_verifiers(value: Any) -> Any:
+    return [{"name": item} if isinstance(item, str) else item for item in as_list(value)]
+
+
+class Verifier(Section):
+    name: Text
+    """A built-in name, `module:function` or `file.py:function`."""
+    weight: float = 1.0
+    """Its factor in the sum that is the reward."""
+    sources: list[str] | None = None
+    """It scores only rows whose `data_source` is listed."""
+    options: dict[str, Any] = {}
+    """Further keyword arguments of the function."""
+
+
+class Reward(Section):
+    verifiers: Annotated[list[Verifier], BeforeValidator(_named_verifiers)] = [Verifier(name="math")]
+    """Names, or mappings with `name`, `weight`, `sources` and `options`."""
+    model_weight: float = 1.0
+    """The factor of `reward_model`'s score."""
+    truncated_reward: Literal["keep", "zero", "soft"] = "keep"
+    """For responses that hit the length limit. `soft` is DAPO's overlong shaping."""
+    overlong_buffer: Count | None = None
+    """For `soft`: the penalty grows over this many last tokens. Unset, a fifth of `max_new_tokens`."""
+    overlong_penalty: NonNegative = 1.0
+    """For `soft`: the penalty at `max_new_tokens`."""
+    missing_eos_penalty: NonNegative = 0.0
+    """Subtracted from the reward of a response that did not stop by itself."""
+    vary_flat_groups: bool = False
+    """For rehearsals: adds made-up amounts to the rewards of a flat group, so that a random model gets a gradient."""
+    timeout: Positive = 5.0
+    """Seconds for one verifier on one sample, after which its process is replaced."""
+    memory_mb: Count = 2048
+    """Memory that a verifier's process may take beyond what it held once loaded (Linux)."""
+    workers: Count | Auto = "auto"
+    """Processes that run verifiers. `auto` is half the driver's cores, up to 32."""
+
+
+class Evaluation(Section):
+    max_prompts: Count | None = None
+    """Evaluates only this many first prompts of each set."""
+    max_prompt_tokens: Count | None = None
+    """Unset, `data.max_prompt_tokens`."""
+    max_new_tokens: Count | None = None
+    """Unset, `rollout.max_new_tokens`."""
+    samples_per_prompt: Whole = 0
+    """Above 0, also draws this many samples, k, for mean@k and pass@k."""
+    temperature: Positive = 1.0
+    """Of those samples."""
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    """Of those samples."""
+    top_p: TopP = 1.0
+    """Of those samples."""
+    min_p: Fraction = 0.0
+    """Of those samples."""

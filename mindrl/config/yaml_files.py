@@ -1,0 +1,103 @@
+"""A recipe's YAML, within limits, and with the files that its Hydra `defaults` name."""
+
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from mindrl.errors import InputError
+from mindrl.text_files import read_text
+
+# The largest real recipes have 30 KiB, 500 values and 6 levels.
+_MOST_MIB, _MOST_VALUES, _MOST_LEVELS = 1, 20_000, 32
+# YAML 1.1 would read 010 as 8, and 12:30 as 750.
+_MISREAD = re.compile(r"[-+]?(0\d+|\d+(:\d+)+)")
+
+
+def checked_yaml(text: str, origin: object) -> str:
+    """Refuses what is beyond the limits before anything is built, and quotes what only looks like a number."""
+    # By anchor, and for each collection that is open: (values, levels).
+    anchors: dict[str, tuple[int, int]] = {}
+    opened: list[tuple[str | None, int]] = []
+    depths, values, spans = [0], 0, []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        where, size, anchor = f"{origin}:{event.start_mark.line + 1}", (0, 0), getattr(event, "anchor", None)
+        if isinstance(event, yaml.AliasEvent):
+            if anchor in (name for name, _ in opened):
+                raise InputError(f"{where}: the alias *{anchor} is inside its own anchor")
+            size = anchors.get(anchor or "", size)
+        elif isinstance(event, yaml.ScalarEvent):
+            # A long text counts for more, since each alias of it is written out again.
+            size = anchors[anchor or ""] = 1 + len(event.value) // 1024, 0
+            if event.implicit[0] and not anchor and _MISREAD.fullmatch(event.value):
+                spans.append((event.start_mark.index, event.end_mark.index))
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((anchor, values))
+            depths.append(0)
+            size = 1, 0
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, before), levels = opened.pop(), depths.pop() + 1
+            anchors[anchor or ""], size = (values - before, levels), (0, levels)
+        values, depths[-1] = values + size[0], max(depths[-1], size[1])
+        if values > _MOST_VALUES:
+            raise InputError(f"{where}: with its aliases written out, it exceeds the limit of {_MOST_VALUES} values")
+        if len(opened) + size[1] > _MOST_LEVELS:
+            raise InputError(f"{where} is nested more deeply than the limit of {_MOST_LEVELS} levels")
+    for start, stop in reversed(spans):
+        text = f"{text[:start]}'{text[start:stop]}'{text[stop:]}"
+    return text
+
+
+def _parse(text: str, path: Path) -> Any:
+    try:
+        return OmegaConf.create(checked_yaml(text, path))
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
+        reason = " ".join(str(error).replace('in "<unicode string>", ', "in ").split())
+        raise InputError(f"{path} is not valid YAML: {reason}") from None
+    except AssertionError:  # OmegaConf's way to refuse a lone number
+        return None
+
+
+def _compose(path: Path, choices: Sequence[str], warn: Callable[[str], None]) -> DictConfig:
+    from hydra import compose, initialize_config_dir
+    from hydra._internal.sources_registry import SourcesRegistry
+    from hydra.core.plugins import Plugins
+    from hydra.errors import HydraException
+    from hydra.plugins.config_source import ConfigResult
+
+    def load(source: Any, name: str) -> ConfigResult:
+        """In place of Hydra's own, which knows neither limits nor encodings."""
+        text = read_text(file := Path(source.path, source._normalize_file_name(name)), _MOST_MIB, warn)
+        return ConfigResult(
+            source.provider, f"file://{source.path}", _parse(text, file), source._get_header_dict(text[:512])
+        )
+
+    Plugins.instance()  # which registers the sources
+    try:
+        with (
+            mock.patch.object(SourcesRegistry.instance().resolve("file"), "load_config", load),
+            warnings.catch_warnings(),
+            initialize_config_dir(str(path.parent.resolve()), version_base=None),
+        ):
+            warnings.simplefilter("ignore")  # about a missing `_self_`, which Hydra then puts last
+            config = compose(path.name, list(choices))
+    except (HydraException, ValueError) as error:
+        raise InputError(f"{path}: {str(error).strip().splitlines()[0]}") from None
+    except RecursionError:
+        raise InputError(f"{path}: its defaults include themselves") from None
+    OmegaConf.set_struct(config, False)
+    return config
+
+
+def read_recipe_file(path: Path, choices: Sequence[str], warn: Callable[[str], None]) -> DictConfig:
+    """`choices` pick other files of Hydra's config groups."""
+    config = _parse(read_text(path, _MOST_MIB, warn), path)
+    if not isinstance(config, DictConfig):
+        raise InputError(f"{path} must hold a mapping of keys to values")
+    return _compose(path, choices, warn) if "defaults" in config else config

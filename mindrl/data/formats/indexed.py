@@ -1,0 +1,71 @@
+"""MindSpeed's tokenised data: one of Megatron's indexed data sets for each field."""
+
+import glob
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindrl.data.formats.table import Fields, Table
+from mindrl.errors import InputError
+from mindrl.host import importing
+
+_MASKED = -100
+
+
+def field_path(prefix: str, field: str) -> str:
+    return f"{Path(prefix).expanduser()}_packed_{field}_document"
+
+
+def field_paths(prefix: str) -> dict[str, str]:
+    """By field, without their suffix."""
+    before, after = field_path(prefix, "\0").split("\0")
+    paths = sorted(path.removesuffix(".idx") for path in glob.glob(f"{glob.escape(before)}*{after}.idx"))
+    return {path[len(before) : -len(after)]: path for path in paths}
+
+
+def is_indexed(prefix: str) -> bool:
+    return Path(field_path(prefix, "input_ids") + ".idx").is_file()
+
+
+def megatrons_module() -> Any:
+    from patches import import_megatron
+
+    with importing("megatron.core"):
+        import_megatron()
+    from megatron.core.datasets import indexed_dataset
+
+    return indexed_dataset
+
+
+def _open_field(path: str) -> Any:
+    try:
+        documents = megatrons_module().IndexedDataset(path)
+        documents[len(documents) - 1]  # which fails if the .bin is cut short
+    except Exception as error:  # Megatron asserts, and numpy raises
+        raise InputError(f"{path}.bin and .idx are not a whole Megatron data set: {error}") from None
+    return documents
+
+
+class IndexedTable(Table):
+    """A row is token ids by field. `input_ids` is the prompt, and `labels` the answer."""
+
+    def __init__(self, prefix: str) -> None:
+        self.name = prefix
+        self.columns = {
+            name: _open_field(path) for name, path in field_paths(prefix).items() if name != "attention_mask"
+        }
+        if len({len(documents) for documents in self.columns.values()}) > 1:
+            counts = ", ".join(f"{name} has {len(documents)}" for name, documents in self.columns.items())
+            raise InputError(f"the fields of {prefix} differ in their number of rows: {counts}")
+
+    def __len__(self) -> int:
+        return len(self.columns["input_ids"])
+
+    def fields(self, index: int) -> Fields:
+        row = {name: np.array(documents[index], dtype=np.int32) for name, documents in self.columns.items()}
+        # Data made for supervised training holds the response too, and masks the prompt in its labels.
+        if len(labels := row.get("labels", np.zeros(0))) and labels[0] == _MASKED:
+            prompt_length = int(np.argmax(labels != _MASKED)) or len(labels)
+            row.update(input_ids=row["input_ids"][:prompt_length], labels=labels[labels != _MASKED])
+        return row

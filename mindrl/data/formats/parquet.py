@@ -1,0 +1,50 @@
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mindrl.data.formats.table import ROW_MIB, Fields, Table, check_limits, too_large
+from mindrl.errors import InputError
+from mindrl.text_files import MIB
+
+
+class ParquetTable(Table):
+    """A row group is read when one of its rows is first needed."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self.groups, self.lock = name, dict[int, Any](), Lock()
+        with self._reading():
+            metadata = pq.read_metadata(path)
+            # As a dictionary, a text that many rows repeat is held once.
+            texts = [column.path for column in metadata.schema if column.physical_type == "BYTE_ARRAY"]
+            self.file = pq.ParquetFile(path, metadata=metadata, read_dictionary=texts)
+        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+        self.starts = [0, *accumulate(group.num_rows for group in groups)]
+        for start, group in zip(self.starts, groups, strict=False):
+            if group.total_byte_size > max(group.num_rows, 1) * ROW_MIB * MIB:
+                raise too_large(f"{self.origin(start)}, or a row after it,")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise InputError(f"{self.name} is not a whole Parquet file: {' '.join(str(error).split())}") from None
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def fields(self, index: int) -> Fields:
+        number = bisect_right(self.starts, index) - 1
+        with self.lock, self._reading():
+            if number not in self.groups:
+                self.groups[number] = self.file.read_row_group(number)
+            row = self.groups[number].slice(index - self.starts[number], 1).to_pylist()[0]
+        check_limits(row, self.origin(index))
+        return row

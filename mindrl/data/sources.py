@@ -1,0 +1,86 @@
+"""From the names in `data.train` and `data.eval` to tables."""
+
+import glob
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from checkpoint_convert import CheckpointError
+from mindrl.data.formats.delimited import DelimitedTable
+from mindrl.data.formats.indexed import IndexedTable, is_indexed
+from mindrl.data.formats.jsonl import open_json
+from mindrl.data.formats.table import ListedTable, Table
+from mindrl.data.hub import SUFFIXES, hub_files, is_hub_name
+from mindrl.data.sums import BUILT_IN_SETS
+from mindrl.errors import InputError, nearest
+from mindrl.text_files import MIB, open_as_utf8, reading
+
+_UNREAD = {
+    b"\x1f\x8b": "is compressed with gzip; unpack it",
+    b"\x28\xb5\x2f\xfd": "is compressed with zstd; unpack it",
+    b"PK\x03\x04": "is a zip archive or a workbook; unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "is a workbook; save the sheet as CSV",
+    b"\xff\xff\xff\xff": "is an Arrow stream; write it as Parquet, with Dataset.to_parquet",
+    b"version https://git-lfs": "is a Git LFS pointer; run git lfs pull",
+}
+
+
+def _in_natural_order(paths: Collection[Path]) -> list[Path]:
+    """`part-2` before `part-10`."""
+    return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
+
+
+def _files(name: str, for_training: bool) -> list[Path]:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        found = [one for one in path.iterdir() if one.suffix.lower() in SUFFIXES and not one.name.startswith(".")]
+        if not found:
+            raise InputError(f"the folder {name} has no file that ends in {', '.join(SUFFIXES)}")
+    elif path.exists():
+        found = [path]
+    elif set(name) & set("*?["):
+        if not (found := [one for one in map(Path, glob.glob(str(path), recursive=True)) if one.is_file()]):
+            raise InputError(f"no file matches {name}")
+    elif is_hub_name(name):
+        found = hub_files(name, for_training)
+    else:
+        raise InputError(f"the file {name} does not exist")
+    return _in_natural_order(found)
+
+
+def _open_file(path: Path, encoding: str | None, prompt_keys: Collection[str]) -> Table:
+    """The content decides the format, unless the name says CSV or TSV."""
+    name, suffix = str(path), path.suffix.lower()
+    with reading(path), open(path, "rb") as raw:
+        head = raw.read(32)
+    if problem := next((problem for mark, problem in _UNREAD.items() if head.startswith(mark)), None):
+        raise InputError(f"{name} {problem}")
+    if head.startswith(b"PAR1") or suffix == ".parquet":
+        from mindrl.data.formats.parquet import ParquetTable
+
+        return ParquetTable(name, path)
+    if suffix in (".bin", ".idx"):
+        raise InputError(f"{name} is one field of a tokenised set; name the prefix, which ends before _packed_")
+    file = open_as_utf8(path, encoding, "set data.encoding")
+    start = file.read(MIB).lstrip()[:1]
+    file.seek(0)
+    if not start or suffix.startswith(".json") or (start in b"[{" and suffix not in (".csv", ".tsv")):
+        return open_json(name, file)
+    return DelimitedTable(name, file, prompt_keys)
+
+
+def open_tables(name: str, for_training: bool, encoding: str | None, prompt_keys: Collection[str]) -> list[Table]:
+    if is_indexed(name):
+        return [IndexedTable(name)]
+    if not name.startswith("builtin:"):
+        return [_open_file(path, encoding, prompt_keys) for path in _files(name, for_training)]
+    if name not in BUILT_IN_SETS:
+        raise InputError(f"there is no data set {name}; {nearest(name, BUILT_IN_SETS)}")
+    return [ListedTable(name, BUILT_IN_SETS[name]())]
+
+
+def data_exists(name: str, for_training: bool) -> bool:
+    try:
+        return name.startswith("builtin:") or is_indexed(name) or bool(_files(name, for_training))
+    except (InputError, CheckpointError):
+        return False

@@ -1,0 +1,111 @@
+"""The report's plots."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from mindrl.reporting.baselines import Band
+from mindrl.reporting.curves import Curves
+
+# Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+_LINES = ("-", "--", ":")
+_CURVES = {
+    "reward": ("Reward", "reward/mean"),
+    "accuracy": ("Held-out accuracy", "eval/accuracy"),
+    "kl": ("KL to the reference", "actor/kl"),
+    "entropy": ("Entropy", "actor/entropy"),
+    "length": ("Response length, in tokens", "response/length"),
+    "truncated": ("Share of responses truncated", "response/truncated"),
+    "agreement": ("Sampler agreement (1 is exact)", "token_mult_prob_error"),
+    "gradient": ("Gradient norm", "actor/grad_norm"),
+    "value_loss": ("The critic's loss", "critic/vf_loss"),
+}
+_PHASES = ("sync", "probe", "rollout", "reward", "score", "update")
+# A curve of more steps is also drawn smoothed.
+_NOISY = 20
+
+
+def _axes(title: str, subtitle: str) -> Any:
+    axes: Any = Figure((5.6, 3.3), layout="constrained").subplots()
+    axes.set_title(title, loc="left", fontweight="bold", fontsize=11, parse_math=False)
+    axes.set_xlabel(subtitle, color="#555555", parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e6e6e6")
+    axes.set_axisbelow(True)
+    return axes
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 28 else f"…{name[-27:]}"
+
+
+def _legend(axes: Any, handles: Sequence[Any], labels: Sequence[str], columns: int = 3) -> None:
+    legend = axes.figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+def _smoothed(values: list[float]) -> list[float]:
+    reach = max(len(values) // 25, 2)
+    windows = (list(filter(math.isfinite, values[max(i - reach, 0) : i + reach + 1])) for i in range(len(values)))
+    return [fmean(window) if window else math.nan for window in windows]
+
+
+def _curve_chart(title: str, metric: str, runs: Mapping[str, Curves], band: Band | None = None) -> Figure:
+    axes, handles, labels = _axes(title, f"step, of {metric}"), [], []
+    if band:
+        handles.append(axes.fill_between(band.steps, band.low, band.high, color="#bbbbbb", alpha=0.6, linewidth=0))
+        axes.plot(band.steps, band.values, color="#555555", linewidth=0.8)
+        labels.append(f"baseline, {band.tolerance}")
+    for number, (name, curves) in enumerate(runs.items()):
+        if metric in curves:
+            steps, values = list(curves[metric]), list(curves[metric].values())
+            style = {"color": _COLOURS[number % len(_COLOURS)], "linestyle": _LINES[number // len(_COLOURS) % 3]}
+            if is_noisy := len(steps) > _NOISY and not band:
+                axes.plot(steps, values, alpha=0.3, linewidth=1, **style)
+            marker = "o" if len(steps) <= _NOISY else ""
+            handles += axes.plot(steps, _smoothed(values) if is_noisy else values, marker=marker, markersize=3, **style)
+            labels.append(_short(name))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.ticklabel_format(axis="y", useOffset=False)
+    if metric == "token_mult_prob_error" and not band:
+        axes.set_ylim(0.999, max(axes.get_ylim()[1], 1.02))  # or rounding would look like drift
+    _legend(axes, handles, labels, 2)
+    return axes.figure
+
+
+def _time_chart(runs: Mapping[str, Curves]) -> Figure:
+    def mean(curves: Curves, phase: str) -> float:
+        return sum(filter(math.isfinite, curves.get(f"time/{phase}", {}).values())) / len(curves["time/step"])
+
+    axes = _axes("Time by phase", "seconds in a mean step")
+    parts = {phase: [mean(curves, phase) for curves in runs.values()] for phase in _PHASES}
+    totals = [mean(curves, "step") for curves in runs.values()]
+    parts["other"] = [max(total - sum(own), 0) for total, *own in zip(totals, *parts.values(), strict=True)]
+    left, handles, labels = [0.0] * len(runs), [], []
+    for colour, (phase, seconds) in zip(_COLOURS[3:6] + _COLOURS[:3] + _COLOURS[6:], parts.items(), strict=True):
+        if max(seconds) > 0.002 * max(totals):
+            handles.append(axes.barh(range(len(runs)), seconds, 0.6, left, color=colour))
+            labels.append(phase)
+        left = [start + own for start, own in zip(left, seconds, strict=True)]
+    axes.set_yticks(range(len(runs)), list(map(_short, runs)), parse_math=False)
+    axes.set_ylim(len(runs), -1)
+    _legend(axes, handles, labels, 4)
+    return axes.figure
+
+
+def charts(runs: Mapping[str, Curves], bands: Sequence[Band]) -> Iterator[tuple[str, str, Figure]]:
+    """(file name, title, figure) of each that some run has the numbers for."""
+    for name, (title, metric) in _CURVES.items():
+        if any(metric in curves for curves in runs.values()):
+            yield name, title, _curve_chart(title, metric, runs)
+    if timed := {name: curves for name, curves in runs.items() if "time/step" in curves}:
+        yield "time", "Time by phase", _time_chart(timed)
+    for number, band in enumerate(bands, 1):
+        title = f"Baseline: {band.key}"
+        yield f"baseline_{number}", title, _curve_chart(title, band.metric, runs, band)

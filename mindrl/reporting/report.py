@@ -1,0 +1,101 @@
+"""`mindrl report`: one page that needs nothing else, and its plots as PNG files."""
+
+import base64
+import io
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+
+from mindrl.errors import InputError
+from mindrl.reporting.baselines import Baseline, Finding
+from mindrl.reporting.charts import charts
+from mindrl.reporting.curves import Curves, read_curves
+from mindrl.reporting.run_folder import RunFolder
+from mindrl.reporting.troubles import Trouble, ends, troubles
+from mindrl.text_files import write_atomically
+
+_SUMMARY = {
+    "reward": "reward/mean",
+    "held-out accuracy": "eval/accuracy",
+    "KL": "actor/kl",
+    "entropy": "actor/entropy",
+    "response length": "response/length",
+    "seconds a step": "time/step",
+}
+# Of a longer run, evenly spaced ones are shown.
+_MOST_STEPS_SHOWN = 200
+
+
+@dataclass
+class _Run:
+    name: str
+    curves: Curves
+    troubles: list[Trouble]
+    findings: list[Finding]
+    responses: list[dict[str, Any]]
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """As short as tells them apart."""
+    whole = [Path(os.path.abspath(path.parent if path.name == "metrics.jsonl" else path)) for path in paths]
+    if len(set(whole)) < len(whole):
+        raise InputError("a run is named twice")
+    short = [path.name for path in whole]
+    names = (
+        short if len(set(short)) == len(short) else [os.path.relpath(path, os.path.commonpath(whole)) for path in whole]
+    )
+    return [name.encode(errors="replace").decode() for name in names]
+
+
+def _read_run(name: str, path: Path, baseline: Baseline | None) -> _Run:
+    curves = read_curves(path)
+    rows = RunFolder(path if path.is_dir() else path.parent).best_and_worst()
+    shown = rows[:: -math.ceil(len(rows) / _MOST_STEPS_SHOWN) or -1]
+    return _Run(name, curves, list(troubles(curves)), baseline.compare(curves) if baseline else [], shown)
+
+
+def _change(curves: Curves, metric: str) -> str:
+    values = list(curves.get(metric, {}).values())
+    # Each evaluation is of a whole set, and needs no averaging.
+    first, last = (values[0], values[-1]) if values and metric.startswith("eval/") else ends(curves, metric)
+    return (
+        " → ".join(f"{v:,.0f}" if abs(v) >= 100 else f"{v:.3g}" for v in (first, last)) if math.isfinite(last) else ""
+    )
+
+
+def write_report(paths: Sequence[Path], output: Path | None, baseline: Baseline | None) -> tuple[Path, list[str]]:
+    """The page, and a line for each trouble."""
+    runs = [_read_run(name, path, baseline) for name, path in zip(_names(paths), paths, strict=True)]
+    folder = output or (paths[0] if len(paths) == 1 and paths[0].is_dir() else Path()) / "report"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}; set --output") from None
+    pictures = []
+    # As text, the page's labels get the browser's fonts, which cover more scripts than matplotlib's.
+    with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        bands = baseline.bands(runs[0].curves) if baseline else []
+        for name, title, figure in charts({run.name: run.curves for run in runs}, bands):
+            figure.savefig(folder / f"{name}.png", dpi=150)
+            figure.savefig(drawing := io.BytesIO(), format="svg")
+            pictures.append((title, base64.b64encode(drawing.getvalue()).decode()))
+    summary = [("steps", [str(max(step for curve in run.curves.values() for step in curve)) for run in runs])]
+    summary += [(label, [_change(run.curves, metric) for run in runs]) for label, metric in _SUMMARY.items()]
+    template = jinja2.Template(Path(__file__).with_name("report.html.jinja").read_text("utf-8"), autoescape=True)
+    page = template.render(
+        runs=runs,
+        summary=[row for row in summary if any(row[1])],
+        charts=pictures,
+        baseline=baseline and baseline.path.name,
+    )
+    write_atomically(folder / "report.html", page)
+    found = [f"{run.name}: {one.name}. {one.evidence} {one.remedy}" for run in runs for one in run.troubles]
+    return folder / "report.html", found

@@ -1,0 +1,91 @@
+"""TensorBoard and Weights & Biases. Each has a thread, so that neither a fault nor a hang stops a run."""
+
+import logging
+import math
+import os
+import threading
+import time
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from mindrl.config.schema import Recipe
+from mindrl.config.secrets import stored_values
+
+log = logging.getLogger("mindrl")
+
+_CLOSING_SECONDS = 120.0
+Steps = Iterable[tuple[int, dict[str, float]]]
+
+
+def _to_tensorboard(steps: Steps, recipe: Recipe, folder: Path, done: int) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+
+    # Hides the steps that a resumed run makes again.
+    with SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1 if done else None) as writer:
+        for step, metrics in steps:
+            for key, value in metrics.items():
+                writer.add_scalar(key, value, step)
+            writer.flush()
+
+
+def _to_wandb(steps: Steps, recipe: Recipe, folder: Path, done: int) -> None:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    (id_file := folder / "wandb" / "id.txt").parent.mkdir(exist_ok=True)
+    if not id_file.exists():
+        id_file.write_text(uuid.uuid4().hex[:16])
+    # The command line and the working tree, which it would otherwise keep, may hold secrets.
+    private = {"console": "off", "x_disable_meta": True, "disable_git": True, "disable_code": True, "quiet": True}
+    options: dict[str, Any] = {
+        "project": "mindrl",
+        "name": folder.resolve().name,
+        "dir": str(folder),
+        "resume": "allow",
+    }
+    options |= {"id": id_file.read_text(), "config": stored_values(recipe), **recipe.run.wandb}
+    with wandb.init(**{**options, "settings": {**private, **options.get("settings", {})}}) as run:
+        # Its own steps only ever rise, and a resumed run repeats some.
+        run.define_metric("*", step_metric="step")
+        for step, metrics in steps:
+            run.log({"step": step, **metrics})
+
+
+_SENDERS = {"tensorboard": _to_tensorboard, "wandb": _to_wandb}
+
+
+class _Tracker(threading.Thread):
+    def __init__(self, name: str, *arguments: Any) -> None:
+        super().__init__(name=name, daemon=True)
+        self.arguments, self.queue = arguments, SimpleQueue[Any]()
+        self.start()
+
+    def run(self) -> None:
+        try:
+            _SENDERS[self.name](iter(self.queue.get, None), *self.arguments)
+        except (Exception, SystemExit) as error:
+            advice = f"; pip install {self.name}" * isinstance(error, ImportError)
+            log.warning(
+                "the run goes on without %s, which failed (%s: %s)%s", self.name, type(error).__name__, error, advice
+            )
+
+
+class Trackers:
+    def __init__(self, recipe: Recipe, folder: Path, done: int) -> None:
+        self.trackers = [_Tracker(name, recipe, folder, done) for name in dict.fromkeys(recipe.run.trackers)]
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        for tracker in filter(_Tracker.is_alive, self.trackers):
+            tracker.queue.put((step, {key: value for key, value in metrics.items() if math.isfinite(value)}))
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for tracker in self.trackers:
+            tracker.queue.put(None)
+        for tracker in self.trackers:
+            tracker.join(max(deadline - time.monotonic(), 0))
+            if tracker.is_alive():
+                log.warning("%s did not finish in %g s; metrics.jsonl has every metric", tracker.name, _CLOSING_SECONDS)

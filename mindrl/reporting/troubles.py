@@ -1,0 +1,60 @@
+"""The usual troubles of an RL run, as its curves show them, each with the setting to change."""
+
+import math
+from collections.abc import Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+from mindrl.reporting.curves import Curves
+
+
+class Trouble(NamedTuple):
+    name: str
+    evidence: str
+    remedy: str
+
+
+def ends(curves: Curves, metric: str) -> tuple[float, float]:
+    """The means of its first and last tenth, or up to five values if that is more; NaN without any."""
+    values = [value for value in curves.get(metric, {}).values() if math.isfinite(value)]
+    count = max(len(values) // 10, min(len(values) // 2, 5), 1)
+    return (fmean(values[:count]), fmean(values[-count:])) if values else (math.nan, math.nan)
+
+
+def troubles(curves: Curves) -> Iterator[Trouble]:
+    if (flat := ends(curves, "reward/flat_groups")[1]) >= 0.9:
+        yield Trouble(
+            "Groups are flat",
+            f"In the last steps, {flat:.0%} of the groups have equal rewards, which give no gradient.",
+            "Raise `rollout.samples_per_prompt` or `algorithm.dynamic_sampling_rounds`. If every response is right, "
+            "`data.train` is too easy; if none is, read some below and check `reward.verifiers`.",
+        )
+    if (truncated := ends(curves, "response/truncated")[1]) > 0.5:
+        yield Trouble(
+            "Most responses are truncated",
+            f"In the last steps, {truncated:.0%} of them hit the length limit.",
+            "Raise `rollout.max_new_tokens`, or reward shorter ones with `reward.truncated_reward=soft`.",
+        )
+    first, last = ends(curves, "actor/entropy")
+    if last < first / 4:
+        yield Trouble(
+            "Entropy is collapsing",
+            f"It fell from {first:.3g} to {last:.3g}, so the model hardly explores.",
+            "Unless the task is solved, set `algorithm.clip_high=0.28`, raise `algorithm.entropy_coef` or "
+            "`algorithm.kl_coef`, or lower `actor.optimizer.lr`.",
+        )
+    first, last = ends(curves, "token_mult_prob_error")
+    if last > 1.05 or (last > 1.02 and last - 1 > 2 * (first - 1)):
+        yield Trouble(
+            "The sampler and the trainer are drifting apart",
+            f"`token_mult_prob_error` went from {first:.4g} to {last:.4g}; 1 is agreement.",
+            "Set `algorithm.importance.correction=truncate`, lower `rollout.max_staleness` and "
+            "`rollout.sync.interval`, or for a model with experts set `rollout.replay_routes=true`.",
+        )
+    for kind, remedy in (
+        ("timeouts", "Raise `reward.timeout`."),
+        ("errors", "Mend the function in `reward.verifiers`."),
+    ):
+        if (count := ends(curves, f"reward/{kind}")[1]) >= 1:
+            evidence = f"In the last steps, {count:.3g} samples a step scored 0 for that reason; train.log names them."
+            yield Trouble(f"Verifiers have {kind}", evidence, remedy)
