@@ -1,6 +1,6 @@
 """RL post-training of language models on Megatron-Core. Importing this package does not import torch."""
 
-from mindrl.api import add_stages_to_megatron, evaluate, gather, plan, prepare, rehearse, report, train
+from mindrl.api import evaluate, gather, plan, prepare, rehearse, report, train
 from mindrl.environments.interface import Environment, Feedback, tool_calls
 from mindrl.errors import InputError, RunError, Stopped
 
@@ -21,3 +21,10 @@ __all__ = [
     "tool_calls",
     "train",
 ]
+
+
+def add_stages_to_megatron() -> None:
+    """Make a script built on `megatron.training` take `--stage ray_grpo|ray_ppo`, and then train by RL instead."""
+    from mindrl.megatron_hook import add_stages
+
+    add_stages()

@@ -64,13 +64,6 @@ def report(
     return page
 
 
-def add_stages_to_megatron() -> None:
-    """Make a script built on `megatron.training` take `--stage ray_grpo|ray_ppo`, and then train by RL instead."""
-    from mindrl.megatron_hook import add_stages
-
-    add_stages()
-
-
 def _load(name: str | Path, overrides: Mapping[str, Any], needs_environment: bool) -> "Recipe":
     from mindrl.config.loading import find_recipe, load_recipe
 

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import mindrl
-from checkpoint_convert import CheckpointError
 from checkpoint_convert import cli as converter
-from mindrl.errors import InputError, RunError, Stopped
+from mindrl.errors import InputError, exit_code
 
 _REHEARSE = "run a few steps with a tiny random model on CPU instead"
 
@@ -151,21 +150,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _exit_code(action: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
-    try:
-        return action(args)
-    except (InputError, CheckpointError) as error:
-        message, code = f"error: {error}", 2
-    except (RunError, OSError) as error:
-        message, code = f"error: {error}", 1
-    except Stopped as stopped:
-        message, code = str(stopped), 128 + stopped.signal_number
-    except KeyboardInterrupt:
-        message, code = "interrupted", 130
-    print(message, file=sys.stderr)
-    return code
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
@@ -180,7 +164,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.destination = rest[0]
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    return _exit_code(args.action, args)
+    return exit_code(lambda: args.action(args))
 
 
 def hydra_main(argv: Sequence[str] | None = None) -> int:
@@ -192,4 +176,4 @@ def hydra_main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_intermixed_args(argv)
     name = args.config_name if args.config_name.endswith((".yaml", ".yml")) else f"{args.config_name}.yaml"
     args.recipe = args.config_dir / name if args.config_dir else args.config_name
-    return _exit_code(_train, args)
+    return exit_code(lambda: _train(args))

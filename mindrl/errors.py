@@ -1,5 +1,8 @@
 import difflib
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
+
+from checkpoint_convert import CheckpointError
 
 
 class InputError(Exception):
@@ -23,6 +26,22 @@ class Stopped(Exception):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def exit_code(command: Callable[[], int]) -> int:
+    """The command's own; or, after one message, that of its error."""
+    try:
+        return command()
+    except (InputError, CheckpointError) as error:
+        message, code = f"error: {error}", 2
+    except (RunError, OSError) as error:
+        message, code = f"error: {error}", 1
+    except Stopped as stopped:
+        message, code = str(stopped), 128 + stopped.signal_number
+    except KeyboardInterrupt:
+        message, code = "interrupted", 130
+    print(message, file=sys.stderr)
+    return code
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

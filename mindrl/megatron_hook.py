@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from mindrl.cli import main
+from mindrl.api import train
 from mindrl.config.dialects.megatron_flags import SECTION
-from mindrl.config.loading import literal_yaml
-from mindrl.errors import InputError
+from mindrl.config.loading import literal_yaml, parse_overrides
+from mindrl.errors import InputError, exit_code
 from patches import Device, Patch, get_device, import_megatron, undo_patches
 
 Function = Callable[..., Any]
@@ -40,7 +40,12 @@ def _hand_over(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoR
     with tempfile.TemporaryDirectory() as folder:
         recipe = Path(folder, f"{args.stage}.yaml")
         recipe.write_text(literal_yaml({SECTION: _given(parser, args)}), encoding="utf-8")
-        sys.exit(main(["train", str(recipe), *args.rl]))
+
+        def command() -> int:
+            train(recipe, **parse_overrides(args.rl))
+            return 0
+
+        sys.exit(exit_code(command))
 
 
 def _parse_args(original: Function, device: Device) -> Function:

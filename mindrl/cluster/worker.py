@@ -131,10 +131,13 @@ class Worker:
     def add_engine(self, role: str, spec: EngineSpec) -> None:
         import warnings
 
+        from mindrl.rollout.requests import Sampler
+
         # Megatron's advice on Transformer Engine and CUDA settings, and torch's notices about Megatron's calls.
         warnings.filterwarnings("ignore", module=r"(megatron|torch\.distributed)\.")
         kind = engine_class(spec.rollout.engine if spec.rollout else spec.role.backend, self.device.name)
         self.engines[role] = kind(spec, self.device, self._advance)
+        assert isinstance(self.engines[role], Sampler)
 
     def open_stream(
         self,

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from mindrl.data.sample import Sample
 
 # Responses are ordered by this many first tokens, which is enough to bring equal ones together.
 _SORTED_TOKENS = 256
+_MOST_REPEATED = 1.05
 
 
 @dataclass
@@ -24,6 +26,12 @@ class _Bundle:
     attended_pairs: int = 0
     # Its place in the order of the prompts.
     order: int = 0
+
+
+class _Fit(NamedTuple):
+    batches: list[list[int]]
+    # In them all.
+    tokens: int
 
 
 def _as_key(ids: np.ndarray) -> bytes:
@@ -51,10 +59,7 @@ def _bundles(samples: Sequence[Sample], budget: int, shares: bool) -> list[_Bund
     return bundles
 
 
-def _first_fit(
-    samples: Sequence[Sample], bundles: list[_Bundle], budget: int, shares: bool
-) -> tuple[list[list[int]], int]:
-    """The micro-batches, and the tokens in them all."""
+def _first_fit(samples: Sequence[Sample], bundles: list[_Bundle], budget: int, shares: bool) -> _Fit:
     ordered = sorted(bundles, key=lambda bundle: bundle.order)
     prompts = [samples[bundle.indices[0]].prompt_ids for bundle in ordered]
     with_previous = [0, *(common_length(*pair) * shares for pair in pairwise(prompts))]
@@ -70,26 +75,19 @@ def _first_fit(
             room[chosen] = budget
         batches[chosen] += bundle.indices
         room[chosen], held[chosen] = room[chosen] - bundle.tokens + held[chosen], len(prompt)
-    return batches, int((budget - room[: len(batches)]).sum())
+    return _Fit(batches, int((budget - room[: len(batches)]).sum()))
 
 
-def _even_fit(samples: Sequence[Sample], bundles: list[_Bundle], budget: int, shares: bool) -> list[list[int]]:
+def _even_fit(samples: Sequence[Sample], bundles: list[_Bundle], budget: int, shares: bool) -> _Fit:
     """As few micro-batches, but of like sizes where that is easy: the largest decides the memory."""
-    batches, tokens = _first_fit(samples, bundles, budget, shares)
-    if len(batches) > 1 and (even := tokens // len(batches) + max(one.tokens for one in bundles) // 2) < budget:
-        evened, even_tokens = _first_fit(samples, bundles, even, shares)
-        return evened if len(evened) == len(batches) and even_tokens <= tokens else batches
-    return batches
+    fit = _first_fit(samples, bundles, budget, shares)
+    if (count := len(fit.batches)) > 1 and (even := fit.tokens // count + max(b.tokens for b in bundles) // 2) < budget:
+        evened = _first_fit(samples, bundles, even, shares)
+        return evened if len(evened.batches) == count and evened.tokens <= fit.tokens else fit
+    return fit
 
 
-def plan_micro_batches(
-    samples: Sequence[Sample], ranks: int, budget: int, hidden_size: int, multiple: int = 1, shares: bool = True
-) -> list[list[list[int]]]:
-    """Sample indices by rank and micro-batch. Empty ones give all ranks one count, which `multiple` divides.
-
-    Unless `shares`, the model computes every sample whole.
-    """
-
+def _by_rank(samples: Sequence[Sample], ranks: int, budget: int, hidden_size: int, shares: bool) -> list[_Fit]:
     def cost(bundle: _Bundle) -> float:
         # A layer spends about 24 h^2 operations on a token, and 4 h on each pair that attends.
         return bundle.tokens + bundle.attended_pairs / (6 * hidden_size)
@@ -100,6 +98,26 @@ def plan_micro_batches(
         load, rank = loads[0]
         assigned[rank].append(bundle)
         heapq.heapreplace(loads, (load + cost(bundle), rank))
-    plans = [_even_fit(samples, bundles, budget, shares) for bundles in assigned]
-    count = -(-max(map(len, plans)) // multiple) * multiple
-    return [plan + [[] for _ in range(count - len(plan))] for plan in plans]
+    return [_even_fit(samples, bundles, budget, shares) for bundles in assigned]
+
+
+def plan_micro_batches(
+    samples: Sequence[Sample],
+    ranks: int,
+    budget: int,
+    hidden_size: int,
+    multiple: int = 1,
+    shares: bool = True,
+    smaller_budgets: Sequence[int] = (),
+) -> list[list[list[int]]]:
+    """Sample indices by rank and micro-batch. Empty ones give all ranks one count, which `multiple` divides.
+
+    Unless `shares`, the model computes every sample whole. The first of `smaller_budgets` that repeats few prefixes is
+    taken instead of `budget`, to save memory.
+    """
+    fits = _by_rank(samples, ranks, budget, hidden_size, shares)
+    most = _MOST_REPEATED * sum(fit.tokens for fit in fits)
+    smaller = (_by_rank(samples, ranks, one, hidden_size, shares) for one in smaller_budgets)
+    fits = next((other for other in smaller if sum(fit.tokens for fit in other) <= most), fits)
+    count = -(-max(len(fit.batches) for fit in fits) // multiple) * multiple
+    return [fit.batches + [[] for _ in range(count - len(fit.batches))] for fit in fits]

@@ -94,7 +94,10 @@ class Estimator:
         per_token = pass_memory.cache_bytes_per_token(shape, role.parallel, self.width)
         prefill = min(max(token_budget(role, shape, self.hardware.on_cpu), self.prompt), prompts * self.prompt)
         passing = pass_memory.forward_bytes(shape, role, prefill * role.parallel.cp, self.width, self.hardware.on_cpu)
+        is_frugal = role.lora.is_on or role.offload.parameters or role.backend != "megatron"
+        packs = self.hardware.on_cpu and self.recipe.cluster.cpu_gemm != "default" and not is_frugal
         return Counter(
+            weights=packs * self.sizes["actor"].state(role, devices, 0, self.width, False).weights,
             kv_cache=per_token * (prompts * self.prompt + sequences * self.response),
             activations=max(passing, 4 * 4 * sequences * shape.vocab_size),
         )

@@ -1,6 +1,6 @@
 """The bytes that a pass holds for a while: activations and the KV cache.
 
-The counts are those of the portable operators. Fused kernels keep less.
+The counts are those of the CPU's operators. Accelerators' fused kernels keep as much or less.
 """
 
 from checkpoint_convert.shape import ModelShape
@@ -14,8 +14,8 @@ def _split(parallel: Parallel) -> int:
 
 
 def _norm(size: float, width: int) -> float:
-    """Its input and the normalised input in fp32, and the output that the next product keeps."""
-    return size * (8 + width)
+    """Its input and the output that the next product keeps; in half precision, two tensors in fp32 instead of one."""
+    return size * (4 + width + 4 * (width < 4))
 
 
 def _attention(shape: ModelShape, parallel: Parallel, width: int) -> float:
@@ -25,7 +25,7 @@ def _attention(shape: ModelShape, parallel: Parallel, width: int) -> float:
         kept += _norm((latent.kv_rank + (latent.query_rank or 0)) / _split(parallel), width)
         kept += heads * latent.value_size * width
     if shape.qk_norm:
-        kept += 8 * (heads + kv_heads) * shape.head_size
+        kept += (_norm(1, width) - width) * (heads + kv_heads) * shape.head_size
     # The all-to-all back to this rank's tokens makes a second copy of the output.
     return kept + (parallel.cp > 1) * heads * shape.head_size * width
 
@@ -33,11 +33,11 @@ def _attention(shape: ModelShape, parallel: Parallel, width: int) -> float:
 def _mlp(shape: ModelShape, parallel: Parallel, layer: int, width: int) -> float:
     experts = shape.experts
     if not (experts and shape.has_experts(layer)):
-        return 4 * shape.ffn_size / parallel.tp * width
+        return 3 * shape.ffn_size / parallel.tp * width
     # With even routing, a rank's experts get as many tokens as it sends.
-    routed = experts.per_token * (2 * shape.hidden_size * parallel.etp + 5 * experts.ffn_size) * width
+    routed = experts.per_token * (2 * shape.hidden_size * parallel.etp + 4 * experts.ffn_size) * width
     router = 4 * (3 * experts.count + shape.hidden_size * (width < 4))
-    return (routed + router) / _split(parallel) + 4 * experts.shared_ffn_size / parallel.tp * width
+    return (routed + router) / _split(parallel) + 3 * experts.shared_ffn_size / parallel.tp * width
 
 
 def _layer(shape: ModelShape, role: Role, layer: int, width: int, recomputed: bool = False) -> float:
@@ -97,8 +97,9 @@ def training_bytes(
     gradients = max(_mlp(shape, parallel, last, width) / 2, _attention(shape, parallel, width) / 2)
     in_backward = own * (again * _layer(shape, role, last, width) + gradients)
     in_head = _head(shape, parallel, own, on_cpu) * (later == 0)
-    # A lookup's gradient is as large as the embedding.
+    # Through Megatron's embedding, a lookup's gradient is as large as the table.
     lookup = shape.vocab_size / parallel.tp * shape.hidden_size * width * (pipeline_rank == 0)
+    lookup *= parallel.tp > 1 or not on_cpu
     return int(max(own * kept + max(in_backward, in_head), own * kept * (1 - 1 / min(waiting, micro_batches)) + lookup))
 
 

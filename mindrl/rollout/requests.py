@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -60,6 +60,7 @@ class Response:
     routes: np.ndarray | None = None
 
 
+@runtime_checkable
 class Sampler(Protocol):
     """One rank of an engine. The ranks of a replica get the same calls, and one of them answers."""
 

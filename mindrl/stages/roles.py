@@ -114,7 +114,7 @@ def _token_budget(name: str, spec: EngineSpec, device: Device, state: RunState) 
 def _announce(role: RoleHandle, device: Device) -> None:
     spec = role.spec
     log.info(
-        "%s: %s, %s on %d %s (dp=%d cp=%d %s), %d tokens a micro-batch%s",
+        "%s: %s, %s on %d %s (dp=%d cp=%d %s), up to %d tokens a micro-batch%s",
         *(role.name, spec.model.family.model_type, spec.dtype, role.workers.size, device.name, role.dp),
         *(role.parallel.cp, role.layout_name, spec.token_budget),
         f", adapters of rank {spec.adapters.rank} on {len(spec.adapters.weights)} weights" if spec.adapters else "",
@@ -148,6 +148,9 @@ def start_roles(
     for name in trainers:
         spec = _spec(inputs, name, inputs.roles[name], dtype, training)
         spec = replace(spec, weights=weights.get(name), token_budget=_token_budget(name, spec, device, state))
+        if device.name == "cpu" and spec.role.max_tokens_per_micro_batch == "auto":
+            # A CPU multiplies a few hundred rows as fast as many.
+            spec = replace(spec, smaller_budgets=tuple(max(spec.token_budget // parts, 512) for parts in (3, 2)))
         role = roles[name] = RoleHandle(name, spec, workers[name])
         if checkpoint and name in TRAINED:
             role.spec = _as_saved(role, checkpoint, state, cluster)

@@ -61,7 +61,9 @@ class RoleHandle:
         # The interleaved schedule takes micro-batches in rounds of one per stage.
         multiple = self.parallel.pp if self.parallel.vpp > 1 else 1
         budget, hidden_size = self.spec.token_budget, self.spec.model.shape.hidden_size
-        plan = plan_micro_batches(samples, self.dp, budget, hidden_size, multiple, self.shares_prefixes)
+        plan = plan_micro_batches(
+            samples, self.dp, budget, hidden_size, multiple, self.shares_prefixes, self.spec.smaller_budgets
+        )
         shares = [[[samples[index] for index in batch] for batch in batches] for batches in plan]
         order = [index for batches in plan for batch in batches for index in batch]
         return order, self.scatter(method, shares, *arguments)

@@ -39,6 +39,8 @@ class EngineSpec:
     trainable: bool
     temperature: float
     token_budget: int = 0
+    # Preferred, where they add little work.
+    smaller_budgets: tuple[int, ...] = ()
     only_scores: bool = False
     replays_routes: bool = False
     captures_graphs: bool = True

@@ -2,6 +2,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
+HALF = (torch.float16, torch.bfloat16)
 # (whether the arguments break a limit, what the kernel needs)
 Limits = Iterable[tuple[object, str]]
 

@@ -11,15 +11,13 @@ import torch_npu
 from torch import Tensor
 
 from patches.operators.angles import Angles
-from patches.operators.kernel import Kernel, Limits
+from patches.operators.kernel import HALF, Kernel, Limits
 from patches.operators.segment_tree import SegmentTree, Sequences
 from patches.operators.varlen_attention import varlen_tree_attention
 
-_HALF = (torch.float16, torch.bfloat16)
-
 
 def float_limit(tensor: Tensor) -> tuple[bool, str]:
-    return tensor.dtype not in (*_HALF, torch.float32), "float16, bfloat16 or float32"
+    return tensor.dtype not in (*HALF, torch.float32), "float16, bfloat16 or float32"
 
 
 def _rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -96,7 +94,7 @@ def _matmul_scatter(left: Tensor, right: Tensor, group: dist.ProcessGroup) -> Te
 
 def _mc2_limits(left: Tensor, right: Tensor, group: dist.ProcessGroup) -> Limits:
     yield group.size() not in (2, 4, 8), "2, 4 or 8 ranks"
-    yield left.dtype not in _HALF, "float16 or bfloat16"
+    yield left.dtype not in HALF, "float16 or bfloat16"
     yield not 256 <= len(right) < 65535, "an inner size from 256 to 65534"
 
 

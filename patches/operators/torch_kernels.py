@@ -5,11 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from patches.operators.kernel import Kernel, Limits
+from patches.operators.kernel import HALF, Kernel, Limits
 from patches.operators.segment_tree import SegmentTree, Sequences
 from patches.operators.varlen_attention import varlen_tree_attention
-
-_HALF = (torch.float16, torch.bfloat16)
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float) -> Tensor:
@@ -22,7 +20,7 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scal
 def flash_attention(capability: tuple[int, int]) -> Kernel:
     def limits(query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float) -> Limits:
         yield capability < (8, 0), "compute capability 8.0"
-        yield query.dtype not in _HALF, "float16 or bfloat16"
+        yield query.dtype not in HALF, "float16 or bfloat16"
         yield max(key.shape[-1], value.shape[-1]) > 256, "a head size up to 256"
 
     # Sequences are an axis of the launch grid.
@@ -53,6 +51,6 @@ def _half_product(inputs: Tensor, weight: Tensor) -> Tensor:
 def half_product(capability: tuple[int, int]) -> Kernel:
     def limits(inputs: Tensor, weight: Tensor) -> Limits:
         yield capability < (8, 0), "compute capability 8.0"
-        yield weight.dtype not in _HALF, "float16 or bfloat16"
+        yield weight.dtype not in HALF, "float16 or bfloat16"
 
     return Kernel("the half-precision product with an fp32 result", _half_product, limits)

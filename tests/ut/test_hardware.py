@@ -52,3 +52,4 @@ def test_sampling_agrees_with_training_and_repeats(device, tiny, tmp_path):
     first, second = (runs.train(tmp_path / name, settings, on_device) for name in "ab")
     assert max(row["token_mult_prob_error"] for row in runs.metrics(first)) < 1.1
     runs.assert_same_results(first, second)
+    assert "without a graph" not in (first / "train.log").read_text()

@@ -38,6 +38,8 @@ def test_the_wheel_has_the_rest_of_what_we_use(wheel):
     ours = set(re.findall(r"\bapi\.(\w+)", SOURCE)) - {"get_device_capability"}
     megatrons = {"manual_seed", "Stream", "Event", "stream", "current_stream", "default_stream", "empty_cache"}
     assert len(ours) > 9 and ours | megatrons <= set(re.findall(r"\w+", exported))
+    assert DoubleNpu.graph_class in exported
+    assert re.search(r"(?s)class graph\b.*?def __init__\([^)]*capture_error_mode", wheel("npu/graphs.py"))
     assert "def set_compile_mode(jit_compile" in wheel("npu/npu_config.py")
     assert all(name in wheel("profiler/__init__.py") for name in re.findall(r"self\.profiler\.(\w+)", SOURCE))
     assert re.search(r"get_hccl_comm_name\(\w*rank\w*\)", wheel("_op_plugin_docs.py"))

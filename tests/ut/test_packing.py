@@ -156,6 +156,12 @@ def test_a_prefix_of_all_groups_and_equal_responses_are_counted_once():
     assert [len(plan_micro_batches(samples, 1, budget, 64)[0]) for budget in (100 + 3 * 25, 174, 125)] == [1, 2, 3]
 
 
+@pytest.mark.parametrize(("shared", "count"), [(1, 4), (5, 2), (50, 1)])
+def test_a_smaller_budget_is_taken_only_where_it_repeats_little(shared, count):
+    samples = [Sample(group, np.append(np.zeros(shared), group + 1), np.zeros(59)) for group in range(4)]
+    assert len(plan_micro_batches(samples, 1, 400, 64, smaller_budgets=(115, 200))[0]) == count
+
+
 def test_micro_batches_are_of_like_sizes():
     assert list(map(len, plan_micro_batches(grouped_samples([(9, [1])] * 10), 1, 90, 64)[0])) == [5, 5]
 

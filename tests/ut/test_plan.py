@@ -6,7 +6,7 @@ import pytest
 
 import mindrl
 from mindrl.cli import main
-from tests.support import runs, tiny_models
+from tests.support import tiny_models
 
 LONG = "grpo-math-qwen3-32b-128k-4n8g-megatrontp8cp4"
 LARGEST = "grpo-math-deepseek-v3-671b-10k-16n16g-megatrontp4pp8ep32"
@@ -102,9 +102,16 @@ def test_each_suggestion_fits_when_it_is_planned_and_they_are_ranked():
 
 
 def test_an_unsupported_key_stops_train_but_not_plan(tmp_path, capsys):
-    recipe = runs.ROOT / "tests/st/configs/ray_ppo_full_llama32_1b_tp1pp1.yaml"
-    arguments = [str(recipe), "training.newest_idea=true", f"run.dir={tmp_path}/run"]
+    model = "use_mcore_models: true, num_layers: 2, hidden_size: 8, num_attention_heads: 2, ffn_hidden_size: 8"
+    model += ", position_embedding_type: rope, normalization: RMSNorm, swiglu: true, disable_bias_linear: true"
+    model += ", max_position_embeddings: 512, vocab_size: 64"
+    training = "stage: ray_grpo, train_iters: 1, global_batch_size: 2, seq_length: 16, data_path: 'builtin:sums'"
+    (recipe := tmp_path / "theirs.yaml").write_text(
+        f"model: {{m: {{{model}}}}}\nmegatron_training: {{model: m, {training}, newest_idea: true}}\n"
+        "actor_config: {load: somewhere, lr: 1.0e-6}\nrl_config: {n_samples_per_prompt: 2, max_prompt_length: 8}"
+    )
+    arguments = [str(recipe), f"run.dir={tmp_path}/run"]
     assert main(["plan", *arguments, "--json"]) == 0
-    assert list(json.loads(capsys.readouterr().out)["unsupported"]) == ["training.newest_idea"]
+    assert list(json.loads(capsys.readouterr().out)["unsupported"]) == ["megatron_training.newest_idea"]
     assert main(["train", *arguments]) == 2 and not (tmp_path / "run").exists()
     assert "training.newest_idea" in capsys.readouterr().err

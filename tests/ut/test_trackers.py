@@ -12,7 +12,7 @@ from tests.support import runs
 SECRETS = {"HF_TOKEN": "hf_0123456789abcdef", "WANDB_API_KEY": "f" * 40, "JUDGE": "http://me:pa55word@127.0.0.1:1/"}
 RECIPE = """
 run: {trackers: [tensorboard, wandb], wandb: {mode: offline, project: mine}}
-cluster: {device: cpu, env: {HF_TOKEN: '${oc.env:HF_TOKEN}', DB_PASSWORD: in-the-recipe, TOKENIZERS_PARALLELISM: 'false'}}
+cluster: {device: cpu, env: {HF_TOKEN: '${oc.env:HF_TOKEN}', DB_PASSWORD: in-the-recipe, MAX_TOKENS: '100000000'}}
 reward:
   verifiers:
     - name: REWARD:judged

@@ -3,6 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from typing import IO, Any
 
 import numpy as np
@@ -36,9 +37,10 @@ def check_limits(value: Any, where: str, most_mib: int = ROW_MIB) -> None:
     raise too_deep(where)
 
 
-def folded(name: object) -> str:
+@lru_cache(maxsize=1024)
+def folded(name: str) -> str:
     """A column's name, without the differences that people do not mean."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 class Table(ABC):
