@@ -26,12 +26,13 @@ def _named_texts(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
 class Secrets:
     def __init__(self, recipe: Recipe) -> None:
         rollout = recipe.rollout
-        # The sections whose keys the user names. A secret written there is stored as a variable of that name.
+        # The sections whose keys the user names. A secret that no variable holds is stored under its key.
         own = [recipe.run.wandb, rollout.engine_options, rollout.environment.options]
         own += [verifier.options for verifier in recipe.reward.verifiers]
         named = [(re.sub(r"\W", "_", name).upper(), value) for name, value in _named_texts(own)]
+        variables = {value: name for name, value in os.environ.items()}
         self.names = {
-            value: name
+            value: variables.get(value, name)
             for name, value in (*named, *os.environ.items(), *recipe.cluster.env.items())
             if len(value) >= _SHORTEST and (_SECRET_NAME.fullmatch(name) or _PASSWORD_IN_URL.search(value))
         }

@@ -26,6 +26,7 @@ def checked_yaml(text: str, origin: object) -> str:
     anchors: dict[str, tuple[int, int]] = {}
     opened: list[tuple[str | None, int]] = []
     depths, values, spans = [0], 0, []
+    event: Any
     for event in yaml.parse(text, yaml.SafeLoader):
         where, size, anchor = f"{origin}:{event.start_mark.line + 1}", (0, 0), getattr(event, "anchor", None)
         if isinstance(event, yaml.AliasEvent):
@@ -71,9 +72,9 @@ def _compose(path: Path, choices: Sequence[str], warn: Callable[[str], None]) ->
     from hydra.errors import HydraException
     from hydra.plugins.config_source import ConfigResult
 
-    def load(source: Any, name: str) -> ConfigResult:
+    def load(source: Any, config_path: str) -> ConfigResult:
         """In place of Hydra's own, which knows neither limits nor encodings."""
-        text = read_text(file := Path(source.path, source._normalize_file_name(name)), _MOST_MIB, warn)
+        text = read_text(file := Path(source.path, source._normalize_file_name(config_path)), _MOST_MIB, warn)
         return ConfigResult(
             source.provider, f"file://{source.path}", _parse(text, file), source._get_header_dict(text[:512])
         )

@@ -52,7 +52,7 @@ def hub_files(name: str, for_training: bool) -> list[Path]:
     subset = parts.pop(0) if len(parts) == 2 or (parts and parts[0] in subsets) else None
     defaults = [key for key, entry in subsets.items() if key == "default" or entry.get("default") or len(subsets) == 1]
     if subsets and (subset := subset or next(iter(defaults), "")) not in subsets:
-        raise InputError(f"{name}: name a subset, as in {repository}:SUBSET:SPLIT; {nearest(subset, subsets)}")
+        raise InputError(f"{name}: name a subset, as in {repository}:SUBSET:SPLIT; {nearest(subset or '', subsets)}")
     declared = _patterns_by_split(subsets.get(subset or "", {}))
     wanted = parts or (["train"] if for_training else ["validation", "test"])
     for split in wanted:

@@ -93,7 +93,8 @@ def test_prepared_data_trains_as_its_source_does(tmp_path, tiny, capsys):
 
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-    assert IndexedDataset(f"{prefix}_packed_labels_document")[7].tolist() == [5, 5, 12]
+    labels = IndexedDataset(f"{prefix}_packed_labels_document")
+    assert labels[7].tolist() == [5, 5, 12]
     verifiers = [{"name": f"{runs.REWARDS}:digits", "sources": ["sums"]}, "exact_match"]
     common = runs.sampling_settings(tiny()), {"data.split": [8, 2], "reward.verifiers": verifiers}, SAVE
     found, expected = (

@@ -39,7 +39,7 @@ def _find_header(name: str, file: IO[bytes], prompt_keys: Collection[str]) -> tu
         set(map(folded, prompt_keys)),
         sorted(_SEPARATORS, key=lambda one: one != "\t" or name[-4:] != ".tsv"),
     )
-    alone, seen = None, []
+    alone, seen = None, list[str]()
     for number, line in enumerate(islice(_lines(file), _FIRST_LINES), 1):
         if len(line) > ROW_MIB * MIB:
             raise too_large(f"{name}:{number}")

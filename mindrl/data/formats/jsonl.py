@@ -121,7 +121,8 @@ class _Values:
                 return self.text[self.position : self.position + 1]
 
     def _skip(self, character: str) -> bool:
-        self.position += (found := self._peek() == character)
+        found = self._peek() == character
+        self.position += found
         return found
 
     def _value(self) -> str:
