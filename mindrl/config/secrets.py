@@ -10,6 +10,8 @@ from mindrl.config.schema import Recipe
 _SECRET_NAME = re.compile(
     r"(?i)(.*[_.-])?((api|access|secret)?_?key|token|secret|pass(word|wd)?|credentials?|authorization|pat)"
 )
+# In a recipe, such as `answer_key` and `stop_token` are no secrets.
+_SURELY_SECRET = re.compile(r"(?i)api|access|auth|secret|passw")
 _PASSWORD_IN_URL = re.compile(r"://[^/@\s]*:[^/@\s]+@")
 # A shorter value would also be found in ordinary text.
 _SHORTEST = 8
@@ -29,8 +31,12 @@ class Secrets:
         # The sections whose keys the user names. A secret that no variable holds is stored under its key.
         own = [recipe.run.wandb, rollout.engine_options, rollout.environment.options]
         own += [verifier.options for verifier in recipe.reward.verifiers]
-        named = [(re.sub(r"\W", "_", name).upper(), value) for name, value in _named_texts(own)]
         variables = {value: name for name, value in os.environ.items()}
+        named = [
+            (re.sub(r"\W", "_", name).upper(), value)
+            for name, value in _named_texts(own)
+            if value in variables or _SURELY_SECRET.search(name) or _PASSWORD_IN_URL.search(value)
+        ]
         self.names = {
             value: variables.get(value, name)
             for name, value in (*named, *os.environ.items(), *recipe.cluster.env.items())

@@ -75,7 +75,7 @@ class Network:
         if self.config.params_dtype == torch.float32 and self.layout.tp == self.layout.pp == 1:
             layers = [one for one in chunk.decoder.modules() if isinstance(one, DeviceLayer)]
             for weight in (layer.weight for layer in (*layers, chunk.embedding.word_embeddings)):
-                if all(torch.equal(part, part.bfloat16()) for part in weight.split(_HEAD_PART)):
+                if all(torch.equal(part, part.bfloat16().float()) for part in weight.split(_HEAD_PART)):
                     weight.data = weight.bfloat16()
 
     def set_training(self, training: bool) -> None:

@@ -57,21 +57,22 @@ def _smoothed(values: list[float]) -> list[float]:
 
 
 def _curve_chart(title: str, metric: str, runs: Mapping[str, Curves], band: Band | None = None) -> Figure:
-    axes, handles, labels = _axes(title, f"step, of {metric}"), [], []
+    axes, handles, labels = _axes(title, f"{metric} by step"), [], []
     if band:
         handles.append(axes.fill_between(band.steps, band.low, band.high, color="#bbbbbb", alpha=0.6, linewidth=0))
         axes.plot(band.steps, band.values, color="#555555", linewidth=0.8)
         labels.append(f"baseline, {band.tolerance}")
     for number, (name, curves) in enumerate(runs.items()):
         if metric in curves:
-            steps, values = list(curves[metric]), list(curves[metric].values())
+            steps = [step for step in curves[metric] if not band or step <= band.steps[-1]]
+            values = [curves[metric][step] for step in steps]
             style = {"color": _COLOURS[number % len(_COLOURS)], "linestyle": _LINES[number // len(_COLOURS) % 3]}
             if is_noisy := len(steps) > _NOISY and not band:
                 axes.plot(steps, values, alpha=0.3, linewidth=1, **style)
             marker = "o" if len(steps) <= _NOISY else ""
             handles += axes.plot(steps, _smoothed(values) if is_noisy else values, marker=marker, markersize=3, **style)
             labels.append(_short(name))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.ticklabel_format(axis="y", useOffset=False)
     if metric == "token_mult_prob_error" and not band:
         axes.set_ylim(0.999, max(axes.get_ylim()[1], 1.02))  # or rounding would look like drift

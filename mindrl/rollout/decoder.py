@@ -132,7 +132,7 @@ class Decoder:
 
     def _prefill(self, requests: list[Request]) -> None:
         if not self.running:
-            self.cache.choose_prefix([request.prompt_ids for request in (*requests, *self.waiting)])
+            self.cache.choose_prefix([request.prompt_ids for request in (*requests, *islice(self.waiting, 256))])
         slots = _free_slots({sequence.prompt_slot for sequence in self.running.values()}, len(requests))
         logits = self._prompt_logits([request.prompt_ids for request in requests], slots)
         if logits is not None:

@@ -16,10 +16,10 @@ cluster: {device: cpu, env: {HF_TOKEN: '${oc.env:HF_TOKEN}', DB_PASSWORD: in-the
 reward:
   verifiers:
     - name: REWARD:judged
-      options: {url: '${oc.env:JUDGE}', headers: {api_key: '${oc.env:PLAIN_NAME}'}}
+      options: {answer_key: ground_truth, url: '${oc.env:JUDGE}', headers: {api_key: '${oc.env:PLAIN_NAME}'}}
 """
 REWARD = """
-def judged(response, url, headers):
+def judged(response, answer_key, url, headers):
     if len(response) % 2:
         raise ValueError(f"{url} refused {headers}")
     return len(set(response))

@@ -96,6 +96,10 @@ class DelimitedTable(TextTable):
                         f"{self.name}:{first} has {len(cells)} values, and the header {width}; "
                         f'put " around a value that holds {self.separator!r}'
                     )
+                if len(cells) == 1 and width > 1 and cells[0].strip():
+                    raise InputError(
+                        f"{self.name}:{first} has 1 value, and the header {width}; remove it if it is a note"
+                    )
                 # Files that were joined end to end repeat their header.
                 if "".join(cells).strip() and cells != self.header:
                     places.extend((first, start, offset))
