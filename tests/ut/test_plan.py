@@ -108,7 +108,9 @@ def test_an_unsupported_key_stops_train_but_not_plan(tmp_path, capsys):
     training = "stage: ray_grpo, train_iters: 1, global_batch_size: 2, seq_length: 16, data_path: 'builtin:sums'"
     (recipe := tmp_path / "theirs.yaml").write_text(
         f"model: {{m: {{{model}}}}}\nmegatron_training: {{model: m, {training}, newest_idea: true}}\n"
-        "actor_config: {load: somewhere, lr: 1.0e-6}\nrl_config: {n_samples_per_prompt: 2, max_prompt_length: 8}"
+        "actor_config: {load: somewhere, lr: 1.0e-6}\n"
+        "rl_config: {n_samples_per_prompt: 2, max_prompt_length: 8, actor_resource: {num_npus: 1}}\n"
+        "generate_config: {infer_tensor_parallel_size: 1, max_model_len: 16, sampling_config: {max_tokens: 8}}"
     )
     arguments = [str(recipe), f"run.dir={tmp_path}/run"]
     assert main(["plan", *arguments, "--json"]) == 0

@@ -150,7 +150,7 @@ def cache_bytes(worker):
     engine = worker.engines["actor"]
     engine.start_sampling([Request(0, np.arange(64), 3, (0,), 64)], SamplingSettings(64, frozenset()))
     engine.decoder.advance(3)
-    stores = (engine.decoder.prompts, engine.decoder.responses)
+    stores = (engine.decoder.cache.prompts, engine.decoder.cache.responses)
     return sum(part.nbytes for store in stores for parts in store.layers.values() for part in parts)
 
 

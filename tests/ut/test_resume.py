@@ -106,9 +106,9 @@ def test_a_finished_run_trains_nothing_until_its_steps_are_raised(tmp_path, sett
 def test_automatic_choices_are_kept(tmp_path, settings, monkeypatch):
     from patches.devices import cpu
 
-    monkeypatch.setattr(cpu, "_onednn_is_faster", lambda size: False)
+    monkeypatch.setattr(cpu, "_fastest_gemm", lambda size: "default")
     first = runs.read_state(runs.train(tmp_path / "run", settings(steps=1)))
-    monkeypatch.setattr(cpu, "_onednn_is_faster", lambda size: True)
+    monkeypatch.setattr(cpu, "_fastest_gemm", lambda size: "onednn")
     monkeypatch.setattr("mindrl.stages.roles.token_budget", lambda *arguments: 1)
     second = runs.read_state(runs.train(tmp_path / "run", settings(steps=2)))
     assert (second["gemm"], second["token_budgets"]) == ("default", first["token_budgets"])
