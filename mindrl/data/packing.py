@@ -19,8 +19,11 @@ class Packed(NamedTuple):
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+    # Most pairs part early.
+    for stop in (min(length, 64), length):
+        if (differs := first[:stop] != second[:stop]).any():
+            return int(differs.argmax())
+    return length
 
 
 def pack(sequences: Sequence[np.ndarray], multiple: int = 1) -> Packed:
