@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import socket
+import warnings
 from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
@@ -91,6 +92,8 @@ class Worker:
 
         from megatron.core import parallel_state, tensor_parallel
 
+        # Megatron's advice on Transformer Engine and CUDA settings, and torch's notices about Megatron's calls.
+        warnings.filterwarnings("ignore", module=r"(megatron|torch\.distributed)\.")
         self.store = self.store or _store(meeting, size)
         dist.init_process_group(
             self.device.backend, store=self.store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
@@ -129,12 +132,9 @@ class Worker:
         return self.device.gemm_rate(getattr(torch, dtype))
 
     def add_engine(self, role: str, spec: EngineSpec) -> None:
-        import warnings
 
         from mindrl.rollout.requests import Sampler
 
-        # Megatron's advice on Transformer Engine and CUDA settings, and torch's notices about Megatron's calls.
-        warnings.filterwarnings("ignore", module=r"(megatron|torch\.distributed)\.")
         kind = engine_class(spec.rollout.engine if spec.rollout else spec.role.backend, self.device.name)
         self.engines[role] = kind(spec, self.device, self._advance)
         assert isinstance(self.engines[role], Sampler)

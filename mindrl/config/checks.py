@@ -233,6 +233,9 @@ def recipe_warnings(recipe: Recipe) -> list[str]:
     by_group = recipe.estimator in ("grpo", "dr_grpo", "rloo")
     if by_group and not recipe.replays and (rollout.samples_per_prompt == 1 or rollout.temperature == 0):
         found.append("every advantage will be 0: a group needs 2 or more samples, at a temperature above 0")
+    data = recipe.data
+    if data.eval == "builtin:sums-eval" and not recipe.replays and data.train not in (None, "builtin:sums"):
+        found.append("data.eval is still the built-in sums; name your own, or set data.eval=null data.split=9,1")
     prompt, response, limit = recipe.data.max_prompt_tokens or 0, rollout.max_new_tokens or 0, rollout.max_model_len
     if rollout.uses_server and limit and prompt + response > limit:
         found.append(

@@ -36,7 +36,8 @@ def troubles(curves: Curves) -> Iterator[Trouble]:
             "Raise `rollout.max_new_tokens`, or reward shorter ones with `reward.truncated_reward=soft`.",
         )
     first, last = ends(curves, "actor/entropy")
-    if last < first / 4:
+    # Learning an easy task lowers it too, but not so far.
+    if last < min(first / 4, 0.15):
         yield Trouble(
             "Entropy is collapsing",
             f"It fell from {first:.3g} to {last:.3g}, so the model hardly explores.",

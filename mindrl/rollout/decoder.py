@@ -39,9 +39,8 @@ class _Sequence:
     def uniforms(self) -> np.ndarray:
         """One for each token that it may draw."""
         request = self.request
-        return np.random.default_rng([*request.seed, self.position]).random(request.drawn + request.budget)[
-            request.drawn :
-        ]
+        generator = np.random.default_rng([*request.seed, self.position])
+        return generator.random(request.drawn + request.budget)[request.drawn :]
 
     def place(self, slot: int) -> Place:
         return Place(self.shared, self.prompt_slot, len(self.request.prompt_ids) - self.shared, slot, len(self.ids))

@@ -71,20 +71,14 @@ class Inputs:
         self.estimator.load()
         self.policy_loss.load()
         self.draws = training and not recipe.replays
-        data = recipe.data
-        has_own_eval = data.eval is not None
-        whole = (
-            read_rows(data.train, data)
-            if data.train and (self.draws or (recipe.eval_sets and not has_own_eval))
-            else Rows()
-        )
-        self.train_rows = whole.share(data.split, 0) if self.draws else Rows()
-        self.eval_rows = {
-            name: (read_rows(names, data, for_training=False) if has_own_eval else whole.share(data.split, 1)).part(
-                0, recipe.eval.max_prompts
-            )
-            for name, names in recipe.eval_sets.items()
-        }
+        data, whole = recipe.data, Rows()
+        holds_out = recipe.eval_sets and data.eval is None
+        if data.train and (self.draws or holds_out):
+            whole = read_rows(data.train, data)
+        self.train_rows, self.eval_rows = whole.share(data.split, 0) if self.draws else Rows(), {}
+        for name, names in recipe.eval_sets.items():
+            rows = whole.share(data.split, 1) if holds_out else read_rows(names, data, for_training=False)
+            self.eval_rows[name] = rows.part(0, recipe.eval.max_prompts)
         self.generates = bool(self.train_rows or self.eval_rows)
         self.environment = _environment_class(recipe.rollout.environment) if self.generates else None
         verifiers = [find_function("reward.verifiers", entry.name, VERIFIERS) for entry in recipe.reward.verifiers]

@@ -5,7 +5,7 @@ import pytest
 
 from mindrl import InputError
 from mindrl.cli import hydra_main, main
-from mindrl.config.checks import no_effect
+from mindrl.config.checks import no_effect, recipe_warnings
 from mindrl.config.loading import BUNDLED, load_recipe, parse_overrides, recipe_yaml
 from mindrl.config.reference import reference_page
 from tests.support import runs
@@ -129,6 +129,10 @@ def test_settings_without_effect_are_reported_with_the_reason():
         "reference.path": "algorithm.kl_coef is 0",
         "critic.epochs": "only ray_ppo has a critic",
     }
+
+
+def test_ones_own_data_is_not_evaluated_on_sums_unannounced():
+    assert not recipe_warnings(load()) and "still the built-in sums" in recipe_warnings(load("data.train=a.csv"))[0]
 
 
 def test_the_reference_page_is_current():
