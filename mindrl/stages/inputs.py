@@ -71,6 +71,7 @@ class Inputs:
         self.estimator.load()
         self.policy_loss.load()
         self.draws = training and not recipe.replays
+        self.longest_sample = 32  # room for the probe, until the prompts are read
         data, whole = recipe.data, Rows()
         holds_out = recipe.eval_sets and data.eval is None
         if data.train and (self.draws or holds_out):
@@ -118,7 +119,6 @@ class Inputs:
 
     def read_prompts(self) -> None:
         recipe, self.replay = self.recipe, None
-        self.longest_sample = 32  # room for the probe
         self.train_prompts: list[Prompt] | LazyPrompts = []
         self.eval_prompts: dict[str, list[Prompt]] = {}
         if self.generates:

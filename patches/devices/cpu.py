@@ -1,4 +1,5 @@
 import ctypes
+import os
 import platform
 import time
 from collections.abc import Callable
@@ -63,7 +64,8 @@ class CpuDevice(Device):
 
     def select(self, index: int) -> None:
         """Keep freed memory, as accelerators' allocators do: a fresh page costs ten times the writing of it."""
-        if platform.libc_ver()[0] == "glibc":
+        is_tuned = os.environ.keys() & {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"}
+        if platform.libc_ver()[0] == "glibc" and not is_tuned:
             for option in _MALLOC_OPTIONS.items():
                 ctypes.CDLL(None).mallopt(*option)
 
