@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import yaml
@@ -26,9 +26,9 @@ def checked_yaml(text: str, origin: object) -> str:
     anchors: dict[str, tuple[int, int]] = {}
     opened: list[tuple[str | None, int]] = []
     depths, values, spans = [0], 0, []
-    event: Any
     for event in yaml.parse(text, yaml.SafeLoader):
-        where, size, anchor = f"{origin}:{event.start_mark.line + 1}", (0, 0), getattr(event, "anchor", None)
+        start, end = cast(Any, (event.start_mark, event.end_mark))
+        where, size, anchor = f"{origin}:{start.line + 1}", (0, 0), getattr(event, "anchor", None)
         if isinstance(event, yaml.AliasEvent):
             if anchor in (name for name, _ in opened):
                 raise InputError(f"{where}: the alias *{anchor} is inside its own anchor")
@@ -37,7 +37,7 @@ def checked_yaml(text: str, origin: object) -> str:
             # A long text counts for more, since each alias of it is written out again.
             size = anchors[anchor or ""] = 1 + len(event.value) // 1024, 0
             if event.implicit[0] and not anchor and _MISREAD.fullmatch(event.value):
-                spans.append((event.start_mark.index, event.end_mark.index))
+                spans.append((start.index, end.index))
         elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((anchor, values))
             depths.append(0)
