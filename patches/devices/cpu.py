@@ -15,7 +15,8 @@ from patches.devices.device import Device
 from patches.devices.host_api import HOST_API
 from patches.errors import DeviceError
 from patches.operators import cpu_pointwise
-from patches.operators.cpu_attention import merged_tree_attention
+from patches.operators.cpu_attention import attend_by_flash, merged_tree_attention
+from patches.operators.gathered_attention import gathered_attention
 from patches.operators.kernel import Kernel
 from patches.operators.torch_kernels import grouped_mm
 
@@ -54,6 +55,8 @@ class CpuDevice(Device):
     lacks = frozenset({"average", "uneven_all_gather"})
     can_overlap = False
     passes_per_wait = 1
+    page_size = 16
+    grows_memory = True
     api = HOST_API
     torch_device = torch.device("cpu")
     _gemm = "default"
@@ -75,6 +78,11 @@ class CpuDevice(Device):
             "grouped_matmul": grouped_mm(None),
             "rms_norm": Kernel("RMSNorm that keeps only its input", cpu_pointwise.rms_norm, _no_limits),
             "swiglu": Kernel("SwiGLU that keeps only its input", cpu_pointwise.swiglu, _no_limits),
+            "add_rms_norm": Kernel("an add before that RMSNorm", cpu_pointwise.add_rms_norm, _no_limits),
+            "prefill_attention": Kernel("that attention after cached tokens", merged_tree_attention, _no_limits),
+            "paged_attention": Kernel(
+                "flash attention over gathered pages", partial(gathered_attention, attend_by_flash), _no_limits
+            ),
         }
 
     @cached_property

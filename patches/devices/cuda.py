@@ -17,9 +17,11 @@ class CudaDevice(Device):
 
     def all_kernels(self) -> dict[str, Kernel]:
         capability = self.api.get_device_capability()
+        flash = torch_kernels.flash_attention(capability)
         return {
             **triton_kernels(),
-            "tree_attention": torch_kernels.flash_attention(capability),
+            **torch_kernels.half_products(capability),
+            "tree_attention": flash,
+            "prefill_attention": flash._replace(name="flash attention after cached tokens"),
             "grouped_matmul": torch_kernels.grouped_mm(capability),
-            "wide_linear": torch_kernels.half_product(capability),
         }

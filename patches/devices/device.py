@@ -11,16 +11,21 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from patches.operators import reference
 from patches.operators.kernel import SWITCH_OF, Kernel, Switches
+from patches.operators.paged_batch import PagedBatch
+from patches.operators.transfer import upload
 
 Lack = Literal["average", "uneven_all_gather", "float64"]
 P = ParamSpec("P")
 R = TypeVar("R")
+# Their portable forms depend on numbers on the host, which a graph would freeze.
+_NEED_A_KERNEL_IN_GRAPHS = ("paged_attention", "grouped_matmul")
 
 
 class Device:
@@ -41,15 +46,22 @@ class Device:
     can_overlap = True
     # Whether `linear` is faster than torch's own, which Megatron's layers would otherwise use.
     has_own_linear = False
-    # Decoding passes that are queued before the host waits to see which sequences have ended.
+    # Decoding passes that are queued together. The host learns which sequences have ended once for all of them.
     passes_per_wait = 8
+    # Tokens in a page of the KV cache.
+    page_size = 64
+    # Whether memory is best taken as it is needed. Otherwise the KV cache is allocated whole, and stays where it is.
+    grows_memory = False
     # The class of `api` that records a graph, if it has one.
     graph_class: str | None = None
+    _graph_pool: Any = None
 
     def __init__(self, switches: Switches | None = None, deterministic: bool = False) -> None:
         self.switches, self.deterministic = switches or Switches(), deterministic
         self.notices: list[str] = []
         self.can_capture = self.graph_class is not None
+        # Set by an operator that no graph could hold, for whoever has cleared it before a trial pass.
+        self.obstacle_to_graphs: str | None = None
         self.on_notice: Callable[[str], None] | None = logging.getLogger("patches").warning
 
         self.rms_norm = self._operator(reference.rms_norm)
@@ -64,6 +76,14 @@ class Device:
         self.gather_matmul = self._operator(reference.gather_matmul)
         self.matmul_scatter = self._operator(reference.matmul_scatter)
         self._wide_linear = self._operator(reference.wide_linear)
+        self._accumulate_product = self._operator(reference.accumulate_product)
+        self._accumulate_grouped_product = self._operator(reference.accumulate_grouped_product)
+        self.add_rms_norm = self._operator(reference.add_rms_norm)
+        self.write_cache = self._operator(reference.write_cache)
+        self.rotate_and_cache = self._operator(reference.rotate_and_cache)
+        self.prefill_attention = self._operator(reference.prefill_attention)
+        self.paged_attention = self._operator(reference.paged_attention)
+        self.draw_tokens = self._operator(reference.draw_tokens)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.switches, self.deterministic)
@@ -92,6 +112,31 @@ class Device:
             torch.use_deterministic_algorithms(True)
         self.api.set_device(index)
 
+    def in_new_thread(self, function: Callable[[], None]) -> Callable[[], None]:
+        """`function`, made to use the caller's device on whichever thread runs it."""
+        index = self.api.current_device()
+
+        def run() -> None:
+            self.api.set_device(index)
+            function()
+
+        return run
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """A copy on the device, made without waiting for it."""
+        return upload(array, self.torch_device)
+
+    def download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        """Queue a copy to the host. The function returned waits for it, and not for what is queued later."""
+        copy, done = tensor.to("cpu", non_blocking=True, copy=True), self.api.Event()
+        done.record()
+
+        def wait() -> np.ndarray:
+            done.synchronize()
+            return copy.numpy()
+
+        return wait
+
     def backend_for(self, asked: str | None) -> str:
         """`nccl` stands for the device's own backend, also in a list such as `cpu:gloo,cuda:nccl`."""
         named = (asked or "nccl").replace("cuda:", f"{self.name}:").replace("nccl", self.backend)
@@ -104,6 +149,11 @@ class Device:
     def peak_memory(self) -> int:
         """The most bytes that this process has held on the device."""
         return self.api.max_memory_allocated()
+
+    def free_memory(self) -> int:
+        """The bytes that no process holds on the device, once this one has given its spare blocks back."""
+        self.api.empty_cache()
+        return self.api.mem_get_info()[0]
 
     @property
     def profiler(self) -> Any:
@@ -118,17 +168,34 @@ class Device:
         with self.profiler.profile(activities=kinds, on_trace_ready=write):
             yield
 
+    def _record(self, function: Callable[[], R], **options: Any) -> tuple[Any, R]:
+        graph = getattr(self.api, self.graph_class or "")()
+        with self.api.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local", **options):
+            result = function()
+        return graph, result
+
     def capture(self, function: Callable[[], R]) -> Callable[[], R]:
         """Record the function's work. The function returned repeats it, on what its tensors hold by then."""
-        graph = getattr(self.api, self.graph_class or "")()
-        with self.api.graph(graph, capture_error_mode="thread_local"):
-            result = function()
+        graph, result = self._record(function)
 
         def replay() -> R:
             graph.replay()
             return result
 
         return replay
+
+    def capture_decoding(self, function: Callable[[], R], batch: PagedBatch) -> Callable[[], R]:
+        """`capture` for a decoding pass over `batch`."""
+        return self.capture(function)
+
+    @contextmanager
+    def graph_pool(self, handle: Any) -> Iterator[None]:
+        """Graphs captured under one `api.graph_pool_handle()` share their working memory."""
+        self._graph_pool = handle
+        try:
+            yield
+        finally:
+            self._graph_pool = None
 
     def gemm_rate(self, dtype: torch.dtype, least_seconds: float = 0.003) -> float:
         """Operations a second in a square product, the smallest that takes so long."""
@@ -162,8 +229,12 @@ class Device:
             # No kernel takes an empty tensor, and there is no time to lose on one.
             if kernel and isinstance(first, Tensor) and first.numel():
                 if not (need := kernel.obstacle(*arguments)):
+                    if kernel.waits:
+                        self.obstacle_to_graphs = f"{kernel.name} waits for this device"
                     return kernel.run(*arguments)
                 self.say_once(f"{kernel.name} needs {need}, so the portable operator is used")
+            if portable.__name__ in _NEED_A_KERNEL_IN_GRAPHS:
+                self.obstacle_to_graphs = f"the portable {portable.__name__} is in use"
             return portable(*args, **kwargs)
 
         return run
@@ -192,9 +263,22 @@ class Device:
             return self.linear(inputs.float(), weight.float())
         return self._wide_linear(inputs, weight)
 
+    def for_wide_linear(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """fp32 `inputs` in the type that `wide_linear` and `add_product` would each convert them to."""
+        return inputs.to(weight.dtype) if {"wide_linear", "accumulate_product"} <= self.kernels.keys() else inputs
+
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        """`total += left @ right`, outside autograd. `total` and `left` are fp32."""
+        """`total += left @ right`, outside autograd. `total` is fp32, and `left` is fp32 or of `right`'s type."""
         if right.dtype == torch.float32:
             total.addmm_(left, right)
-        else:
+        elif "accumulate_product" in self.kernels and right.numel():
+            self._accumulate_product(total, left, right)
+        elif left.dtype == torch.float32:
             total.add_(self.wide_linear(left, right.T))
+        else:
+            reference.accumulate_product(total, left, right)
+
+    def add_grouped_product(self, total: Tensor, inputs: Tensor, grads: Tensor, counts: Tensor) -> None:
+        """Add the weights' gradient of `grouped_matmul` to the fp32 `total`, outside autograd."""
+        if len(inputs):
+            self._accumulate_grouped_product(total, inputs, grads, counts)

@@ -34,6 +34,11 @@ def _peak_memory(device: Any = None) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def _free_and_total_memory(device: Any = None) -> tuple[int, int]:
+    memory = psutil.virtual_memory()
+    return memory.available, memory.total
+
+
 _STREAM = _Stream()
 HOST_API = SimpleNamespace(
     is_available=lambda: True,
@@ -46,6 +51,7 @@ HOST_API = SimpleNamespace(
     manual_seed=torch.default_generator.manual_seed,
     get_rng_state=lambda device=None: torch.get_rng_state(),
     set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+    mem_get_info=_free_and_total_memory,
     memory_allocated=_memory,
     memory_reserved=_memory,
     max_memory_allocated=_peak_memory,

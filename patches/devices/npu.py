@@ -1,11 +1,15 @@
 import importlib
+import os
+from collections.abc import Callable
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
-from patches.devices.device import Device
+from patches.devices.device import Device, R
 from patches.errors import DeviceError
 from patches.operators.kernel import Kernel
+from patches.operators.paged_batch import PagedBatch
+from patches.operators.torch_kernels import half_products
 
 
 class NpuDevice(Device):
@@ -15,6 +19,7 @@ class NpuDevice(Device):
     backend = "hccl"
     ray_resource = "NPU"
     graph_class = "NPUGraph"
+    page_size = 128  # as torch-npu advises
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
     interface_variable = "HCCL_SOCKET_IFNAME"
     deterministic_environment = MappingProxyType({"HCCL_DETERMINISTIC": "true", "CLOSE_MATMUL_K_SHIFT": "1"})
@@ -43,7 +48,29 @@ class NpuDevice(Device):
         # It would compile each operator again for every length of the stream, and has narrower limits.
         self.api.set_compile_mode(jit_compile=False)
 
-    def all_kernels(self) -> dict[str, Kernel]:
-        from patches.operators import npu_expert_kernels, npu_kernels
+    def capture_decoding(self, function: Callable[[], R], batch: PagedBatch) -> Callable[[], R]:
+        from patches.operators.npu_decoding_kernels import host_lengths
 
-        return {**npu_kernels.KERNELS, **npu_expert_kernels.KERNELS}
+        # torch-npu refuses too, but only after it has switched streams, and it does not switch back.
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise RuntimeError("TASK_QUEUE_ENABLE=2 forbids capture; 1 allows it")
+        graph, result = self._record(function, auto_dispatch_capture=True)
+
+        def replay() -> R:
+            # The update runs on a stream of its own, and must not overtake the last replay. The host does not wait.
+            graph.graph_dispatch_mode.update_stream.wait_stream(self.api.current_stream())
+            graph.update(cpu_update_input=[host_lengths(batch)])
+            graph.replay()
+            return result
+
+        return replay
+
+    def all_kernels(self) -> dict[str, Kernel]:
+        from patches.operators import npu_decoding_kernels, npu_expert_kernels, npu_kernels
+
+        return {
+            **npu_kernels.KERNELS,
+            **npu_expert_kernels.KERNELS,
+            **npu_decoding_kernels.KERNELS,
+            **half_products(None),
+        }

@@ -26,3 +26,9 @@ class Angles:
         """[tokens, 1, 1, size], without the amplitude."""
         radians = torch.cat([self.radians, self.radians], -1)[:, None, None]
         return radians.cos().to(self.dtype), radians.sin().to(self.dtype)
+
+    @cached_property
+    def doubled(self) -> tuple[Tensor, Tensor]:
+        """[tokens, 1, 1, size], with the amplitude."""
+        cos, sin = (torch.cat([table, table], -1)[:, None, None].to(self.dtype) for table in self.pairs)
+        return cos, sin

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patches.operators.gathered_attention import attend_plainly
 from patches.operators.segment_tree import Call, SegmentTree
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -18,7 +19,7 @@ _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_bac
 
 def _options(call: Call, dtype: torch.dtype, scale: float) -> dict[str, Any]:
     mask = None if call.mask is None else call.mask.to(dtype)
-    return {"dropout_p": 0.0, "is_causal": mask is None, "attn_mask": mask, "scale": scale}
+    return {"dropout_p": 0.0, "is_causal": call.is_causal, "attn_mask": mask, "scale": scale}
 
 
 class _MergedAttention(torch.autograd.Function):
@@ -71,3 +72,10 @@ def merged_tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: Segme
     padded = (F.pad(t, (0, size - t.shape[-1])) if t.shape[-1] < size else t.contiguous() for t in (query, key, value))
     output = _MergedAttention.apply(*(tensor.transpose(0, 1)[None] for tensor in padded), tree.calls, scale)
     return output[0].transpose(0, 1)[..., :value_size]
+
+
+def attend_by_flash(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The product of `gathered_attention`, in one call."""
+    if key.shape[-1] != value.shape[-1]:
+        return attend_plainly(query, key, value, mask, scale)
+    return _flash(query, key, value, attn_mask=mask.to(query.dtype), scale=scale)

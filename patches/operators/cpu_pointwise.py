@@ -39,6 +39,11 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (inputs * _inverse_rms(inputs, eps)).mul_(weight)
 
 
+def add_rms_norm(inputs: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = inputs + residual
+    return rms_norm(total, weight, eps), total
+
+
 def _gated(gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, -1)
     return F.silu(gate).mul_(up)

@@ -15,6 +15,8 @@ class Kernel(NamedTuple):
     name: str
     run: Callable[..., Any]
     limits: Callable[..., Limits]
+    # Whether it reads results back to the host, which no graph can hold.
+    waits: bool = False
 
     def obstacle(self, *arguments: Any) -> str | None:
         return next((need for broken, need in self.limits(*arguments) if broken), None)
@@ -34,6 +36,11 @@ class Switches:
     use_mc2: bool = False
     overlap_grad_reduce: bool = True
     overlap_expert_all_to_all: bool = True
+    use_fused_wgrad: bool = True
+    use_fused_add_rmsnorm: bool = True
+    use_fused_kv_write: bool = True
+    use_paged_attention: bool = True
+    use_fused_sampling: bool = True
 
 
 SWITCH_OF = {
@@ -49,4 +56,12 @@ SWITCH_OF = {
     "logit_gradients": "use_fused_logprobs",
     "gather_matmul": "use_mc2",
     "matmul_scatter": "use_mc2",
+    "accumulate_product": "use_fused_wgrad",
+    "accumulate_grouped_product": "use_fused_wgrad",
+    "add_rms_norm": "use_fused_add_rmsnorm",
+    "write_cache": "use_fused_kv_write",
+    "rotate_and_cache": "use_fused_kv_write",
+    "prefill_attention": "use_flash_attn",
+    "paged_attention": "use_paged_attention",
+    "draw_tokens": "use_fused_sampling",
 }

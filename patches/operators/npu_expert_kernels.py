@@ -6,10 +6,16 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from patches.operators.kernel import Kernel, Limits
+from patches.operators.kernel import HALF, Kernel, Limits
 from patches.operators.npu_kernels import float_limit
+from patches.operators.transfer import on_device
 
 _BY_ROWS, _BY_INNER_AXIS = 0, 2
+
+
+def _ends(counts: Tensor, device: torch.device) -> Tensor:
+    # A running sum of int64 would run on AI CPU.
+    return on_device(counts.int().cumsum(0, dtype=torch.int32).long(), device)
 
 
 def _grouped(left: Tensor, right: Tensor, ends: Tensor, axis: int) -> Tensor:
@@ -21,18 +27,18 @@ def _grouped(left: Tensor, right: Tensor, ends: Tensor, axis: int) -> Tensor:
 class _GroupedMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        inputs, counts = inputs.contiguous(), counts.to(inputs.device, torch.int64, non_blocking=True)
-        ctx.save_for_backward(inputs, weights, counts)
-        return _grouped(inputs, weights, counts.cumsum(0), _BY_ROWS)
+        inputs, ends = inputs.contiguous(), _ends(counts, inputs.device)
+        ctx.save_for_backward(inputs, weights, counts, ends)
+        return _grouped(inputs, weights, ends, _BY_ROWS)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        inputs, weights, counts = ctx.saved_tensors
-        output_grad, ends, weight_grad = output_grad.contiguous(), counts.cumsum(0), None
+        inputs, weights, counts, ends = ctx.saved_tensors
+        output_grad, weight_grad = output_grad.contiguous(), None
         if ctx.needs_input_grad[1]:
             # The documentation does not say what an empty group's product holds.
             weight_grad = _grouped(inputs.T, output_grad, ends, _BY_INNER_AXIS).view(weights.shape)
-            weight_grad.masked_fill_((counts == 0)[:, None, None], 0)
+            weight_grad.masked_fill_(on_device(counts == 0, inputs.device)[:, None, None], 0)
         return _grouped(output_grad, weights.mT, ends, _BY_ROWS), weight_grad, None
 
 
@@ -40,6 +46,16 @@ def _grouped_limits(inputs: Tensor, weights: Tensor, counts: Tensor) -> Limits:
     yield float_limit(inputs)
     yield len(weights) > 1024, "up to 1024 experts on a rank"
     yield max(weights.shape[1:]) >= 65536, "matrices with sides below 65536"
+
+
+def _accumulate(total: Tensor, inputs: Tensor, grads: Tensor, counts: Tensor) -> None:
+    tensors = total.view(-1, total.shape[2]), inputs.contiguous(), grads.contiguous(), _ends(counts, inputs.device)
+    torch_npu.npu_grouped_matmul_add_(*tensors, transpose_x=True, transpose_weight=False, group_type=_BY_INNER_AXIS)
+
+
+def _accumulate_limits(total: Tensor, inputs: Tensor, grads: Tensor, counts: Tensor) -> Limits:
+    yield inputs.dtype not in HALF, "float16 or bfloat16"
+    yield from _grouped_limits(inputs, total, counts)
 
 
 def _sum_of_copies(copies: Tensor, places: Tensor) -> Tensor:
@@ -83,6 +99,7 @@ def _permute_limits(rows: Tensor, index: Tensor) -> Limits:
 
 KERNELS = {
     "grouped_matmul": Kernel("npu_grouped_matmul", _GroupedMatmul.apply, _grouped_limits),
+    "accumulate_grouped_product": Kernel("npu_grouped_matmul_add_", _accumulate, _accumulate_limits),
     "permute": Kernel("npu_moe_token_permute", _Permute.apply, _permute_limits),
     "unpermute": Kernel("npu_moe_token_unpermute", _Unpermute.apply, _permute_limits),
 }

@@ -4,6 +4,7 @@ Tensors go by position, since the schemas and the compiled library name the firs
 """
 
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from patches.operators.angles import Angles
 from patches.operators.kernel import HALF, Kernel, Limits
-from patches.operators.segment_tree import SegmentTree, Sequences
-from patches.operators.varlen_attention import varlen_tree_attention
+from patches.operators.segment_tree import SegmentTree
+from patches.operators.varlen_attention import VarlenKernel, varlen_tree_attention
+from patches.operators.varlen_plan import VarlenCall
 
 
 def float_limit(tensor: Tensor) -> tuple[bool, str]:
@@ -57,26 +59,47 @@ def _causal_mask(device: torch.device) -> Tensor:
     return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float) -> Tensor:
-    return torch_npu.npu_fusion_attention(
-        query,
-        key,
-        value,
-        query.shape[1],
-        "TND",
-        atten_mask=_causal_mask(query.device),
-        scale=scale,
-        actual_seq_qlen=sequences.query_ends,
-        actual_seq_kvlen=sequences.key_ends,
-        sparse_mode=3,  # aligned bottom-right
-    )[0]
+def _attention_options(call: VarlenCall, device: torch.device) -> dict[str, Any]:
+    # Without softmax_layout, the statistics are head by head within each sequence, whatever their shape says.
+    options = {"actual_seq_qlen": call.query_ends, "actual_seq_kvlen": call.key_ends, "softmax_layout": "TND"}
+    return {**options, "atten_mask": _causal_mask(device), "sparse_mode": 3} if call.causal else options
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, call: VarlenCall, scale: float) -> tuple[Tensor, Tensor]:
+    output, peak, mass, *_ = torch_npu.npu_fusion_attention(
+        query, key, value, query.shape[1], "TND", scale=scale, **_attention_options(call, query.device)
+    )
+    return output, peak[..., 0] + mass[..., 0].log()
+
+
+def _attend_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    call: VarlenCall,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    # It takes a probability as exp(score - max) / sum, with each statistic repeated eight times.
+    peak = logsumexp[..., None].expand(-1, -1, 8).contiguous()
+    query_grad, key_grad, value_grad, *_ = torch_npu.npu_fusion_attention_grad(
+        *(query, key, value, grad, query.shape[1], "TND"),
+        softmax_max=peak,
+        softmax_sum=torch.ones_like(peak),
+        attention_in=output,
+        scale_value=scale,
+        **_attention_options(call, query.device),
+    )
+    return query_grad, key_grad, value_grad
 
 
 def _attention_limits(query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float) -> Limits:
     yield float_limit(query)
     yield max(key.shape[2], value.shape[2]) > 768, "a head size up to 768"
     yield query.shape[1] > 256, "up to 256 heads"
-    yield tree.longest_path > 1_000_000, "sequences of up to a million tokens"
+    yield len(key) > 2**20, "up to 1,048,576 tokens"
 
 
 @cache
@@ -98,11 +121,13 @@ def _mc2_limits(left: Tensor, right: Tensor, group: dist.ProcessGroup) -> Limits
     yield not 256 <= len(right) < 65535, "an inner size from 256 to 65534"
 
 
+_tree_attention = partial(varlen_tree_attention, VarlenKernel(_attend, _attend_backward, 1000))
 KERNELS = {
     "rms_norm": Kernel("npu_rms_norm", _rms_norm, _rms_norm_limits),
     "swiglu": Kernel("npu_swiglu", _swiglu, _swiglu_limits),
     "rotate": Kernel("npu_rotary_mul", _rotate, _rotate_limits),
-    "tree_attention": Kernel("npu_fusion_attention", partial(varlen_tree_attention, _attend, 1000), _attention_limits),
+    "tree_attention": Kernel("npu_fusion_attention", _tree_attention, _attention_limits),
+    "prefill_attention": Kernel("npu_fusion_attention after cached tokens", _tree_attention, _attention_limits),
     "gather_matmul": Kernel("npu_all_gather_base_mm", _gather_matmul, _mc2_limits),
     "matmul_scatter": Kernel("npu_mm_reduce_scatter_base", _matmul_scatter, _mc2_limits),
 }

@@ -7,6 +7,9 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from patches.operators.angles import Angles
+from patches.operators.gathered_attention import attend_plainly, gathered_attention
+from patches.operators.inverse_cdf import inverse_cdf
+from patches.operators.paged_batch import PagedBatch
 from patches.operators.segment_tree import SegmentTree
 
 
@@ -28,7 +31,7 @@ def rotate(heads: Tensor, angles: Angles) -> Tensor:
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float) -> Tensor:
     """Attention over [tokens, heads, size] tensors: each segment sees its ancestors and, causally, itself."""
     repeats = query.shape[1] // key.shape[1]
-    queries = query.split([segment.stop - segment.start for segment in tree.segments])
+    queries = query.split([path[-1].stop - path[-1].start for path in tree.paths])
     # One gather for all segments, so that the backward pass is one scatter.
     index, sizes = tree.key_index(tree.paths), [sum(s.stop - s.start for s in path) for path in tree.paths]
     keys, values = (tensor[index].repeat_interleave(repeats, 1).split(sizes) for tensor in (key, value))
@@ -46,6 +49,13 @@ def grouped_matmul(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return torch.cat([run @ weight for run, weight in zip(runs, weights.unbind(), strict=True)])
 
 
+def accumulate_grouped_product(total: Tensor, inputs: Tensor, grads: Tensor, counts: Tensor) -> None:
+    """Add the weights' gradient of `grouped_matmul` to the fp32 `total` [groups, in, out], outside autograd."""
+    sizes = counts.tolist()
+    for own, left, right in zip(total, inputs.split(sizes), grads.split(sizes), strict=True):
+        accumulate_product(own, left.T, right)
+
+
 def permute(tokens: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
     """A copy of each token for each of its `experts` [tokens, k], sorted by expert; and the row of each copy."""
     order = experts.flatten().float().argsort(stable=True)  # Ascend sorts integers on its slow cores
@@ -61,6 +71,14 @@ def unpermute(copies: Tensor, places: Tensor) -> Tensor:
 def wide_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`inputs @ weight.T` with an fp32 result, outside autograd."""
     return F.linear(inputs.float(), weight.float())
+
+
+def accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right` for an fp32 `total`, outside autograd. Only a kernel keeps a half product unrounded."""
+    if right.dtype == torch.float32:
+        total.addmm_(left, right)
+    else:
+        total.add_(left.to(right.dtype) @ right)
 
 
 def softmax_statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,3 +122,68 @@ def matmul_scatter(left: Tensor, right: Tensor, group: dist.ProcessGroup) -> Ten
     part = left.new_empty(len(left) // group.size(), right.shape[1])
     dist.reduce_scatter_tensor(part, left @ right, group=group)
     return part
+
+
+# The rest serve sampling, outside autograd. `keys` and `values` are a layer's cache, as `paged_batch` describes it.
+
+
+def add_rms_norm(inputs: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The norm of the sum, and the sum."""
+    total = inputs + residual
+    return rms_norm(total, weight, eps), total
+
+
+def write_cache(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    """Store [tokens, key heads, size] tensors in the int32 `slots`."""
+    keys.flatten(0, 1)[slots] = key
+    values.flatten(0, 1)[slots] = value
+
+
+def rotate_and_cache(
+    qkv: Tensor,
+    query_gain: Tensor | None,
+    key_gain: Tensor | None,
+    eps: float,
+    angles: Angles,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    """QK-norm, if there are gains; the rotation; and `write_cache`. Returns the queries, [tokens, heads, size].
+
+    `qkv` is Megatron's: [tokens, key heads, each one's queries and then its key and its value, size].
+    """
+    heads = qkv[:, :, :-1]
+    if query_gain is not None and key_gain is not None:
+        heads = torch.cat([rms_norm(heads[:, :, :-1], query_gain, eps), rms_norm(heads[:, :, -1:], key_gain, eps)], 2)
+    heads = rotate(heads.flatten(1, 2), angles).view(heads.shape)
+    write_cache(heads[:, :, -1], qkv[:, :, -1], keys, values, slots)
+    return heads[:, :, :-1].flatten(1, 2)
+
+
+def prefill_attention(query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float) -> Tensor:
+    """`tree_attention` where `query` has no rows for the tree's cached tokens."""
+    return tree_attention(query, key, value, tree, scale)
+
+
+def paged_attention(
+    query: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, scale: float, latent_query: Tensor | None
+) -> Tensor:
+    """Each row of `query` [rows, heads, size] over its tokens up to its position. Padding rows get any finite result.
+
+    In latent attention `keys` are the rotary keys and `values` the latents, which `latent_query` also scores.
+    """
+    return gathered_attention(attend_plainly, query, keys, values, batch, scale, latent_query)
+
+
+def draw_tokens(logits: Tensor, uniforms: Tensor, temperatures: Tensor, floors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A token for each row of fp32 logits, from its one uniform number; and its log-prob, or NaN if a logit is.
+
+    A temperature of 0 takes the likeliest token, and scores it at 1. Tokens whose logit is below the row's floor are
+    not drawn, but count in the log-prob.
+    """
+    is_greedy = (temperatures == 0)[:, None]
+    probabilities = (logits / torch.where(is_greedy, 1, temperatures[:, None])).softmax(1)
+    weights = probabilities if floors is None else probabilities * (logits >= floors[:, None])
+    tokens = inverse_cdf(weights, uniforms[:, None], is_greedy).clamp_(max=logits.shape[1] - 1)
+    return tokens[:, 0], probabilities.gather(1, tokens)[:, 0].log()

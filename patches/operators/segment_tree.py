@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from patches.operators.transfer import upload
 
 # Neighbouring subtrees of up to this many tokens in all share one masked call.
 _BLOCK = 128
@@ -20,12 +22,13 @@ class Segment(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Attention of some queries over some keys. With no mask it is causal from the top left."""
+    """Attention of some queries over some keys. With no mask it is causal from the top left, or sees all its keys."""
 
     queries: slice
     keys: slice
     mask: Tensor | None
     has_ancestors: bool
+    is_causal: bool = False
 
 
 # A segment's ancestors, and then the segment.
@@ -49,23 +52,30 @@ class Sequences:
     @cached_property
     def bounds(self) -> list[Tensor]:
         """Of queries and of keys, from 0, on the device."""
-        return [
-            torch.tensor([0, *ends], dtype=torch.int32, device=self._device)
-            for ends in (self.query_ends, self.key_ends)
-        ]
+        return [upload(np.array([0, *ends], np.int32), self._device) for ends in (self.query_ends, self.key_ends)]
 
 
 class SegmentTree:
-    """A stream in depth-first order: token `i` sees token `j` when `j <= i < subtree_stops[j]`."""
+    """A stream in depth-first order: token `i` sees token `j` when `j <= i < subtree_stops[j]`.
 
-    def __init__(self, subtree_stops: np.ndarray, device: torch.device) -> None:
+    Tokens marked in `cached` have keys but no queries. Only `prefill_attention` is given a tree that has some.
+    """
+
+    def __init__(self, subtree_stops: np.ndarray, device: torch.device, cached: np.ndarray | None = None) -> None:
         self.subtree_stops, self.device = subtree_stops, device
+        self.cached = np.zeros(len(subtree_stops), bool) if cached is None else cached
+        self._queries_before = np.concatenate([[0], np.cumsum(~self.cached)])
         self._sequences: dict[tuple[int, int], list[Sequences]] = {}
-        starts = [0, *(np.flatnonzero(np.diff(subtree_stops)) + 1).tolist()]
+        self.varlen_plans: dict[int, Any] = {}
+        starts = [0, *(np.flatnonzero((np.diff(subtree_stops) != 0) | np.diff(self.cached)) + 1).tolist()]
         self.segments = [
             Segment(start, stop, int(subtree_stops[start]))
             for start, stop in zip(starts, [*starts[1:], len(subtree_stops)], strict=True)
         ]
+
+    def query_range(self, start: int, stop: int) -> range:
+        """The rows that the queries of these tokens have."""
+        return range(self._queries_before[start], self._queries_before[stop])
 
     def _with_ancestors(self) -> Iterator[tuple[Segment, list[Segment]]]:
         path: list[Segment] = []
@@ -76,7 +86,8 @@ class SegmentTree:
 
     @cached_property
     def paths(self) -> list[Path]:
-        return [[*ancestors, segment] for segment, ancestors in self._with_ancestors()]
+        """Of each segment that has queries."""
+        return [[*ancestors, one] for one, ancestors in self._with_ancestors() if not self.cached[one.start]]
 
     @cached_property
     def longest_path(self) -> int:
@@ -84,10 +95,10 @@ class SegmentTree:
 
     def key_index(self, paths: list[Path]) -> Tensor:
         index = np.concatenate([np.arange(segment.start, segment.stop) for path in paths for segment in path])
-        return torch.from_numpy(index).to(self.device)
+        return upload(index, self.device)
 
     def as_sequences(self, most_sequences: int, most_keys: int) -> list[Sequences]:
-        """The segments in order, cut into calls that keep to a kernel's limits."""
+        """The segments in order, each with a copy of its ancestors' keys: for a kernel that gives no log-sum-exp."""
         if (most_sequences, most_keys) not in self._sequences:
             batches: list[list[Path]] = []
             keys = 0
@@ -107,10 +118,15 @@ class SegmentTree:
         block = range(0)  # whole small subtrees under one parent
         block_depth = 0
 
+        def queries_of(tokens: range) -> slice:
+            rows = self.query_range(tokens.start, tokens.stop)
+            return slice(rows.start, rows.stop)
+
         def close_block() -> None:
             if block:
-                span = slice(block.start, block.stop)
-                calls.append(Call(span, span, self._mask(block), block_depth > 0))
+                calls.append(
+                    Call(queries_of(block), slice(block.start, block.stop), self._mask(block), block_depth > 0)
+                )
 
         for segment, ancestors in self._with_ancestors():
             if segment.start < block.stop:
@@ -121,14 +137,14 @@ class SegmentTree:
             close_block()
             block, block_depth = range(segment.start, segment.subtree_stop), len(ancestors)
             if len(block) > _BLOCK:
-                calls.append(
-                    Call(slice(block.start, block.stop), slice(segment.start, segment.stop), None, bool(ancestors))
-                )
+                keys, is_causal = slice(segment.start, segment.stop), not self.cached[segment.start]
+                calls.append(Call(queries_of(block), keys, None, bool(ancestors), is_causal))
                 block = range(0)
         close_block()
         return calls
 
     def _mask(self, block: range) -> Tensor:
         index = np.arange(block.start, block.stop)
-        visible = (index <= index[:, None]) & (index[:, None] < self.subtree_stops[index])
-        return torch.from_numpy(np.where(visible, 0, -np.inf).astype(np.float32)).to(self.device)
+        queries = index[~self.cached[index], None]
+        visible = (index <= queries) & (queries < self.subtree_stops[index])
+        return upload(np.where(visible, 0, -np.inf).astype(np.float32), self.device)

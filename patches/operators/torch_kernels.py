@@ -6,15 +6,41 @@ import torch
 from torch import Tensor
 
 from patches.operators.kernel import HALF, Kernel, Limits
-from patches.operators.segment_tree import SegmentTree, Sequences
-from patches.operators.varlen_attention import varlen_tree_attention
+from patches.operators.segment_tree import SegmentTree
+from patches.operators.transfer import on_device
+from patches.operators.varlen_attention import VarlenKernel, varlen_tree_attention
+from patches.operators.varlen_plan import VarlenCall
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float) -> Tensor:
+def _lengths(call: VarlenCall) -> tuple[Tensor, Tensor, int, int]:
+    # Told that the longest has one query, flash attention takes every sequence to have one.
+    return *call.bounds, max(2, *call.query_lengths), max(call.key_lengths)
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, call: VarlenCall, scale: float) -> tuple[Tensor, Tensor]:
     # The operator under torch.nn.attention.varlen, whose own arguments change between torch 2.10 and 2.13.
-    return torch.ops.aten._flash_attention_forward(
-        query, key, value, *sequences.bounds, *sequences.longest, 0.0, True, False, scale=scale
-    )[0]
+    output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
+        query, key, value, *_lengths(call), 0.0, call.causal, False, scale=scale
+    )
+    return output, logsumexp.T
+
+
+def _flash_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    call: VarlenCall,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    rng_state = query.new_empty(2, dtype=torch.uint64)  # read only with dropout
+    return torch.ops.aten._flash_attention_backward(
+        *(grad, query, key, value, output, logsumexp.T.contiguous(), *_lengths(call)),
+        *(0.0, call.causal, rng_state, rng_state[0]),
+        scale=scale,
+    )
 
 
 def flash_attention(capability: tuple[int, int]) -> Kernel:
@@ -24,11 +50,13 @@ def flash_attention(capability: tuple[int, int]) -> Kernel:
         yield max(key.shape[-1], value.shape[-1]) > 256, "a head size up to 256"
 
     # Sequences are an axis of the launch grid.
-    return Kernel("flash attention", partial(varlen_tree_attention, _flash, 65535), limits)
+    return Kernel(
+        "flash attention", partial(varlen_tree_attention, VarlenKernel(_flash, _flash_backward, 65535)), limits
+    )
 
 
 def _grouped_mm(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    return torch._grouped_mm(inputs, weights, counts.cumsum(0).to(inputs.device, torch.int32, non_blocking=True))
+    return torch._grouped_mm(inputs, weights, on_device(counts.cumsum(0, dtype=torch.int32), inputs.device))
 
 
 def grouped_mm(capability: tuple[int, int] | None) -> Kernel:
@@ -40,7 +68,9 @@ def grouped_mm(capability: tuple[int, int] | None) -> Kernel:
         yield any(size * inputs.element_size() % 16 for size in weights.shape[1:]), "rows of whole 16-byte words"
         yield len(weights) >= 1024, "fewer than 1024 experts on a rank"
 
-    return Kernel("torch's grouped GEMM", _grouped_mm, limits)
+    # On other GPUs torch copies the counts to the host, and multiplies group by group.
+    is_native = capability is not None and capability[0] in (9, 10)
+    return Kernel("torch's grouped GEMM", _grouped_mm, limits, waits=not is_native)
 
 
 def _half_product(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -48,9 +78,18 @@ def _half_product(inputs: Tensor, weight: Tensor) -> Tensor:
     return torch.mm(inputs.to(weight.dtype), weight.T, out_dtype=torch.float32)
 
 
-def half_product(capability: tuple[int, int]) -> Kernel:
-    def limits(inputs: Tensor, weight: Tensor) -> Limits:
-        yield capability < (8, 0), "compute capability 8.0"
-        yield weight.dtype not in HALF, "float16 or bfloat16"
+def _accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    torch.addmm(total, left.to(right.dtype), right, out_dtype=torch.float32, out=total)
 
-    return Kernel("the half-precision product with an fp32 result", _half_product, limits)
+
+def half_products(capability: tuple[int, int] | None) -> dict[str, Kernel]:
+    """Products of half-precision matrices in fp32. Ascend has no compute capability."""
+
+    def limits(*tensors: Tensor) -> Limits:
+        yield capability and capability < (8, 0), "compute capability 8.0"
+        yield tensors[-1].dtype not in HALF, "float16 or bfloat16"
+
+    return {
+        "wide_linear": Kernel("the half-precision product with an fp32 result", _half_product, limits),
+        "accumulate_product": Kernel("the half-precision product added in fp32", _accumulate_product, limits),
+    }

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,25 +10,53 @@ from torch import Tensor
 
 from patches.operators.kernel import Kernel, Limits
 
+# A kernel that reduces a row holds all of it in registers.
+_WIDEST_ROW = 32768
 
-def _kernel(module: str, operator: str, holds_a_row: bool) -> Kernel:
+
+def _any_size(*arguments: Any) -> Limits:
+    return ()
+
+
+def _holds_a_row(first: Tensor, *others: Any) -> Limits:
+    yield first.shape[-1] > _WIDEST_ROW, f"rows of up to {_WIDEST_ROW}"
+
+
+def _holds_a_token(key: Tensor, value: Tensor, *others: Any) -> Limits:
+    yield max(key.numel(), value.numel()) > len(key) * _WIDEST_ROW, f"tokens of up to {_WIDEST_ROW} elements"
+
+
+def _holds_a_tile(query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Limits:
+    head_bytes = sum(1 << (cache.shape[3] - 1).bit_length() for cache in (keys, values)) * query.element_size()
+    yield head_bytes > 2048, "a key and a value of up to 2,048 bytes together"
+
+
+def _kernel(module: str, operator: str, size_limits: Callable[..., Limits]) -> Kernel:
     name = f"Triton's {operator}"
     if not importlib.util.find_spec("triton"):
         return Kernel(name, lambda *arguments: None, lambda *arguments: [(True, "Triton (pip install triton)")])
-    from patches.operators.triton.launch import WIDEST_ROW
 
     def limits(first: Tensor, *others: Any) -> Limits:
         yield first.dtype not in (torch.float16, torch.bfloat16, torch.float32), "a type of 16 or 32 bits"
-        yield holds_a_row and first.shape[-1] > WIDEST_ROW, f"rows of up to {WIDEST_ROW}"
+        yield from size_limits(first, *others)
 
     return Kernel(name, getattr(importlib.import_module(f"patches.operators.triton.{module}"), operator), limits)
 
 
+_TABLE: list[tuple[str, str, Callable[..., Limits]]] = [
+    ("rms_norm", "rms_norm", _holds_a_row),
+    ("swiglu", "swiglu", _any_size),
+    ("rotary", "rotate", _holds_a_row),
+    ("logits", "softmax_statistics", _holds_a_row),
+    ("logits", "logit_gradients", _holds_a_row),
+    ("grouped_wgrad", "accumulate_grouped_product", _any_size),
+    ("add_rms_norm", "add_rms_norm", _holds_a_row),
+    ("kv_write", "write_cache", _holds_a_token),
+    ("kv_write", "rotate_and_cache", _holds_a_row),
+    ("paged_attention", "paged_attention", _holds_a_tile),
+    ("draw", "draw_tokens", _any_size),
+]
+
+
 def triton_kernels() -> dict[str, Kernel]:
-    return {
-        "rms_norm": _kernel("rms_norm", "rms_norm", holds_a_row=True),
-        "swiglu": _kernel("swiglu", "swiglu", holds_a_row=False),
-        "rotate": _kernel("rotary", "rotate", holds_a_row=True),
-        "softmax_statistics": _kernel("logits", "softmax_statistics", holds_a_row=True),
-        "logit_gradients": _kernel("logits", "logit_gradients", holds_a_row=True),
-    }
+    return {operator: _kernel(module, operator, size_limits) for module, operator, size_limits in _TABLE}

@@ -1,72 +1,92 @@
-"""Tree attention by a kernel for sequences of varying lengths, whose causal mask is aligned bottom-right.
+"""Tree attention by a vendor's kernel for sequences of varying lengths, with partial results merged by log-sum-exp."""
 
-Each segment is one sequence. Its keys are a copy of its ancestors' followed by its own.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patches.operators.segment_tree import SegmentTree, Sequences
+from patches.operators.segment_tree import SegmentTree
+from patches.operators.varlen_plan import VarlenCall, varlen_calls
 
-# Of one call, unless a single segment needs more. It bounds the memory that the copies take.
-_MOST_KEYS = 2**18
+# Stands for infinity in a log-sum-exp, where two infinities would give NaN.
+_HUGE = 1e30
 
 
-class _Copies(torch.autograd.Function):
-    """`index_select`, with the copies' gradients summed in fp32."""
+class VarlenKernel(NamedTuple):
+    """Tensors are [tokens, heads, size], and log-sum-exps fp32 [tokens, heads]."""
+
+    # (query, key, value, call, scale) -> (output, log-sum-exp)
+    forward: Callable[[Tensor, Tensor, Tensor, VarlenCall, float], tuple[Tensor, Tensor]]
+    # (output's gradient, query, key, value, output, log-sum-exp, call, scale) -> gradients of query, key and value
+    backward: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    most_sequences: int
+
+
+def _inputs(call: VarlenCall, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if isinstance(call.keys, slice):
+        return query[call.queries], key[call.keys], value[call.keys]
+    return query[call.queries], key.index_select(0, call.keys), value.index_select(0, call.keys)
+
+
+def _with_fillers_at(value: float, logsumexp: Tensor, call: VarlenCall) -> Tensor:
+    return logsumexp if call.filler_queries is None else logsumexp.masked_fill(call.filler_queries, value)
+
+
+def _merged(query: Tensor, calls: list[VarlenCall], parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    sums = [_with_fillers_at(-_HUGE, logsumexp, call) for call, (_, logsumexp) in zip(calls, parts, strict=True)]
+    total = query.new_full(query.shape[:2], -_HUGE, dtype=torch.float32)
+    for call, logsumexp in zip(calls, sums, strict=True):
+        total[call.queries] = torch.logaddexp(total[call.queries], logsumexp)
+    output = torch.zeros_like(query, dtype=torch.float32)
+    for call, logsumexp, (part, _) in zip(calls, sums, parts, strict=True):
+        output[call.queries].addcmul_(part, (logsumexp - total[call.queries]).exp_()[..., None])
+    return output.to(query.dtype), total
+
+
+class _TreeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[VarlenCall], kernel: VarlenKernel, scale: float
+    ) -> Tensor:
+        parts = [kernel.forward(*_inputs(call, query, key, value), call, scale) for call in calls]
+        output, logsumexp = parts[0] if len(calls) == 1 else _merged(query, calls, parts)
+        ctx.save_for_backward(query, key, value, output, logsumexp)
+        ctx.calls, ctx.kernel, ctx.scale = calls, kernel, scale
+        return output
 
     @staticmethod
-    def forward(ctx: Any, source: Tensor, index: Tensor) -> Tensor:
-        ctx.index, ctx.shape = index, source.shape
-        return source.index_select(0, index)
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, logsumexp = ctx.saved_tensors
+        output_grad = output_grad.contiguous()
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.index, grad.float())
-        return total.to(grad.dtype), None
+        def share(call: VarlenCall) -> tuple[Tensor, Tensor, Tensor]:
+            # Given the merged output and log-sum-exp, the kernel yields this call's exact share of the gradients.
+            rows = call.queries
+            merged = output[rows], _with_fillers_at(_HUGE, logsumexp[rows], call)
+            return ctx.kernel.backward(output_grad[rows], *_inputs(call, query, key, value), *merged, call, ctx.scale)
 
-
-@contextmanager
-def _copied(sources: tuple[Tensor, Tensor], index: Tensor) -> Iterator[list[Tensor]]:
-    """Rows of `sources`. An operator that saves them saves their source, and they are copied again for it."""
-    copies = [_Copies.apply(source, index) for source in sources]
-    origins = {(copy.data_ptr(), copy.shape): source.detach() for copy, source in zip(copies, sources, strict=True)}
-
-    def pack(tensor: Tensor) -> tuple[Tensor, bool]:
-        source = origins.get((tensor.data_ptr(), tensor.shape))
-        return (tensor.detach(), False) if source is None else (source, True)
-
-    def unpack(saved: tuple[Tensor, bool]) -> Tensor:
-        return saved[0].index_select(0, index) if saved[1] else saved[0]
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        yield copies
+        if len(ctx.calls) == 1:
+            return *share(ctx.calls[0]), None, None, None
+        query_grad, key_grad, value_grad = (torch.zeros_like(one, dtype=torch.float32) for one in (query, key, value))
+        for call in ctx.calls:
+            query_part, key_part, value_part = share(call)
+            query_grad[call.queries].add_(query_part)
+            for total, part in ((key_grad, key_part), (value_grad, value_part)):
+                if call.causal:
+                    total[call.keys].add_(part)
+                else:
+                    rows, tokens = call.used_keys
+                    total.index_add_(0, tokens, part.index_select(0, rows).float())
+        return query_grad.to(query.dtype), key_grad.to(key.dtype), value_grad.to(value.dtype), None, None, None
 
 
 def varlen_tree_attention(
-    attend: Callable[[Tensor, Tensor, Tensor, Sequences, float], Tensor],
-    most_sequences: int,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    tree: SegmentTree,
-    scale: float,
+    kernel: VarlenKernel, query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float
 ) -> Tensor:
     # The kernels want one size for keys and values, in whole 16-byte words.
     value_size, size = value.shape[-1], -(-max(key.shape[-1], value.shape[-1]) // 8) * 8
-    query, key, value = (
-        F.pad(t, (0, size - t.shape[-1])) if t.shape[-1] < size else t.contiguous() for t in (query, key, value)
-    )
-    calls, outputs = tree.as_sequences(most_sequences, _MOST_KEYS), []
-    for call, queries in zip(calls, query.split([call.query_ends[-1] for call in calls]), strict=True):
-        if isinstance(call.keys, slice):
-            outputs.append(attend(queries, key[call.keys], value[call.keys], call, scale))
-        else:
-            with _copied((key, value), call.keys) as (keys, values):
-                outputs.append(attend(queries, keys, values, call, scale))
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[..., :value_size]
+    padded = (F.pad(t, (0, size - t.shape[-1])) if t.shape[-1] < size else t.contiguous() for t in (query, key, value))
+    output = _TreeAttention.apply(*padded, varlen_calls(tree, kernel.most_sequences), kernel, scale)
+    return output if value_size == size else output[..., :value_size]

@@ -7,17 +7,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from patches.devices.device import Device
 from patches.operators.angles import Angles
+from patches.operators.paged_batch import PagedBatch, PagedRows
 from patches.operators.segment_tree import SegmentTree
+
+VARIANTS = {"paged_attention": {"latent_paged_attention": "over latents"}}
 
 
 class Cases:
-    """Each method is named after its operator."""
+    """Each public method is named after its operator. `VARIANTS` lists further cases of one."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, large: bool, group: dist.ProcessGroup | None) -> None:
-        self.device, self.dtype, self.group = device, dtype, group
+    def __init__(self, device: Device, dtype: torch.dtype, large: bool, group: dist.ProcessGroup | None) -> None:
+        self.device, self.page_size, self.dtype, self.group = device.torch_device, device.page_size, dtype, group
+        self.is_large = large
         self.random = np.random.default_rng(dist.get_rank(group) if group else 0)
-        on_cpu = device.type == "cpu"
+        on_cpu = self.device.type == "cpu"
         self.tokens, self.width, self.heads = (
             (37, 264, 6) if not large else (512, 512, 8) if on_cpu else (4096, 4096, 32)
         )
@@ -49,9 +54,19 @@ class Cases:
         tensors = [self._normal(self.tokens, heads, 128) for heads in (self.heads, 2, 2)]
         return [*tensors, SegmentTree(stops, self.device), 0.11]
 
+    def prefill_attention(self) -> list[Any]:
+        """That tree, with its prompt and the start of one response cached."""
+        query, key, value, tree, scale = self.tree_attention()
+        cached = np.arange(self.tokens) < 0.4 * self.tokens
+        return [query[int(cached.sum()) :], key, value, SegmentTree(tree.subtree_stops, self.device, cached), scale]
+
     def grouped_matmul(self) -> list[Any]:
         counts = self.random.multinomial(self.tokens, [0.2, 0, 0.1, 0.3, 0.1, 0.2, 0.1, 0])
         return [self._normal(self.tokens, self.width), self._weights(8, self.width, 256), torch.from_numpy(counts)]
+
+    def accumulate_grouped_product(self) -> list[Any]:
+        inputs, weights, counts = self.grouped_matmul()
+        return [weights.float(), inputs, self._normal(self.tokens, weights.shape[2]), counts]
 
     def permute(self) -> list[Any]:
         experts = self.random.random((self.tokens, 16)).argsort()[:, :3].copy()
@@ -63,6 +78,11 @@ class Cases:
 
     def wide_linear(self) -> list[Any]:
         return [self._normal(self.tokens, self.width), self._weights(self.width + 5, self.width)]
+
+    def accumulate_product(self) -> list[Any]:
+        """The left matrix is transposed, as an output's gradient is."""
+        total = self._normal(self.width + 8, self.width, dtype=torch.float32)
+        return [total, self._normal(self.tokens, self.width + 8).T, self._normal(self.tokens, self.width)]
 
     def softmax_statistics(self) -> list[Any]:
         return [self._normal(self.tokens, 4 * self.width - 3, dtype=torch.float32) * 3, 1.25]
@@ -81,3 +101,59 @@ class Cases:
         assert self.group
         rows = self.tokens * self.group.size()
         return [self._normal(rows, self.width), self._weights(self.width, self.width), self.group]
+
+    def add_rms_norm(self) -> list[Any]:
+        inputs, weight, eps = self.rms_norm()
+        return [inputs[:, 0], self._normal(self.tokens, self.width) * 0.1, weight, eps]
+
+    def _cache_and_slots(self, tokens: int) -> list[Tensor]:
+        pages = 2 + tokens // self.page_size
+        slots = self.random.permutation(pages * self.page_size)[:tokens].astype(np.int32)
+        return [*(self._normal(pages, self.page_size, 2, 128) for _ in range(2)), self._tensor(slots)]
+
+    def write_cache(self) -> list[Any]:
+        return [*self._normal(2, self.tokens, 2, 128), *self._cache_and_slots(self.tokens)]
+
+    def rotate_and_cache(self) -> list[Any]:
+        tokens = self.tokens // 4
+        angles = Angles(self._normal(tokens, 64, dtype=torch.float32) * 3, 1.25, self.dtype)
+        qkv = self._normal(tokens, 2, self.heads // 2 + 2, 128) * 0.1
+        return [qkv, *self._normal(2, 128), 1e-2, angles, *self._cache_and_slots(tokens)]
+
+    def _paged(self, kv_heads: int, key_size: int, value_size: int) -> tuple[Tensor, Tensor, PagedBatch]:
+        """Groups of three rows with a prompt that ends within a page, and responses of many lengths."""
+        groups, size = (self.tokens // 64 if self.is_large else 2), self.page_size
+        whole, rest = (4 if self.is_large else 1), 5
+        lengths = np.resize([1, size - rest, size - rest + 1, 2 * size + 7, 40, 9], 3 * groups)
+        own_pages = -(-(rest + lengths) // size)
+        unused = (1 + self.random.permutation(groups * whole + own_pages.sum())).tolist()
+        keys, values = (self._normal(len(unused) + 1, size, kv_heads, width) for width in (key_size, value_size))
+        tables: list[list[int]] = []
+        for row, count in enumerate(own_pages):
+            prompt = tables[-1][:whole] if row % 3 else [unused.pop() for _ in range(whole)]
+            tables.append(prompt + [unused.pop() for _ in range(count)])
+            for cache in (keys, values) if row % 3 else ():
+                cache[tables[-1][whole], :rest] = cache[tables[-2][whole], :rest]
+        shared = np.resize([0, whole * size + rest, whole * size + rest], len(lengths))
+        batch = PagedBatch(len(lengths), 1, max(map(len, tables)) + 1, size, self.device)
+        batch.load(PagedRows(tables, whole * size + rest + lengths - 1, np.ones_like(lengths), shared))
+        return keys, values, batch
+
+    def paged_attention(self) -> list[Any]:
+        keys, values, batch = self._paged(2, 128, 128)
+        return [self._normal(batch.size, self.heads, 128), keys, values, batch, 0.11, None]
+
+    def latent_paged_attention(self) -> list[Any]:
+        keys, values, batch = self._paged(1, 64, 512)
+        return [self._normal(batch.size, 16, 64), keys, values, batch, 0.05, self._normal(batch.size, 16, 512)]
+
+    def draw_tokens(self) -> list[Any]:
+        """Each uniform number is in the middle of a likely token's share, so that rounding cannot change the token."""
+        rows, width = (self.tokens // 16, 32 * self.width + 7) if self.is_large else (6, 4500)
+        logits = self.random.standard_normal((rows, width), dtype=np.float32) * 3
+        temperatures, floors = (np.resize(np.float32(own), rows) for own in ([1, 0.7, 0], [-np.inf, 4]))  # type: ignore[arg-type]
+        weights = np.exp(logits / np.where(temperatures, temperatures, 1.0)[:, None].astype(np.float64))
+        weights *= logits >= floors[:, None]
+        chosen = np.arange(rows), logits.argsort()[np.arange(rows), -1 - np.arange(rows) % 4]
+        uniforms = (weights.cumsum(1)[chosen] - weights[chosen] / 2) / weights.sum(1)
+        return [self._tensor(array, torch.float32) for array in (logits, uniforms, temperatures, floors)]

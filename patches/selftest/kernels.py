@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,20 @@ from patches.devices.device import Device
 from patches.operators import reference
 from patches.operators.angles import Angles
 from patches.operators.kernel import SWITCH_OF, Kernel
-from patches.selftest.cases import Cases
+from patches.selftest.cases import VARIANTS, Cases
 from patches.selftest.finding import Finding, failure
 
 # Relative to a result's largest entry: a few roundings of the type, and far below what a wrong formula gives.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-# Backward passes are made of these, so they have none of their own.
-_OUTSIDE_AUTOGRAD = ("wide_linear", "softmax_statistics", "logit_gradients", "gather_matmul", "matmul_scatter")
+# The others serve sampling, or are what backward passes are made of.
+_WITH_BACKWARD = ("rms_norm", "swiglu", "rotate", "tree_attention", "grouped_matmul", "permute", "unpermute")
+# The arguments that an operator writes to.
+_WRITTEN = {
+    "accumulate_product": [0],
+    "accumulate_grouped_product": [0],
+    "write_cache": [2, 3],
+    "rotate_and_cache": [5, 6],
+}
 
 
 def _is_real(item: Any) -> bool:
@@ -31,11 +39,13 @@ def _in_fp32(item: Any) -> Any:
     return item.float() if _is_real(item) else item
 
 
-def _results(function: Callable[..., Any], arguments: list[Any], backward: bool) -> list[list[Tensor]]:
-    """Its outputs; and, with `backward`, the gradients of its arguments."""
+def _results(function: Callable[..., Any], arguments: list[Any], operator: str) -> list[list[Tensor]]:
+    """Its outputs; and, if it has a backward pass, the gradients of its arguments."""
+    backward = operator in _WITH_BACKWARD
     own = [item.detach().clone().requires_grad_(backward) if _is_real(item) else item for item in arguments]
     returned = function(*own)
-    outputs = list(returned) if isinstance(returned, tuple) else [returned]
+    outputs = list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]
+    outputs += [own[index] for index in _WRITTEN.get(operator, ())]
     if not backward:
         return [outputs]
     # Values that every type holds exactly, and that differ along every axis.
@@ -65,21 +75,23 @@ def _seconds(work: Callable[[], Any], device: Device) -> float:
     return min(times)
 
 
-def _check(operator: str, kernel: Kernel, device: Device, sizes: list[Cases]) -> Finding:
-    portable, backward, errors = getattr(reference, operator), operator not in _OUTSIDE_AUTOGRAD, [0.0, 0.0]
+def _check(operator: str, case: str, kernel: Kernel, device: Device, sizes: list[Cases]) -> Finding:
+    portable, errors = getattr(reference, operator), [0.0, 0.0]
     for cases in sizes:
-        arguments = getattr(cases, operator)()
+        arguments = getattr(cases, case)()
         if need := kernel.obstacle(*arguments):
             return Finding(kernel.name, "skipped", f"it needs {need}")
-        expected = _results(portable, [_in_fp32(item) for item in arguments], backward)
-        for index, found in enumerate(_results(kernel.run, arguments, backward)):
+        expected = _results(portable, [_in_fp32(item) for item in arguments], operator)
+        for index, found in enumerate(_results(kernel.run, arguments, operator)):
             errors[index] = max(errors[index], _error(found, expected[index]))
-    detail = f"error {errors[0]:.1e} forward" + f", {errors[1]:.1e} backward" * backward
+    detail = f"error {errors[0]:.1e} forward"
+    if operator in _WITH_BACKWARD:
+        detail += f", {errors[1]:.1e} backward"
     tolerance = _TOLERANCES[torch.float32 if operator == "wide_linear" else arguments[0].dtype]
     if max(errors) > tolerance:
         return Finding(kernel.name, "FAIL", f"{detail}, where {tolerance:.0e} is allowed")
     if len(sizes) > 1:
-        slow, fast = (_seconds(lambda f=f: _results(f, arguments, backward), device) for f in (portable, kernel.run))  # type: ignore[misc]
+        slow, fast = (_seconds(partial(_results, form, arguments, operator), device) for form in (portable, kernel.run))
         detail += f"; {slow / fast:.1f}x the speed of the portable operator"
     return Finding(kernel.name, "ok", detail)
 
@@ -92,12 +104,14 @@ def check_kernels(
         if SWITCH_OF[operator] == "use_mc2" and group is None:
             yield Finding(kernel.name, "skipped", "it needs several ranks")
             continue
-        sizes = [Cases(device.torch_device, dtype, large, group) for large in (False, True)[: 1 + timed]]
-        try:
-            found = _check(operator, kernel, device, sizes)
-        except Exception as error:
-            found = failure(kernel.name, error)
-        way_out = f"; kernels.{SWITCH_OF[operator]}=false takes the portable operator"
-        yield (
-            found._replace(detail=found.detail + way_out) if found.status == "FAIL" and device.name != "cpu" else found
-        )
+        sizes = [Cases(device, dtype, large, group) for large in (False, True)[: 1 + timed]]
+        variants = {case: f"{kernel.name} {words}" for case, words in VARIANTS.get(operator, {}).items()}
+        for case, name in {operator: kernel.name, **variants}.items():
+            try:
+                found = _check(operator, case, kernel._replace(name=name), device, sizes)
+            except Exception as error:
+                found = failure(name, error)
+            if found.status == "FAIL" and device.name != "cpu":
+                way_out = f"kernels.{SWITCH_OF[operator]}=false takes the portable operator"
+                found = found._replace(detail=f"{found.detail}; {way_out}")
+            yield found

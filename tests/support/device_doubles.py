@@ -11,18 +11,32 @@ from patches import Kernel
 from patches.devices.cuda import CudaDevice
 from patches.devices.host_api import HOST_API
 from patches.devices.npu import NpuDevice
-from tests.support import torch_npu_double
-from tests.support.placement_guard import DEVICE, PlacementGuard
+from patches.operators.torch_kernels import grouped_mm, half_products
+from tests.support import ledger, torch_npu_double, varlen_double
+from tests.support.placement_guard import DEVICE, PlacementGuard, on_host
 from tests.support.recorded_graph import RecordedGraph
 
+
+class _Event(HOST_API.Event):
+    def synchronize(self):
+        ledger.note_wait("an event")
+
+
 _API = types.SimpleNamespace(
-    **{**vars(HOST_API), "device_count": lambda: 8},
+    **{
+        **vars(HOST_API),
+        "device_count": lambda: 8,
+        "synchronize": lambda: ledger.note_wait("synchronize"),
+        "Event": _Event,
+        "mem_get_info": lambda: (int(os.environ.get("DOUBLE_FREE_BYTES", 2**30)), 64 * 10**9),
+    },
     get_device_capability=lambda: (9, 0),
     get_device_properties=lambda index: types.SimpleNamespace(name="double", total_memory=64e9),
     set_compile_mode=lambda jit_compile: None,
     CUDAGraph=RecordedGraph,
     NPUGraph=RecordedGraph,
-    graph=lambda graph, capture_error_mode: graph,
+    graph=lambda graph, pool, capture_error_mode, auto_dispatch_capture=False: graph.recording(auto_dispatch_capture),
+    graph_pool_handle=object,
 )
 # Questions that torch itself asks everywhere, and that start nothing.
 _HARMLESS = ("is_available", "is_initialized")
@@ -58,10 +72,20 @@ class _Double:
     def select(self, index):
         import mindrl.training.fsdp.engine  # noqa: F401  (what is imported may name torch.cuda's classes)
 
+        self.library = torch.library.Library("aten", "IMPL")
+        self.library.impl("mm.dtype", _mm, "CPU")
+        self.library.impl("addmm.dtype_out", _addmm, "CPU")
         super().select(index)
         _trap_cuda()
         if self.torch_device == DEVICE:
             PlacementGuard().__enter__()
+
+    def in_new_thread(self, function):
+        def guarded():
+            with PlacementGuard():
+                function()
+
+        return super().in_new_thread(guarded if self.torch_device == DEVICE else function)
 
     def choose_gemm(self, *arguments):
         KERNEL_CALLS.clear()  # the self-test is over
@@ -70,8 +94,9 @@ class _Double:
     def gemm_rate(self, dtype):
         return 1e9  # emulated products would take long
 
-    def capture(self, function):
-        replay = super().capture(function)
+    def capture_decoding(self, function, batch):
+        KERNEL_CALLS["capture"] += 1
+        replay = super().capture_decoding(function, batch)
         return lambda: KERNEL_CALLS.update(["replay"]) or replay()
 
     def all_kernels(self):
@@ -99,7 +124,11 @@ class LenientNpu(DoubleNpu):
 
     def all_kernels(self):
         torch_npu_double.lenient = True
-        return {name: kernel._replace(limits=lambda *args: ()) for name, kernel in super().all_kernels().items()}
+        kernels = super().all_kernels()
+        return {
+            name: kernel if name in half_products(None) else kernel._replace(limits=lambda *args: ())
+            for name, kernel in kernels.items()
+        }
 
 
 class HostNpu(LenientNpu):
@@ -118,34 +147,38 @@ class BrokenNpu(DoubleNpu):
 
 
 class StaleGraphNpu(LenientNpu):
-    def capture(self, function):
-        return lambda: torch.zeros(1, device=DEVICE)
+    """Its graphs keep the lengths with which they were captured."""
+
+    def _record(self, function, **options):
+        graph, result = super()._record(function, **options)
+        update = graph.update
+        graph.update = lambda cpu_update_input: update([{}])
+        return graph, result
 
 
-def _flash_forward(q, k, v, query_bounds, key_bounds, max_q, max_k, dropout, causal, debug, *, scale):
+def _flash_ends(q, k, v, query_bounds, key_bounds, max_q, max_k, dropout):
     assert q.dtype == k.dtype == v.dtype and q.dtype in torch_npu_double.HALF and k.shape == v.shape and not dropout
     assert q.shape[2] == k.shape[2] <= 256 and q.shape[2] % 8 == 0 and q.stride(2) == k.stride(2) == v.stride(2) == 1
     for bounds, tensor, longest in ((query_bounds, q, max_q), (key_bounds, k, max_k)):
         assert bounds.dtype == torch.int32 and bounds[[0, -1]].tolist() == [0, len(tensor)]
-        assert bounds.diff().max() == longest
-    ends = query_bounds.tolist()[1:], key_bounds.tolist()[1:]
-    return torch_npu_double.attend_by_sequence(q, k, v, *ends, scale, causal), *(q.new_empty(0) for _ in range(4))
+        assert bounds.diff().max() <= longest
+    # With one query at most, it folds a key head's query heads into the length, and lays its log-sum-exp out so.
+    assert max_q > 1 or q.shape[1] == k.shape[1]
+    return query_bounds.tolist()[1:], key_bounds.tolist()[1:]
+
+
+def _flash_forward(q, k, v, query_bounds, key_bounds, max_q, max_k, dropout, causal, debug, *, scale):
+    with ledger.inside_a_kernel():
+        ends = _flash_ends(q, k, v, query_bounds, key_bounds, max_q, max_k, dropout)
+        output, peak, mass = varlen_double.forward(q, k, v, *ends, scale, causal)
+    return output, (peak + mass.log()).T.contiguous(), *(q.new_empty(0) for _ in range(3))
 
 
 def _flash_backward(grad, q, k, v, out, lse, query_bounds, key_bounds, max_q, max_k, dropout, causal, *rng, scale, **_):
-    # By hand, since autograd is off below the dispatcher.
-    repeats, grads = q.shape[1] // k.shape[1], []
-    cuts = query_bounds.tolist()[1:-1], key_bounds.tolist()[1:-1]
-    by_query = (tensor.float().tensor_split(cuts[0]) for tensor in (grad, q))
-    by_key = (tensor.float().repeat_interleave(repeats, 1).tensor_split(cuts[1]) for tensor in (k, v))
-    for g, a, b, c in zip(*by_query, *by_key, strict=True):
-        scores = torch.einsum("qhd,khd->hqk", a, b) * scale
-        p = scores.masked_fill(torch.ones_like(scores).triu(1 + len(b) - len(a)) > 0, -torch.inf).softmax(-1)
-        dp = torch.einsum("qhd,khd->hqk", g, c)
-        ds = p * (dp - (p * dp).sum(-1, keepdim=True)) * scale
-        by_head = torch.einsum("hqk,qhd->khd", ds, a), torch.einsum("hqk,qhd->khd", p, g)
-        grads.append([torch.einsum("hqk,khd->qhd", ds, b), *(t.unflatten(1, (-1, repeats)).sum(2) for t in by_head)])
-    return tuple(torch.cat(parts).to(q.dtype) for parts in zip(*grads, strict=True))
+    assert lse.shape == (q.shape[1], len(q)) and lse.is_contiguous() and lse.dtype == torch.float32
+    with ledger.inside_a_kernel():
+        ends = _flash_ends(q, k, v, query_bounds, key_bounds, max_q, max_k, dropout)
+        return varlen_double.backward(grad, q, k, v, out, lse.T, *ends, scale, causal, unattended=0)
 
 
 def _mm(left, right, out_dtype):
@@ -153,18 +186,48 @@ def _mm(left, right, out_dtype):
     return left.float() @ right.float()
 
 
+def _addmm(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+    assert beta == alpha == 1 and total.dtype == out.dtype == torch.float32
+    return out.copy_(total + _mm(left, right, out_dtype))
+
+
+def _launch_triton_through_the_ledger():
+    from triton.runtime.interpreter import InterpretedFunction
+
+    interpret = InterpretedFunction.run
+
+    def run(kernel, *args, **kwargs):
+        tensors = [item for item in (*args, *kwargs.values()) if torch.is_tensor(item)]
+        assert not any(map(on_host, tensors)), f"{kernel.fn.__name__} is given a host tensor"
+
+        def unwatched():
+            with torch._C.DisableTorchFunction():
+                interpret(kernel, *args, **kwargs)
+
+        ledger.launch(kernel.fn.__name__, unwatched)
+
+    InterpretedFunction.run = run
+
+
 class DoubleCuda(_Double, CudaDevice):
-    """Triton's interpreter, and CPU implementations behind torch's own schemas and autograd formulas."""
+    """Triton's interpreter, and CPU implementations behind torch's own schemas."""
 
     name = "cuda_double"
     lacks = frozenset({"average", "uneven_all_gather"})  # gloo's
 
     def select(self, index):
-        self.library = torch.library.Library("aten", "IMPL")
+        from patches.operators import paged_reads
+
+        paged_reads._SPLITS = 4  # the interpreter is slow to start even a program that has nothing to read
+        _launch_triton_through_the_ledger()
+        super().select(index)
         self.library.impl("_flash_attention_forward", _flash_forward, "CPU")
         self.library.impl("_flash_attention_backward", _flash_backward, "CPU")
-        self.library.impl("mm.dtype", _mm, "CPU")
-        super().select(index)
+
+    def all_kernels(self):
+        # The interpreter gets bfloat16 wrong, and the CPU's grouped GEMM takes every type.
+        kernels = super().all_kernels()
+        return {**kernels, "grouped_matmul": kernels["grouped_matmul"]._replace(limits=grouped_mm(None).limits)}
 
 
 def kernel_calls(worker):

@@ -19,7 +19,7 @@ def _behind_schema(operator, checked):
 
 
 def _count(result):
-    return len(result) if isinstance(result, tuple) else 1
+    return len(result) if isinstance(result, tuple) else int(result is not None)
 
 
 def self_test_through(worker, schemas):

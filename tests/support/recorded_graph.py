@@ -1,34 +1,68 @@
 """Stands for a device's graph, with its rules: the host's values are frozen, and nothing may wait for the device."""
 
-import traceback
+from contextlib import contextmanager
+from copy import deepcopy
+from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.support import ledger
+
 _WAITS = ("_local_scalar_dense", "nonzero", "lift_fresh", "equal", "masked_select")
+# torch-npu runs it in a task group, which waits in every replay until it has been updated.
+_UPDATED = "npu_fused_infer_attention_score"
 
 
 class RecordedGraph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.calls, self.state = [], "replayed"
+        self.graph_dispatch_mode = SimpleNamespace(update_stream=SimpleNamespace(wait_stream=self._order))
+
+    @contextmanager
+    def recording(self, auto_dispatch_capture):
+        self.is_updated, ledger.THREAD.graph = auto_dispatch_capture, self
+        try:
+            with self:
+                yield
+        finally:
+            ledger.THREAD.graph = None
+
+    def add(self, name, function, args, kwargs, result):
+        # Aliases, since a tensor's shape or storage may be changed later.
+        frozen = tree_map(lambda item: item.detach() if torch.is_tensor(item) else item, (args, kwargs, result))
+        self.calls.append((name, function, *frozen))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket.__name__ in _WAITS:
-            in_a_double = any("torch_npu_double" in frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-            assert in_a_double, f"{func} cannot be captured"
-        result = func(*args, **kwargs or {})
-        if func.overloadpacket is not torch.ops.aten.set_:
-            # Aliases, since a tensor's shape or storage may be changed later.
-            self.calls.append(
-                (func, *tree_map(lambda x: x.detach() if torch.is_tensor(x) else x, (args, kwargs or {}, result)))
-            )
+        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
+        if not ledger.THREAD.is_in_kernel:
+            assert name not in _WAITS, f"{func} cannot be captured"
+            if not func.is_view and "empty" not in name:
+                self.add(name, func, args, kwargs or {}, result)
         return result
 
+    def _order(self, stream):
+        self.state = "ordered"
+
+    def update(self, cpu_update_input):
+        assert self.is_updated and self.state == "ordered", "the update may overtake the last replay"
+        (values,) = cpu_update_input
+        for name, _, _, kwargs, _ in self.calls:
+            if name == _UPDATED:
+                kwargs.update({key: deepcopy(value) for key, value in values.items() if key in kwargs})
+        self.state = "updated"
+
     def replay(self):
-        with torch._C.DisableTorchFunction(), torch.no_grad():
-            for func, args, kwargs, result in self.calls:
-                for new, old in zip(tree_leaves(func(*args, **kwargs)), tree_leaves(result), strict=True):
-                    if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+        assert self.state == "updated" or not self.is_updated, "the replay would wait for an update for ever"
+        self.state = "replayed"
+        with torch._C.DisableTorchFunction(), torch.no_grad(), ledger.inside_a_kernel():
+            for _, function, args, kwargs, result in self.calls:
+                for new, old in zip(tree_leaves(function(*args, **kwargs)), tree_leaves(result), strict=True):
+                    if isinstance(new, torch.ScriptObject):
+                        dist.Work.unbox(new).wait()
+                    elif torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
+        ledger.LAUNCHES["graph"] += 1

@@ -6,6 +6,9 @@ from collections import Counter
 import torch
 import torch.distributed as dist
 
+from tests.support import ledger
+from tests.support import varlen_double as varlen
+
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
 CALLS = Counter()
@@ -19,7 +22,10 @@ def counted(operator):
     @functools.wraps(operator)
     def call(*args, **kwargs):
         CALLS[operator.__name__] += 1
-        return operator(*args, **kwargs)
+        # CANN copies an input that is not contiguous before it starts; but not a transposed matrix of a product.
+        strided = [item for item in (*args, *kwargs.values()) if torch.is_tensor(item) and not item.is_contiguous()]
+        ledger.LAUNCHES["contiguous"] += 0 if "mm" in operator.__name__ else len(strided)
+        return ledger.launch(operator.__name__, operator, *args, **kwargs)
 
     return call
 
@@ -50,35 +56,124 @@ def npu_rotary_mul(x, r1, r2, /, rotary_mode="half"):
     return (x.float() * r1 + torch.cat([-second, first], -1) * r2).to(x.dtype)
 
 
-def attend_by_sequence(query, key, value, query_ends, key_ends, scale, causal):
-    """Causal from the bottom right."""
-    outputs, repeats = [], query.shape[1] // key.shape[1]
-    sequences = (
-        tensor.tensor_split(ends[:-1]) for tensor, ends in ((query, query_ends), (key, key_ends), (value, key_ends))
-    )
-    for q, k, v in zip(*sequences, strict=True):
-        scores = torch.einsum("qhd,khd->hqk", q.float(), k.float().repeat_interleave(repeats, 1)) * scale
-        if causal:
-            scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1 + len(k) - len(q)), -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.float().repeat_interleave(repeats, 1)))
-    return torch.cat(outputs).to(query.dtype)
+@counted
+@torch.no_grad()  # it has no autograd formula
+def npu_add_rms_norm(x1, x2, gamma, /, epsilon=1e-6):
+    assert 1 <= x1.dim() <= 8 and x1.shape == x2.shape and x1.shape[-gamma.dim() :] == gamma.shape and x1.numel()
+    assert x1.dtype == x2.dtype == gamma.dtype and x1.dtype in FLOATS
+    total = x1.float() + x2.float()
+    rstd = (total.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (total * rstd * gamma).to(x1.dtype), rstd, total.to(x1.dtype)
 
 
 @counted
-def npu_fusion_attention(
-    query, key, value, /, head_num, input_layout, *, atten_mask=None, scale=1.0, sparse_mode=0, **lengths
+@torch.no_grad()
+def npu_apply_rotary_pos_emb(query, key, cos, sin, /, layout="BSND", rotary_mode="half"):
+    assert layout == "BSND" and rotary_mode == "half" and (lenient or query.shape[3] in (64, 128)) and query.numel()
+    assert query.dtype == key.dtype == cos.dtype == sin.dtype and query.dtype in FLOATS
+    assert cos.shape == sin.shape == (*query.shape[:2], 1, query.shape[3]) == (*key.shape[:2], 1, key.shape[3])
+    for heads in (query, key):
+        first, second = heads.float().chunk(2, -1)
+        heads.copy_(heads.float() * cos + torch.cat([-second, first], -1) * sin)
+    return query, key
+
+
+@counted
+def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, /, *, cache_mode="PA_NZ"):
+    assert cache_mode == "Norm" and slot_mapping.dtype in (torch.int32, torch.int64)
+    assert all(tensor.is_contiguous() for tensor in (key, value, key_cache, value_cache, slot_mapping))
+    assert key.dim() == 3 and key.shape[:2] == value.shape[:2] and slot_mapping.shape == key.shape[:1]
+    slots, block_size = slot_mapping.tolist(), key_cache.shape[1]
+    # Nothing is promised of a slot that is written twice. mindrl does that only in the page that it never reads.
+    live = [slot for slot in slots if slot >= block_size]
+    assert len(set(live)) == len(live) and 0 <= min(slots) <= max(slots) < len(key_cache) * block_size
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        assert cache.dtype == new.dtype and cache.shape[2:] == new.shape[1:]
+        cache.view(-1, *new.shape[1:]).index_copy_(0, slot_mapping.long(), new)
+
+
+@counted
+def npu_fused_infer_attention_score(
+    query, key, value, /, *, actual_seq_lengths_kv, block_table, block_size, num_heads, input_layout, **options
 ):
-    query_ends, key_ends = lengths.pop("actual_seq_qlen"), lengths.pop("actual_seq_kvlen")
-    assert not lengths and input_layout == "TND" and head_num == query.shape[1] <= 256 and head_num % key.shape[1] == 0
+    """Decoding over pages. It loads whole blocks, so what lies beyond a sequence's end must be finite."""
+    kv_heads, scale = options.pop("num_key_value_heads", 0) or num_heads, options.pop("scale", 1.0)
+    query_rope, key_rope = options.pop("query_rope", None), options.pop("key_rope", None)
+    assert not options and input_layout == "BSH" and query.shape[1] == 1 and (query_rope is None) == (key_rope is None)
+    assert all(one is None or one.is_contiguous() for one in (query, key, value, block_table, query_rope, key_rope))
+    assert query.dtype == key.dtype == value.dtype and key.shape[1] == block_size and block_table.dtype == torch.int32
+    assert type(actual_seq_lengths_kv) is list and len(actual_seq_lengths_kv) == len(block_table) == len(query)
+    assert block_size % 16 == 0 and block_size <= 512 and num_heads % kv_heads == 0
+    assert max(actual_seq_lengths_kv) <= min(block_table.shape[1] * block_size, 262144)
+    size = query.shape[2] // num_heads
+    if not lenient:
+        assert query.dtype in HALF and key.shape == value.shape and size % 16 == 0 and size <= 512
+        if query_rope is None:
+            assert num_heads <= 256 and num_heads // kv_heads <= 64
+        else:
+            assert (size, kv_heads, key_rope.shape[2]) == (512, 1, 64) and num_heads in [2**n for n in range(8)]
+
+    blocks = [-(-length // block_size) for length in actual_seq_lengths_kv]
+    ledger.KEYS_READ.append([count * block_size for count in blocks])
+    table, lengths = block_table[:, : max(blocks)].long(), query.new_tensor(actual_seq_lengths_kv, dtype=torch.int64)
+
+    def by_head(cache):
+        return cache[table].flatten(1, 2).unflatten(2, (kv_heads, -1)).transpose(1, 2).float()
+
+    scores = query.view(len(query), kv_heads, -1, size).float() @ by_head(key).mT
+    if query_rope is not None:
+        scores += query_rope.view(*scores.shape[:3], -1).float() @ by_head(key_rope).mT
+    beyond = torch.arange(scores.shape[3], device=query.device) >= lengths[:, None, None, None]
+    output = (scores * scale).masked_fill(beyond, -torch.inf).softmax(-1) @ by_head(value)
+    return output.reshape(len(query), 1, -1).to(query.dtype), query.new_zeros(1, dtype=torch.float32)
+
+
+def _checked_ends(query, key, value, head_num, input_layout, atten_mask, sparse_mode, options):
+    """The ends of the queries' and the keys' sequences."""
+    query_ends, key_ends = options.pop("actual_seq_qlen"), options.pop("actual_seq_kvlen")
+    assert not options and input_layout == "TND" and head_num == query.shape[1] <= 256 and head_num % key.shape[1] == 0
     assert query.dtype == key.dtype == value.dtype and query.dtype in FLOATS
     assert query.shape[2] == key.shape[2] <= 768 and key.shape == value.shape
     assert type(query_ends) is type(key_ends) is list and len(query_ends) == len(key_ends) <= 1024 and query_ends[0] > 0
     assert (query_ends[-1], key_ends[-1]) == (len(query), len(key)) and len(key) <= 2**20
+    # A sequence may have no queries. One with no keys is not documented.
+    assert len({0, *key_ends}) == len(key_ends) + 1
     if atten_mask is not None:
         assert sparse_mode == 3 and atten_mask.dtype == torch.bool and atten_mask.shape == (2048, 2048)
         assert torch.equal(atten_mask[:64, :64], torch.ones_like(atten_mask[:64, :64]).triu(1))
-    output = attend_by_sequence(query, key, value, query_ends, key_ends, scale, causal=atten_mask is not None)
-    return output, *[query.new_empty(0)] * 3, 0, 0, 0
+    return query_ends, key_ends
+
+
+def _head_major(statistic, query_ends):
+    """The default layout of [tokens, heads, 8]: within each sequence, head after head."""
+    return torch.cat([part.transpose(0, 1).reshape(part.shape) for part in statistic.tensor_split(query_ends[:-1])])
+
+
+@counted
+@torch.no_grad()  # autograd ignores the gradients of its statistics, so it is not used
+def npu_fusion_attention(
+    query, key, value, /, head_num, input_layout, *, atten_mask=None, scale=1.0, sparse_mode=0, **options
+):
+    is_token_major = options.pop("softmax_layout", "") == "TND"
+    ends = _checked_ends(query, key, value, head_num, input_layout, atten_mask, sparse_mode, options)
+    output, *statistics = varlen.forward(query, key, value, *ends, scale, causal=atten_mask is not None)
+    statistics = [one[..., None].repeat(1, 1, 8) for one in statistics]
+    peak, mass = statistics if is_token_major else (_head_major(one, ends[0]) for one in statistics)
+    return output, peak, mass, query.new_empty(0), 0, 0, 0
+
+
+@counted
+def npu_fusion_attention_grad(
+    query, key, value, dy, /, head_num, input_layout, *, softmax_max, softmax_sum, attention_in, **options
+):
+    assert options.pop("softmax_layout", "") == "TND" and softmax_max.shape == softmax_sum.shape == (*dy.shape[:2], 8)
+    assert softmax_max.dtype == softmax_sum.dtype == torch.float32 and dy.dtype == attention_in.dtype == query.dtype
+    mask, mode, scale = options.pop("atten_mask", None), options.pop("sparse_mode", 0), options.pop("scale_value", 1.0)
+    ends = _checked_ends(query, key, value, head_num, input_layout, mask, mode, options)
+    logsumexp = softmax_max[..., 0] + softmax_sum[..., 0].log()
+    # Nothing is promised of keys that no query attends to.
+    grads = varlen.backward(dy, query, key, value, attention_in, logsumexp, *ends, scale, mask is not None, torch.nan)
+    return *grads, query.new_empty(0), query.new_empty(0)
 
 
 @counted
@@ -96,6 +191,16 @@ def npu_grouped_matmul(x, weight, /, *, group_list=None, split_item=0, group_typ
     pairs = zip(left.tensor_split(ends[:-1], 1), right.tensor_split(ends[:-1]), strict=True)
     # Nothing is promised of an empty group.
     return [torch.stack([a @ b if len(b) else torch.full_like(a @ b, torch.nan) for a, b in pairs])]
+
+
+@counted
+def npu_grouped_matmul_add_(y, x, weight, group_list, /, *, transpose_x=True, transpose_weight=False, group_type=2):
+    assert transpose_x and not transpose_weight and group_type == 2 and group_list.dtype == torch.int64
+    assert y.dtype == torch.float32 and x.dtype == weight.dtype and (lenient or x.dtype in HALF)
+    ends = group_list.tolist()
+    assert y.shape == (len(ends) * x.shape[1], weight.shape[1]) and ends[-1] == len(x) == len(weight)
+    pairs = zip(x.float().tensor_split(ends[:-1]), weight.float().tensor_split(ends[:-1]), strict=True)
+    return y.add_(torch.cat([left.T @ right for left, right in pairs]))
 
 
 @counted

@@ -1,6 +1,5 @@
 """Kernels, one at a time."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -14,11 +13,11 @@ from hypothesis import strategies as st
 
 from mindrl.data.packing import pack
 from mindrl.models.logprobs import Head, logprobs_and_entropy
-from patches import Angles, Device, SegmentTree
-from patches.operators import reference, varlen_attention
+from patches import Angles, Device, SegmentTree, get_device
+from patches.operators import reference, varlen_plan
 from patches.operators.triton_kernels import triton_kernels
-from tests.support import runs
-from tests.support.torch_npu_double import attend_by_sequence
+from patches.operators.varlen_attention import VarlenKernel, varlen_tree_attention
+from tests.support import runs, varlen_double
 
 CPU = torch.device("cpu")
 QUICK = settings(max_examples=12, deadline=None, derandomize=True)
@@ -104,59 +103,108 @@ def test_tritons_logprobs_and_entropy(triton, rows, vocab, temperature, with_ent
     assert_agree(joined(tiled), joined(plain), [normal(rows, 5), normal(vocab, 5, seed=1)], *type_)
 
 
-@pytest.mark.parametrize(("check", "interpreted", "says"), [("compile_all", "0", "7 kernels"), ("far_rows", "1", "")])
+@pytest.mark.parametrize(("check", "interpreted", "says"), [("compiling", "0", "15 kernels"), ("far_rows", "1", "")])
 def test_triton_kernels_compile_and_reach_past_2_to_the_31(triton, tmp_path, check, interpreted, says):
     environment = {**os.environ, "TRITON_INTERPRET": interpreted, "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.support.triton_checks", check]
+    command = [sys.executable, "-m", f"tests.support.triton_{check}"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=runs.ROOT, env=environment)
     assert result.returncode == 0 and says in result.stdout, result.stderr
 
 
-def attend(query, key, value, sequences, scale):
-    return attend_by_sequence(query, key, value, sequences.query_ends, sequences.key_ends, scale, causal=True)
+@QUICK
+@given(st.lists(st.integers(0, 70), min_size=1, max_size=4).filter(any), st.sampled_from([(5, 131), (130, 16)]), TYPES)
+def test_tritons_expert_weight_gradients(triton, counts, sizes, type_):
+    inputs, grads = (normal(sum(counts), size, seed=size).to(type_[0]) for size in sizes)
+    total = normal(len(counts), *sizes)
+    pairs = zip(inputs.double().split(counts), grads.double().split(counts), strict=True)
+    expected = total + torch.stack([left.T @ right for left, right in pairs])
+    triton.add_grouped_product(total, inputs, grads, torch.tensor(counts))
+    # In half precision too, nothing is rounded on the way.
+    torch.testing.assert_close(total.double(), expected, rtol=1e-5, atol=1e-5)
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
-@given(
-    st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=7), min_size=1, max_size=7),
-    st.integers(1, 5),
-    st.integers(3, 30),
-)
-def test_attention_by_sequences_keeps_to_a_kernels_limits(sequences, most_sequences, most_keys):
+def varlen_kernel(most_sequences, seen=None):
+    def ends(call):
+        assert len(call.key_ends) <= most_sequences and min(call.key_lengths) > 0
+        return call.query_ends, call.key_ends
+
+    def forward(query, key, value, call, scale):
+        if seen is not None:
+            seen.append((query, key))
+        output, peak, mass = varlen_double.forward(query, key, value, *ends(call), scale, call.causal)
+        return output, peak + mass.log()
+
+    def backward(grad, query, key, value, output, logsumexp, call, scale):
+        return varlen_double.backward(
+            grad, query, key, value, output, logsumexp, *ends(call), scale, call.causal, torch.nan
+        )
+
+    return VarlenKernel(forward, backward, most_sequences)
+
+
+def masked_attention(stops, query, key, value, cached=None):
+    index = np.arange(len(stops))
+    queries = index[:, None] if cached is None else index[~cached, None]
+    hidden = torch.from_numpy((index > queries) | (queries >= stops))
+    scores = (torch.einsum("qhd,kd->hqk", query, key[:, 0]) * 0.4).masked_fill(hidden, -torch.inf)
+    return torch.einsum("hqk,kd->qhd", scores.softmax(-1), value[:, 0])
+
+
+TREES = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=9), min_size=1, max_size=7)
+
+
+@settings(max_examples=80, deadline=None, derandomize=True)
+@given(TREES, st.integers(1, 9), st.integers(1, 4))
+def test_attention_by_levels_keeps_to_a_kernels_limits(sequences, most_sequences, short):
     stops = pack([np.array(sequence) for sequence in sequences]).subtree_stops
-    tree, index = SegmentTree(stops, CPU), np.arange(len(stops))
-    hidden = torch.from_numpy((index > index[:, None]) | (index[:, None] >= stops))
-
-    def masked(query, key, value):
-        scores = (torch.einsum("qhd,kd->hqk", query, key[:, 0]) * 0.4).masked_fill(hidden, -torch.inf)
-        return torch.einsum("hqk,kd->qhd", scores.softmax(-1), value[:, 0]) + 0 * query.sum()
-
-    def limited(query, key, value, call, scale):
-        assert len(call.key_ends) <= most_sequences and (len(key) <= most_keys or len(call.key_ends) == 1)
-        return attend(query, key, value, call, scale)
-
     inputs = [normal(len(stops), heads, size, seed=size + heads) for heads, size in ((2, 6), (1, 6), (1, 3))]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(varlen_attention, "_MOST_KEYS", most_keys)
-        split = partial(varlen_attention.varlen_tree_attention, limited, most_sequences, tree=tree, scale=0.4)
-        assert_agree(split, masked, inputs, torch.float32, 1e-4)
+        patch.setattr(varlen_plan, "_SHORT", short)
+        split = partial(varlen_tree_attention, varlen_kernel(most_sequences), tree=SegmentTree(stops, CPU), scale=0.4)
+        results = []
+        for form in (split, partial(masked_attention, stops)):
+            leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+            output = form(*leaves)
+            results.append([output, *torch.autograd.grad(output, leaves, normal(*output.shape, seed=9))])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
-def test_copies_of_a_prompts_keys_are_not_kept_for_the_backward_pass():
-    tree = SegmentTree(pack([np.array([0] * 9 + [last]) for last in range(8)]).subtree_stops, CPU)
-    query, key, value = (normal(17, 1, 8, seed=seed).requires_grad_() for seed in range(3))
-    copies = []
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(TREES, st.sampled_from([1, 30]), st.integers(1, 9), st.randoms(use_true_random=False))
+def test_a_prefill_attends_to_cached_tokens(sequences, stretch, most_sequences, random):
+    packed = pack([np.repeat(sequence, stretch) for sequence in sequences])
+    stops, cached = packed.subtree_stops, np.ones(len(packed.tokens), bool)
+    for path in packed.paths:
+        cached[path[random.randrange(len(path)) :]] = False
+    query, key, value = (
+        normal(int((~cached).sum()), 2, 6),
+        normal(len(stops), 1, 6, seed=1),
+        normal(len(stops), 1, 3, seed=2),
+    )
+    expected = masked_attention(stops, query, key, value, cached)
+    by_levels = partial(varlen_tree_attention, varlen_kernel(most_sequences))
+    for attend in (by_levels, reference.prefill_attention, get_device("cpu").prefill_attention):
+        torch.testing.assert_close(attend(query, key, value, SegmentTree(stops, CPU, cached), 0.4), expected)
 
-    def saving(query, key, value, sequences, scale):
-        copies.append(torch.multiprocessing.reductions.StorageWeakRef(key.untyped_storage()))
-        return query * (key * value).sum()
 
-    output = varlen_attention.varlen_tree_attention(saving, 99, query, key, value, tree, 1.0)
-    gc.collect()
-    assert copies[0].expired()
-    output.sum().backward()
-    times_seen = torch.tensor([9.0] * 9 + [1] * 8)[:, None, None]
-    torch.testing.assert_close(key.grad, query.sum().detach() * value.detach() * times_seen)
+@pytest.mark.parametrize(("begin_alike", "calls"), [(False, 3), (True, 4)])
+def test_tree_attention_copies_none_of_a_prompts_keys(begin_alike, calls):
+    """Four prompts after one system prompt. Responses that begin alike make the tree seven levels deeper."""
+    prompts = [np.append(np.zeros(40), np.full(60, group)) for group in range(1, 5)]
+    responses = [np.append(np.zeros(begin_alike * index), np.full(50, index + 1)) for index in range(8)]
+    packed = pack([np.append(prompt, response) for prompt in prompts for response in responses])
+    # Each key holds its position.
+    key, seen = torch.from_numpy(packed.positions).float()[:, None, None].repeat(1, 1, 8), []
+    varlen_tree_attention(varlen_kernel(99, seen), key, key, key, SegmentTree(packed.subtree_stops, CPU), 1.0)
+    copies = [keys for _, keys in seen if keys.untyped_storage().data_ptr() != key.untyped_storage().data_ptr()]
+    assert len(seen) == calls and len(copies) == begin_alike
+    # A segment with nothing to gather is lent one key, whose result is unused.
+    assert all(int((keys[:, 0, 0] < 100).sum()) <= len(prompts) and len(keys) < 200 for keys in copies)
+
+
+def test_a_plugins_kernel_still_gets_the_tree_as_sequences():
+    (call,) = SegmentTree(pack([np.array([0, 0, 1]), np.array([0, 0, 2, 2])]).subtree_stops, CPU).as_sequences(9, 99)
+    assert (call.query_ends, call.key_ends, call.keys.tolist()) == ([2, 3, 5], [2, 5, 9], [0, 1, 0, 1, 2, 0, 1, 3, 4])
 
 
 def test_sorting_tokens_by_expert_on_paper():

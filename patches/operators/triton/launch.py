@@ -3,9 +3,6 @@ from typing import Any
 import triton
 from torch import Tensor
 
-# A kernel that reduces a row holds all of it in registers.
-WIDEST_ROW = 32768
-
 
 def as_rows(tensor: Tensor) -> Tensor:
     """Two dimensions, the last of them dense."""

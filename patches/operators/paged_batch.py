@@ -1,0 +1,88 @@
+"""Where the keys of a decoding batch are in a paged KV cache.
+
+A layer's cache is [pages, page size, key heads, size]. A row's token at position `p` is in the slot
+`table[p // page size] * page size + p % page size`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from patches.operators.paged_reads import Reads, SharedRun, shared_runs
+from patches.operators.transfer import upload_into
+
+# No sequence is given this page. Rows that only pad the batch write to it.
+SCRATCH_PAGE = 0
+
+
+class PagedRows(NamedTuple):
+    """What the host knows of the live rows."""
+
+    tables: Sequence[Sequence[int]]
+    # The position of each row's token in the first pass, and the number of passes in which it goes on.
+    positions: np.ndarray
+    passes: np.ndarray
+    # How many of its first tokens each row has in common with the row before it, up to either's position.
+    shared: np.ndarray
+
+
+NO_ROWS = PagedRows([], *np.zeros((3, 0), np.int64))
+
+
+class PagedBatch:
+    """The inputs of paged attention for several passes in a row. Its tensors never move, so a graph can read them."""
+
+    def __init__(self, size: int, passes: int, table_width: int, page_size: int, device: torch.device) -> None:
+        self.size, self.page_size, self.device = size, page_size, device
+        self.tables = torch.empty(size, table_width, dtype=torch.int32, device=device)
+        # The present pass comes first, and `shift` brings the next one there.
+        self._by_pass = torch.empty(passes, 2, size, dtype=torch.int32, device=device)
+        self.positions, self.slots = self._by_pass[0]
+        self._reads: Reads | None = None
+
+    def load(self, rows: PagedRows) -> None:
+        """Start on these rows. The others pad the batch."""
+        self.rows, live, page_size = rows, len(rows.positions), self.page_size
+        self.host_tables = np.full(self.tables.shape, SCRATCH_PAGE, np.int32)
+        for index, table in enumerate(rows.tables):
+            self.host_tables[index, : len(table)] = table
+        # A row that has had its passes stays at its last position, and writes where padding does.
+        steps = np.arange(len(self._by_pass))[:, None]
+        positions = np.zeros((len(steps), self.size), np.int32)
+        positions[:, :live] = rows.positions + np.minimum(steps, rows.passes - 1)
+        slots = self.host_tables[np.arange(self.size), positions // page_size] * page_size + positions % page_size
+        is_writing = steps < np.pad(rows.passes, (0, self.size - live))
+        slots = np.where(is_writing, slots, SCRATCH_PAGE * page_size + np.arange(self.size) % page_size)
+        upload_into(self.tables, self.host_tables)
+        upload_into(self._by_pass, np.stack([positions, slots], 1).astype(np.int32))
+        self._host_positions = positions
+        self.begin_pass(0)
+        if self._reads:
+            self._reads.load(self.runs(), self._last_lengths())
+
+    def begin_pass(self, number: int) -> None:
+        """The host's side of moving on. It is no part of a graph."""
+        self.lengths = self._host_positions[number] + 1
+        # What an operator has worked out for this pass, and uses again in every layer.
+        self.plans: dict[Any, Any] = {}
+
+    def shift(self) -> None:
+        """The device's side of moving on."""
+        if len(self._by_pass) > 1:
+            self._by_pass[:-1] = self._by_pass[1:].clone()
+
+    def runs(self) -> list[SharedRun]:
+        return shared_runs(self.rows.shared)
+
+    def _last_lengths(self) -> np.ndarray:
+        return self.rows.positions + self.rows.passes
+
+    @property
+    def reads(self) -> Reads:
+        """For a kernel that shares keys between rows. Once asked for, they are kept up to date."""
+        if self._reads is None:
+            self._reads = Reads(self.size, self.device)
+            self._reads.load(self.runs(), self._last_lengths())
+        return self._reads

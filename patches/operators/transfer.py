@@ -1,0 +1,28 @@
+"""Copies to a device that do not wait for it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_HOST = torch.device("cpu")
+
+
+def _staged(array: np.ndarray, device: torch.device) -> Tensor:
+    # A copy from pageable memory waits for all queued work. torch keeps a pinned block alive until its copy is done.
+    tensor = torch.from_numpy(np.array(array, order="C"))
+    return tensor if device == _HOST else tensor.pin_memory()
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """A copy of `array` on the device."""
+    return _staged(array, device).to(device, non_blocking=True)
+
+
+def upload_into(target: Tensor, array: np.ndarray) -> None:
+    """Overwrite `target`, which keeps its address, as a graph's inputs must."""
+    target.copy_(_staged(array, target.device), non_blocking=True)
+
+
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """For a tensor that may be on the host, as Megatron's counts of tokens by expert are."""
+    return tensor if tensor.device == device else upload(tensor.numpy(), device)

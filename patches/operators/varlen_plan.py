@@ -1,0 +1,126 @@
+"""Cuts attention over a prefix tree into calls of a kernel for sequences of varying lengths.
+
+One causal call covers every segment's own keys. Shared segments are read in place by all their descendants, in one
+call for each depth. Each call costs a pass over the queries, and sampled responses that begin alike make a tree deep.
+So in a deep tree, the shared segments of a few tokens are gathered for one further call.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from patches.operators.segment_tree import Segment, SegmentTree
+from patches.operators.transfer import upload
+
+# A tree with more ancestors than this above some segment has its short ones gathered.
+_SHALLOW = 2
+_SHORT = 32
+
+
+class _Sequence(NamedTuple):
+    """Consecutive queries and the keys that they attend to. A filler only steps over rows, and its result is unused."""
+
+    queries: range
+    keys: range
+    is_filler: bool = False
+
+
+class VarlenCall:
+    """Attention of `query[queries]` over `key[keys]`, cut into sequences at `query_ends` and `key_ends`."""
+
+    def __init__(self, tree: SegmentTree, sequences: list[_Sequence], causal: bool, copies: np.ndarray | None) -> None:
+        """With `copies`, the sequences' keys are places in that list of tokens."""
+        self.causal, self._device, self._sequences = causal, tree.device, sequences
+        self.query_lengths = [len(one.queries) for one in sequences]
+        self.key_lengths = [len(one.keys) for one in sequences]
+        self.query_ends, self.key_ends = list(accumulate(self.query_lengths)), list(accumulate(self.key_lengths))
+        self.queries = slice(sequences[0].queries.start, sequences[-1].queries.stop)
+        span = slice(sequences[0].keys.start, sequences[-1].keys.stop)
+        self.keys: slice | Tensor = span if copies is None else upload(copies[span], tree.device)
+        self._key_tokens = np.arange(span.start, span.stop) if copies is None else copies[span]
+
+    @cached_property
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """`cu_seqlens` of the queries and of the keys."""
+        queries, keys = (np.array([0, *ends], np.int32) for ends in (self.query_ends, self.key_ends))
+        return upload(queries, self._device), upload(keys, self._device)
+
+    @cached_property
+    def filler_queries(self) -> Tensor | None:
+        """[queries, 1], true where the result is unused; or None if all count."""
+        is_filler = np.repeat([one.is_filler for one in self._sequences], self.query_lengths)
+        return upload(is_filler[:, None], self._device) if is_filler.any() else None
+
+    @cached_property
+    def used_keys(self) -> tuple[Tensor, Tensor]:
+        """The rows of the call's keys that are no filler's, and the token of each in the stream."""
+        rows = np.flatnonzero(np.repeat([not one.is_filler for one in self._sequences], self.key_lengths))
+        return upload(rows, self._device), upload(self._key_tokens[rows], self._device)
+
+
+def _in_place(tree: SegmentTree, level: list[Segment]) -> Iterator[_Sequence]:
+    """Each of these segments, of which none is above another, under its descendants' queries."""
+    previous = None
+    for segment in level:
+        queries = tree.query_range(segment.stop, segment.subtree_stop)
+        if previous:
+            idle, skipped = range(previous.queries.stop, queries.start), range(previous.keys.stop, segment.start)
+            # Ascend documents sequences with no query, but none with no key.
+            lent = 1 if idle else 0
+            yield _Sequence(idle, skipped[:lent], is_filler=True)
+            yield _Sequence(range(idle.stop, idle.stop), skipped[lent:], is_filler=True)
+        previous = _Sequence(queries, range(segment.start, segment.stop))
+        yield previous
+
+
+def _gathered(tree: SegmentTree, short: set[Segment]) -> tuple[list[_Sequence], np.ndarray]:
+    """Each segment's queries over copies of its short ancestors' keys; and the tokens to copy."""
+    sequences: list[_Sequence] = []
+    copies: list[int] = []
+    for *ancestors, segment in tree.paths:
+        tokens = [token for one in ancestors if one in short for token in range(one.start, one.stop)]
+        keys = range(len(copies), len(copies) + max(len(tokens), 1))
+        sequences.append(_Sequence(tree.query_range(segment.start, segment.stop), keys, is_filler=not tokens))
+        copies += tokens or [segment.start]
+    return sequences, np.array(copies)
+
+
+def _pieces(sequences: list[_Sequence], most: int) -> Iterator[list[_Sequence]]:
+    """Runs of up to `most` sequences, each of which begins and ends with one that counts."""
+    sequences = [one for one in sequences if one.keys]
+    for start in range(0, len(sequences), most):
+        piece = sequences[start : start + most]
+        if used := [index for index, one in enumerate(piece) if one.queries and not one.is_filler]:
+            yield piece[used[0] : used[-1] + 1]
+
+
+def _plan(tree: SegmentTree, most_sequences: int) -> list[VarlenCall]:
+    short = set[Segment]()
+    if max(map(len, tree.paths)) - 1 > _SHALLOW:
+        short = {one for path in tree.paths for one in path[:-1] if one.stop - one.start < _SHORT}
+    levels = defaultdict[int, set[Segment]](set)
+    for path in tree.paths:
+        for depth, ancestor in enumerate(one for one in path[:-1] if one not in short):
+            levels[depth].add(ancestor)
+
+    own = [_Sequence(tree.query_range(one.start, one.stop), range(one.start, one.stop)) for one in tree.segments]
+    calls = [VarlenCall(tree, piece, True, None) for piece in _pieces(own, most_sequences)]
+    for level in levels.values():
+        sequences = list(_in_place(tree, sorted(level)))
+        calls += [VarlenCall(tree, piece, False, None) for piece in _pieces(sequences, most_sequences)]
+    if short:
+        sequences, copies = _gathered(tree, short)
+        calls += [VarlenCall(tree, piece, False, copies) for piece in _pieces(sequences, most_sequences)]
+    return calls
+
+
+def varlen_calls(tree: SegmentTree, most_sequences: int) -> list[VarlenCall]:
+    """Calls that cover each visible (query, key) pair once. They are planned once for all layers."""
+    if most_sequences not in tree.varlen_plans:
+        tree.varlen_plans[most_sequences] = _plan(tree, most_sequences)
+    return tree.varlen_plans[most_sequences]
