@@ -27,8 +27,9 @@ class PolicyTokens:
 
     def sample_sum(self, values: Tensor) -> Tensor:
         """At each token, the sum of `values` over its sample."""
-        count = int(self.samples.max()) + 1 if len(values) else 0
-        return values.new_zeros(count).index_add(0, self.samples, values)[self.samples]
+        # Numbered again without gaps, so that the count of tokens bounds them: reading their maximum would wait.
+        numbers = (self.samples != self.samples.roll(1)).cumsum(0, dtype=torch.int32)
+        return values.new_zeros(len(values) + 1).index_add(0, numbers, values).index_select(0, numbers)
 
 
 def bounded_exp(log_ratio: Tensor) -> Tensor:

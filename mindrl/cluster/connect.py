@@ -7,6 +7,7 @@ from mindrl.cluster.ray_runtime import attach_to_ray, prepare_private_ray
 from mindrl.config.loading import refuse
 from mindrl.config.placement import Pool, plan_pools, pool_problems
 from mindrl.config.schema import Recipe, Role
+from mindrl.config.schema.running import NATIVE_SAMPLER_SWITCHES
 from mindrl.errors import InputError
 from mindrl.planning.checks import fit_problems
 from mindrl.planning.shapes import Shapes
@@ -16,7 +17,9 @@ from patches.devices.registry import name_in_cluster
 
 def connect(recipe: Recipe, roles: Mapping[str, Role], stack: ExitStack) -> tuple[Cluster, Device, list[Pool]]:
     """The cluster that the recipe asks for, with no worker started yet. `stack` closes it."""
-    settings, switches = recipe.cluster, Switches(**recipe.kernels.model_dump())
+    # A kernel that the run does not use is not tested before it.
+    unused = {} if recipe.samples_natively else dict.fromkeys(NATIVE_SAMPLER_SWITCHES, False)
+    settings, switches = recipe.cluster, Switches(**recipe.kernels.model_dump() | unused)
     if settings.address:
         resources = stack.enter_context(attach_to_ray(settings.address))
         name = name_in_cluster(resources) if settings.device == "auto" else settings.device

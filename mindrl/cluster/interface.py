@@ -31,11 +31,10 @@ class WorkerGroup(Protocol):
 
 
 def by_layout(pool: Pool) -> list[tuple[Parallel, list[str]]]:
-    """The roles that can share processes: Megatron's parallel state is global to a process."""
+    """The roles that can share processes."""
     groups: dict[tuple[int, ...], tuple[Parallel, list[str]]] = {}
     for name, role in pool.roles.items():
-        sizes = tuple(getattr(role.parallel, kind) for kind in ("tp", "pp", "cp", "ep", "etp", "vpp"))
-        groups.setdefault(sizes, (role.parallel, []))[1].append(name)
+        groups.setdefault(role.parallel.process_key, (role.parallel, []))[1].append(name)
     return list(groups.values())
 
 

@@ -19,6 +19,8 @@ def checkpoint_logits(source: Source, tokens: Tensor) -> Tensor:
         worker.join(0, 1, None, get_device("cpu"), 0, Parallel())
         network = Network(source.model, Role(), torch.float32, worker.device, lambda: None)
         network.load(source)
-        logits = network.logits(TreeStream(network.config, pack([tokens.numpy()])), torch.arange(len(tokens)))
-        assert logits is not None
-        return logits
+        network.set_training(False)
+        model, shape = network.chunks[0], source.model.shape
+        with torch.no_grad():
+            hidden = model(TreeStream(network.config, pack([tokens.numpy()])))[:, 0]
+            return model.rm_head(hidden) if shape.scalar_head else hidden @ model.head_weight[: shape.vocab_size].T

@@ -14,6 +14,7 @@ import ray
 from checkpoint_convert import CheckpointError
 from mindrl.cluster.worker import Worker
 from mindrl.errors import InputError, RunError, WorkerError
+from mindrl.rollout.requests import NATIVE_SAMPLER
 
 # After one rank fails, its peers fail on their next collective. This long is allowed for the first cause to arrive.
 _GRACE_SECONDS = 3.0
@@ -50,7 +51,9 @@ class RayWorker:
 
     @ray.method(concurrency_group="watch")
     def status(self) -> _Status:
-        frame = sys._current_frames().get(self.thread)
+        # While the native sampler's loop runs, calls only wait for it.
+        loops = [thread.ident or 0 for thread in threading.enumerate() if thread.name == NATIVE_SAMPLER]
+        frame = sys._current_frames().get(loops[0] if loops else self.thread)
         top = traceback.extract_stack(frame, 1)[0] if frame else traceback.FrameSummary("", 0, "")
         waits = (
             f"torch{os.sep}distributed" in top.filename or ".wait()" in (top.line or "") or "run_backward" in top.name

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mindrl.host import importing
+from mindrl.rollout.requests import NATIVE_SAMPLER
 from mindrl.training.backends import engine_class
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from mindrl.config.schema import Parallel
     from mindrl.rollout.sync.plan import BucketPlan
     from mindrl.rollout.sync.stream import WeightStream
-    from mindrl.training.spec import EngineSpec, Payload
+    from mindrl.training.spec import EngineSpec, NativeSamplerSpec, Payload
     from patches import Device
     from patches.selftest.finding import Finding
 
@@ -131,13 +132,18 @@ class Worker:
 
         return self.device.gemm_rate(getattr(torch, dtype))
 
+    def free_memory(self) -> int:
+        return self.device.free_memory()
+
     def add_engine(self, role: str, spec: EngineSpec) -> None:
-
-        from mindrl.rollout.requests import Sampler
-
         kind = engine_class(spec.rollout.engine if spec.rollout else spec.role.backend, self.device.name)
         self.engines[role] = kind(spec, self.device, self._advance)
-        assert isinstance(self.engines[role], Sampler)
+
+    def add_native_sampler(self, role: str, spec: NativeSamplerSpec) -> None:
+        """It samples from the model of `role`."""
+        from mindrl.sampling.native.sampler import NativeSampler
+
+        self.engines[NATIVE_SAMPLER] = NativeSampler(self.engines[role], spec)
 
     def open_stream(
         self,
@@ -188,6 +194,8 @@ class Worker:
 
         self.profile.close()
         self.close_sampler()
+        if NATIVE_SAMPLER in self.engines:
+            self.engines[NATIVE_SAMPLER].close()
         self.engines.clear()
         if dist.is_initialized():
             parallel_state.destroy_model_parallel()

@@ -9,6 +9,7 @@ from mindrl.config.backend_checks import backend_rules
 from mindrl.config.engine_checks import engine_rules
 from mindrl.config.keys import changed_keys, schema_keys
 from mindrl.config.schema import Recipe
+from mindrl.config.schema.running import NATIVE_SAMPLER_SWITCHES
 from mindrl.errors import nearest
 
 _DEVICES = ("auto", "cpu", "cuda", "npu", "xpu")
@@ -155,7 +156,10 @@ def _idle_settings(
         ("kernels.use_mc2", "kernels.use_fused_moe_permute"),
         "it is an operator of Ascend's",
     )
-    yield device == "npu", ("kernels.use_fused_logprobs",), "it is a kernel for CUDA"
+    yield device == "npu", ("kernels.use_fused_sampling",), "it is a kernel for CUDA"
+    native = ("rollout.kv_cache_tokens", *(f"kernels.{switch}" for switch in NATIVE_SAMPLER_SWITCHES))
+    yield rollout.uses_server, native, f"the engine is {rollout.engine}"
+    yield recipe.replays and not recipe.eval_sets, native, "rollouts and their rewards are replayed"
     splits = any(role.parallel.tp > 1 and role.parallel.sequence_parallel for role in roles.values())
     yield not splits, ("kernels.use_mc2",), "no role is sequence parallel"
     yield not algorithm.kl_coef, ("reference.*", "algorithm.kl_*"), "algorithm.kl_coef is 0"
@@ -166,6 +170,7 @@ def _idle_settings(
         "kernels.use_fused_swiglu",
         "kernels.use_fused_rotary_pos_emb",
         "kernels.use_fused_experts",
+        "kernels.use_fused_add_rmsnorm",
         "kernels.overlap_*",
     )
     yield only_fsdp, layers, "fsdp2 runs transformers' own layers, and overlaps its own collectives"

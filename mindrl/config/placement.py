@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from checkpoint_convert.shape import ModelShape
 from mindrl.config.schema import Recipe, Role
 
+TRAINED = ("actor", "critic")
+# A prefill gathers the keys that it attends to. They may be this many times the tokens that it computes.
+PREFILL_CONTEXT_FACTOR = 8
 _MORE_NODES = "; for more nodes, use shell_scripts/launch_cluster.sh or set cluster.address"
 
 
@@ -61,11 +64,10 @@ def pool_problems(recipe: Recipe, pools: list[Pool], visible: int | None) -> lis
     return found
 
 
-def token_budget(role: Role, shape: ModelShape, on_cpu: bool) -> int:
-    if role.max_tokens_per_micro_batch != "auto":
-        return role.max_tokens_per_micro_batch
+def cpu_token_budget(role: Role, shape: ModelShape) -> int:
+    """A CPU gains nothing from larger micro-batches, however much memory is free."""
     # Hidden-state elements over all layers. Pipelining does not help: the first stage holds a micro-batch a stage.
-    per_cp_rank = (2**25 if on_cpu else 2**29) * role.parallel.tp // (shape.hidden_size * shape.layers)
+    per_cp_rank = 2**25 * role.parallel.tp // (shape.hidden_size * shape.layers)
     return min(max(per_cp_rank, 512), 16384) * role.parallel.cp
 
 

@@ -17,6 +17,4 @@ class CoreAttention(torch.nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Stream, **unused: Any
     ) -> Tensor:
         stream = packed_seq_params
-        query, key = stream.rotate(query), stream.rotate(key)
-        stream.remember(self.layer, key, value)
-        return stream.attend(self.layer, query, key, value)
+        return stream.attend(self.layer, stream.rotate(query), stream.rotate(key), value)

@@ -37,6 +37,7 @@ def _pipeline(shape: ModelShape, role: Role) -> dict[str, Any]:
         # by order, swap activations with gradients. The overlapped path sends one direction at a time.
         "batch_p2p_comm": not interleaved,
         "overlap_p2p_comm": interleaved,
+        "batch_p2p_sync": False,  # a wait for the device, against a race in old releases of torch
     }
 
 

@@ -1,6 +1,6 @@
 """The router and the experts that go into Megatron's MoELayer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import tensor_parallel
@@ -11,6 +11,16 @@ from torch import Tensor
 
 from mindrl.models.config import GPTConfig
 from mindrl.models.linear import current_weight, empty_parameter
+from patches.operators.weight_gradients import accumulates_in_place, added_to_main_grad
+
+
+class Routing(NamedTuple):
+    """[tokens, experts], but for `experts`, which is [tokens, k]."""
+
+    scores: Tensor
+    experts: Tensor
+    chosen: Tensor
+    weights: Tensor
 
 
 class Router(TopKRouter):
@@ -19,7 +29,8 @@ class Router(TopKRouter):
     # The sampler's choices, for the present micro-batch.
     routes: Tensor | None = None
 
-    def routing(self, logits: Tensor, *args: Any, **unused: Any) -> tuple[Tensor, Tensor]:
+    def choose(self, logits: Tensor, routes: Tensor | None = None) -> Routing:
+        """Where `routes` [tokens, k] are not -1, they replace the choice."""
         experts = self.config.shape.experts
         logits = logits.view(-1, experts.count)
         scores = logits.sigmoid() if experts.sigmoid else logits.softmax(-1)
@@ -31,14 +42,17 @@ class Router(TopKRouter):
             closed.scatter_(1, strength.topk(experts.groups_per_token).indices, False)
             ranking = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
         best = ranking.topk(experts.per_token).indices
-        if self.routes is not None:
-            best = torch.where(self.routes >= 0, self.routes.long(), best)
+        if routes is not None:
+            best = torch.where(routes >= 0, routes.long(), best)
         chosen = torch.zeros_like(ranking, dtype=torch.bool).scatter_(1, best, True)
 
         weights = scores * chosen
         if experts.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        weights = weights * experts.scale
+        return Routing(scores, best, chosen, weights * experts.scale)
+
+    def routing(self, logits: Tensor, *args: Any, **unused: Any) -> tuple[Tensor, Tensor]:
+        scores, _, chosen, weights = self.choose(logits, self.routes)
         if self.training and torch.is_grad_enabled():
             weights = self._apply_aux_loss(weights, scores / scores.sum(-1, keepdim=True), chosen)
             self._apply_expert_bias(chosen)
@@ -73,6 +87,24 @@ def hand_routes_over(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
     layer.mlp.router.routes = None if routes is None else routes[:, layer.layer_number - 1]
 
 
+class _GroupedLinear(torch.autograd.Function):
+    """Adds the weights' gradient straight into Megatron's gradient buffer."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, counts: Tensor, config: GPTConfig) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.parameter, ctx.counts, ctx.config = weight, counts, config
+        ctx.shape = len(counts), inputs.shape[1], -1
+        return config.device.grouped_matmul(inputs, weight.view(ctx.shape), counts)
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        device, weight, output_grad = ctx.config.device, ctx.parameter, output_grad.contiguous()
+        device.add_grouped_product(weight.main_grad.view(ctx.shape), *ctx.saved_tensors, output_grad, ctx.counts)
+        input_grad = device.grouped_matmul(output_grad, weight.view(ctx.shape).mT, ctx.counts)
+        return input_grad, added_to_main_grad(weight, ctx.config.overlaps_sums), None, None
+
+
 class GroupedExperts(MegatronModule):
     """A rank's experts as two grouped products, stored as Megatron's GroupedMLP stores them."""
 
@@ -82,12 +114,12 @@ class GroupedExperts(MegatronModule):
         self.weight1 = empty_parameter(config, config.hidden_size, self.count * 2 * width)
         self.weight2 = empty_parameter(config, self.count * width, config.hidden_size)
 
+    def _product(self, name: str, inputs: Tensor, counts: Tensor) -> Tensor:
+        weight = current_weight(self, name)
+        if accumulates_in_place(weight):
+            return _GroupedLinear.apply(inputs, weight, counts, self.config)
+        return self.config.device.grouped_matmul(inputs, weight.view(self.count, inputs.shape[1], -1), counts)
+
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        device, hidden = self.config.device, self.config.hidden_size
-        gate_and_up = device.grouped_matmul(
-            tokens, current_weight(self, "weight1").view(self.count, hidden, -1), counts
-        )
-        activated = (device.swiglu(gate_and_up) * weights[:, None]).to(tokens.dtype)
-        return device.grouped_matmul(
-            activated, current_weight(self, "weight2").view(self.count, -1, hidden), counts
-        ), None
+        activated = self.config.device.swiglu(self._product("weight1", tokens, counts)) * weights[:, None]
+        return self._product("weight2", activated.to(tokens.dtype), counts), None

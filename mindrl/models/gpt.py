@@ -20,6 +20,7 @@ from checkpoint_convert import Layout
 from checkpoint_convert.shards import padded_vocab_size
 from mindrl.models.attention import CoreAttention
 from mindrl.models.config import GPTConfig
+from mindrl.models.embedding import local_embedding
 from mindrl.models.expert_overlap import OverlappedExpertLayer
 from mindrl.models.experts import ExpertLayer, GroupedExperts, Router, hand_routes_over
 from mindrl.models.latent_attention import LatentAttention
@@ -56,20 +57,6 @@ def _layer_spec(config: GPTConfig, layer: int) -> ModuleSpec:
     )
 
 
-class _Lookup(torch.autograd.Function):
-    """Adds straight into Megatron's gradient buffer, where torch would first fill a gradient of the whole table."""
-
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, tokens: Tensor) -> Tensor:
-        ctx.main_grad, ctx.tokens = table.main_grad, tokens  # type: ignore[attr-defined]
-        return table.index_select(0, tokens)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        ctx.main_grad.index_add_(0, ctx.tokens, grad.float())
-        return None, None
-
-
 class PackedGPT(GPTModel):
     """Takes a `Stream`, and stops at the hidden states: the caller sends only the positions it needs to the head."""
 
@@ -97,21 +84,20 @@ class PackedGPT(GPTModel):
             if isinstance(layer.mlp, ExpertLayer):
                 layer.register_forward_pre_hook(hand_routes_over, with_kwargs=True)
         self.to(config.device.torch_device)
+        for parameter in self.parameters():
+            # Both uses of a tied weight add to its gradient buffer themselves.
+            vars(parameter).pop("zero_out_wgrad", None)
 
     def forward(self, stream: Stream) -> Tensor:
         embedded = self._embed(stream.tokens) if self.pre_process else None
         return super().forward(None, None, None, decoder_input=embedded, packed_seq_params=stream)
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        table = self.embedding.word_embeddings.weight
-        if (
-            hasattr(table, "main_grad")
-            and self.config.tensor_model_parallel_size == 1
-            and not self.config.overlaps_sums
-        ):
-            embedded = _Lookup.apply(table, tokens)[:, None].clone()
-        else:
-            embedded = self.embedding(tokens[None], None).to(self.config.params_dtype)
+        embedded = local_embedding(self.config, self.embedding.word_embeddings.weight, tokens)[:, None].clone()
+        if self.config.sequence_parallel:
+            embedded = tensor_parallel.reduce_scatter_to_sequence_parallel_region(embedded)
+        elif self.config.tensor_model_parallel_size > 1:
+            embedded = tensor_parallel.reduce_from_tensor_model_parallel_region(embedded)
         if not torch.is_grad_enabled():
             return embedded
         if not embedded.requires_grad:

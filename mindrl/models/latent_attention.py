@@ -13,7 +13,7 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from mindrl.models.config import GPTConfig
-from mindrl.models.linear import ColumnLinear, ReplicatedLinear, RowLinear, current_weight
+from mindrl.models.linear import ColumnLinear, ReplicatedLinear, RowLinear
 from mindrl.models.norm import RMSNorm
 from mindrl.models.stream import Stream
 
@@ -70,24 +70,12 @@ class LatentAttention(MegatronModule):
         latent, rope_key = self.linear_kv_down_proj(hidden).split([sizes.kv_rank, sizes.rope_size], -1)
         latent = self.kv_layernorm(latent)
         rope_query, rope_key = stream.rotate(rope_query), stream.rotate(self._for_all_heads(rope_key))
-        if stream.fills_cache:
-            compressed = torch.cat([self._for_all_heads(latent), rope_key], -1)
-            stream.remember(self.layer, compressed, None)
-
-        if stream.reads_cache:
-            # Attend within the latent space, by moving the up projection onto the query and the result.
-            up = current_weight(self.linear_kv_up_proj).view(plain_query.shape[1], -1, sizes.kv_rank)
-            key_up, value_up = up.split([sizes.plain_size, sizes.value_size], 1)
-            query = torch.cat([torch.einsum("thd,hdr->thr", plain_query, key_up), rope_query], -1)
-            mixed = stream.attend(self.layer, query, compressed, compressed)[..., : sizes.kv_rank]
-            output = torch.einsum("thr,hdr->thd", mixed, value_up)
-        else:
-            expanded = self.linear_kv_up_proj(latent)[0].view(*plain_query.shape[:2], -1)
-            plain_key, value = expanded.split([sizes.plain_size, sizes.value_size], -1)
-            query = torch.cat([plain_query, rope_query], -1)
-            key = torch.cat([plain_key, rope_key.expand(-1, plain_key.shape[1], -1)], -1)
-            attend = partial(stream.attend, self.layer)
-            if self.recompute and self.training:
-                attend = partial(tensor_parallel.checkpoint, attend, False)
-            output = attend(query, key, value)
+        expanded = self.linear_kv_up_proj(latent)[0].view(*plain_query.shape[:2], -1)
+        plain_key, value = expanded.split([sizes.plain_size, sizes.value_size], -1)
+        query = torch.cat([plain_query, rope_query], -1)
+        key = torch.cat([plain_key, rope_key.expand(-1, plain_key.shape[1], -1)], -1)
+        attend = partial(stream.attend, self.layer)
+        if self.recompute and self.training:
+            attend = partial(tensor_parallel.checkpoint, attend, False)
+        output = attend(query, key, value)
         return self.linear_proj(output.reshape(len(output), 1, -1))

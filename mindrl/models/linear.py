@@ -1,67 +1,94 @@
-"""Megatron's tensor parallel linear layers, multiplying with the device's fastest back end."""
+"""Megatron's tensor parallel linear layers, with the device's fastest matmul and fp32 gradient accumulation."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from megatron.core import tensor_parallel
 from torch import Tensor
 
 from mindrl.models.config import GPTConfig
-from patches import Device
+from patches.operators.weight_gradients import linear_weight_gradient
 
 
-class _DeviceLinear(torch.autograd.Function):
+class _InputSharing(NamedTuple):
+    """How the TP ranks share a layer's input. With neither flag, each has its own columns."""
+
+    group: dist.ProcessGroup
+    # Each rank has some of the tokens.
+    sequence_parallel: bool
+    # Each rank has all of them, and a part of their gradient.
+    allreduce_dgrad: bool
+
+
+def _start_gather(inputs: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Any]:
+    gathered = inputs.new_empty(len(inputs) * group.size(), *inputs.shape[1:])
+    return gathered, dist.all_gather_into_tensor(gathered, inputs.contiguous(), group, async_op=True)
+
+
+class _Linear(torch.autograd.Function):
+    """Megatron fuses the accumulation only with Apex. As there, each backward collective overlaps a matmul."""
+
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, device: Device) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, config: GPTConfig, sharing: _InputSharing) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
-        ctx.device, ctx.main_grad = device, getattr(weight, "main_grad", None)
-        return device.linear(inputs, weight)
+        ctx.config, ctx.sharing, ctx.parameter = config, sharing, weight
+        if sharing.sequence_parallel:
+            inputs, gathering = _start_gather(inputs, sharing.group)
+            gathering.wait()
+        return config.device.linear(inputs, weight.to(inputs.dtype))
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, None, None]:
-        inputs, weight = ctx.saved_tensors
-        if weight.requires_grad:
-            # Straight into Megatron's gradient buffer.
-            ctx.device.add_product(ctx.main_grad, output_grad.flatten(0, -2).T, inputs.flatten(0, -2))
-        return ctx.device.linear(output_grad, weight.T), None, None
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        (inputs, weight), device, sharing = ctx.saved_tensors, ctx.config.device, ctx.sharing
+        gathering = reducing = weight_grad = None
+        if inputs is not None and sharing.sequence_parallel:
+            inputs, gathering = _start_gather(inputs, sharing.group)
+        input_grad = partial_grad = device.linear(output_grad, weight.T)
+        if sharing.sequence_parallel:
+            input_grad = partial_grad.new_empty(len(partial_grad) // sharing.group.size(), *partial_grad.shape[1:])
+            reducing = dist.reduce_scatter_tensor(
+                input_grad, partial_grad.contiguous(), group=sharing.group, async_op=True
+            )
+        elif sharing.allreduce_dgrad:
+            input_grad = partial_grad.contiguous()
+            reducing = dist.all_reduce(input_grad, group=sharing.group, async_op=True)
+        if gathering is not None:
+            gathering.wait()
+        if inputs is not None:
+            by_token = output_grad.flatten(0, -2), inputs.flatten(0, -2)
+            weight_grad = linear_weight_gradient(device, ctx.parameter, *by_token, ctx.config.overlaps_sums)
+        if reducing is not None:
+            reducing.wait()
+        return input_grad, weight_grad, None, None
 
 
 class DeviceLayer:
     config: GPTConfig
     weight: Tensor
     bias: Tensor | None
-    skip_bias_add: bool
+    tp_group: dist.ProcessGroup
     # While the weight does not change, a faster form of the product.
     packed: Callable[[Tensor], Tensor] | None = None
+    # What the layer's LoRA adapter adds to `local_product`.
+    local_adapter: Callable[[Tensor], Tensor] | None = None
 
-    def _product(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
-        if torch.is_grad_enabled():
-            output = _DeviceLinear.apply(inputs, self.weight, self.config.device)
-        elif self.packed:
-            output = self.packed(inputs)
-        else:
-            output = self.config.device.linear(inputs, self.weight.to(inputs.dtype))
-        return output if bias is None else output + bias
-
-    def forward(self, input_: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        if torch.is_grad_enabled() or self.config.tensor_model_parallel_size > 1:
-            return super().forward(input_, *args, **kwargs)  # type: ignore[misc]
-        # With nothing to communicate, Megatron's checks would take as long as a decoding pass's product.
-        added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
-        return self._product(input_, added), returned
+    def local_product(self, inputs: Tensor) -> Tensor:
+        """For sampling: all tokens times this rank's shard, with no collective. Row-parallel, that is a partial sum."""
+        output = self.packed(inputs) if self.packed else self.config.device.linear(inputs, self.weight)
+        if self.bias is not None:
+            output += self.bias
+        if self.local_adapter:
+            output += self.local_adapter(inputs)
+        return output
 
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
-        config = self.config
-        # In fp32 ours also saves a gradient's temporary, which Megatron does only with Apex.
-        is_simple = config.tensor_model_parallel_size == 1 and input.dtype == torch.float32 and not config.overlaps_sums
-        if not (config.device.has_own_linear or self.packed or is_simple):
+        sharing = _InputSharing(self.tp_group, options["sequence_parallel"], options["allreduce_dgrad"])
+        if sharing.sequence_parallel and "gather_matmul" in self.config.device.kernels:
             return super()._forward_impl(input, weight, bias=bias, **options)  # type: ignore[misc]
-        if options["sequence_parallel"]:
-            input = tensor_parallel.gather_from_sequence_parallel_region(input, group=options["tp_group"])
-        elif options["allreduce_dgrad"]:
-            input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=options["tp_group"])
-        return self._product(input, bias)
+        output = _Linear.apply(input, weight, self.config, sharing)
+        return output if bias is None else output + bias
 
 
 class ColumnLinear(DeviceLayer, tensor_parallel.ColumnParallelLinear):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from patches import Device
+from patches.operators.weight_gradients import added_to_main_grad
 
 
 @dataclass
@@ -82,7 +83,7 @@ class _TiledLogProbs(torch.autograd.Function):
         log_mass = mass.log()
         entropy = log_mass - moment / mass
         ctx.save_for_backward(hidden, weight, positions, targets, peak, log_mass, entropy)
-        ctx.head, ctx.main_grad = head, getattr(weight, "main_grad", None)
+        ctx.head, ctx.parameter, ctx.main_grad = head, weight, getattr(weight, "main_grad", None)
         ctx.set_materialize_grads(False)
         return chosen - peak[positions] - log_mass[positions], entropy
 
@@ -105,11 +106,12 @@ class _TiledLogProbs(torch.autograd.Function):
             logit_grad = head.device.logit_gradients(logits, scale, *by_row)
             inside, index = head.locate(rows, columns, positions, targets)
             logit_grad.view(-1).index_add_(0, index, picked * inside)
+            logit_grad = head.device.for_wide_linear(logit_grad, part)
             hidden_grad[rows] += head.device.wide_linear(logit_grad, part.T)
             if weight_grad is not None:
                 head.device.add_product(weight_grad[columns], logit_grad.T, hidden[rows])
         if ctx.main_grad is not None:
-            weight_grad = torch.zeros_like(weight) if head.signals_gradient else None
+            weight_grad = added_to_main_grad(ctx.parameter, head.signals_gradient)
         return (
             hidden_grad.to(hidden.dtype),
             None if weight_grad is None else weight_grad.to(weight.dtype),

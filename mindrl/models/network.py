@@ -18,18 +18,23 @@ from checkpoint_convert.weights import Split
 from mindrl.config.placement import logit_tile
 from mindrl.config.schema import Role
 from mindrl.data.packing import Packed, pack
+from mindrl.models import inference
 from mindrl.models.config import gpt_config
 from mindrl.models.gpt import PackedGPT
 from mindrl.models.linear import DeviceLayer
 from mindrl.models.logprobs import Head, logprobs_and_entropy
-from mindrl.models.stream import Stream, length_multiple
+from mindrl.models.stream import CacheStream, length_multiple
 from mindrl.planning.flops import Work
 from patches import Device
+from patches.operators.reference import gather_rows
 
 _HEAD_PART = 8192
 
 
 class Network:
+    # Whether it takes a prefix tree, and a KV cache. Not every model of transformers does.
+    packs = True
+
     def __init__(
         self, model: ModelConfig, role: Role, dtype: torch.dtype, device: Device, on_progress: Callable[[], None]
     ) -> None:
@@ -88,7 +93,9 @@ class Network:
         token_ids = range(self.model.shape.vocab_size)[self.rank.tp * size : (self.rank.tp + 1) * size]
         tile = logit_tile(self.device.name == "cpu")
         group = parallel_state.get_tensor_model_parallel_group()
-        return Head(self.device, temperature, token_ids, tile, group, self.config.overlaps_sums)
+        # A weight that is this stage's embedding too is signalled for by that.
+        is_embedding = self.model.shape.tied and self.chunks[-1].pre_process
+        return Head(self.device, temperature, token_ids, tile, group, self.config.overlaps_sums and not is_embedding)
 
     def pack(self, sequences: list[np.ndarray], context_parallel: bool = True) -> Packed:
         return pack(sequences, length_multiple(self.config, context_parallel))
@@ -120,34 +127,33 @@ class Network:
             for layer in layers:
                 layer.packed = None
 
+    def _own_logits(self, hidden: Tensor) -> Tensor:
+        weight = self.chunks[-1].head_weight
+        if self._packed_head:
+            return torch.cat([multiply(hidden.float()) for multiply in self._packed_head], 1)
+        if weight.dtype == torch.float32 or "wide_linear" in self.device.kernels:
+            return self.device.wide_linear(hidden, weight)
+        # In parts, so that a half-precision head is never widened whole.
+        return torch.cat([self.device.wide_linear(hidden, part) for part in weight.split(2 * _HEAD_PART)], 1)
+
     @torch.no_grad()
-    def logits(self, stream: Stream, rows: Tensor) -> Tensor | None:
-        """One pass through all stages. The last returns the fp32 logits, or scalars, of `rows`; the others None."""
+    def logits(self, stream: CacheStream, rows: Tensor | None) -> Tensor | None:
+        """A pass of sampling. The last stage returns the fp32 logits of `rows`, or of all tokens; the others None."""
         self.set_training(False)
         config, group = self.config, parallel_state.get_pipeline_model_parallel_group()
-        tokens = len(stream.tokens) // (self.layout.tp if config.sequence_parallel else 1)
         for chunk in self.chunks:
-            if not chunk.pre_process:
-                hidden = stream.tokens.new_empty((tokens, 1, config.hidden_size), dtype=config.params_dtype)
+            if chunk.pre_process:
+                hidden = inference.embed(chunk, stream.tokens)
+            else:
+                hidden = stream.tokens.new_empty((len(stream.tokens), config.hidden_size), dtype=config.params_dtype)
                 dist.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank(), group)
-                chunk.set_input_tensor(hidden)
-            hidden = chunk(stream)
+            hidden = inference.run_layers(chunk, hidden, stream, self.on_progress)
             if not chunk.post_process:
-                dist.send(hidden.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank(), group)
+                dist.send(hidden, parallel_state.get_pipeline_model_parallel_next_rank(), group)
         if not chunk.post_process:
             return None
-        hidden = chunk.select(hidden, rows)
-        if config.shape.scalar_head:
-            return chunk.rm_head(hidden.float())
-        if self._packed_head:
-            parts = [multiply(hidden.float()) for multiply in self._packed_head]
-        else:
-            # In parts, so that a half-precision head is never widened whole.
-            rows_at_once = len(chunk.head_weight) if config.params_dtype == torch.float32 else 2 * _HEAD_PART
-            parts = [self.device.wide_linear(hidden, part) for part in chunk.head_weight.split(rows_at_once)]
-        logits = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        logits = self._own_logits(hidden if rows is None else hidden.index_select(0, rows))
         if self.layout.tp > 1:
-            shards = [torch.empty_like(logits) for _ in range(self.layout.tp)]
-            dist.all_gather(shards, logits, parallel_state.get_tensor_model_parallel_group())
-            logits = torch.cat(shards, 1)
+            shards = gather_rows(logits, parallel_state.get_tensor_model_parallel_group())
+            logits = torch.cat(shards.chunk(self.layout.tp), 1)
         return logits[:, : config.shape.vocab_size]

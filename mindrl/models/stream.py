@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -20,9 +19,6 @@ class Stream(PackedSeqParams, ABC):
     """This rank's tokens, and how they attend. Queries, keys and values are [tokens, heads, size]."""
 
     qkv_format = "thd"
-    # Whether keys are stored for later tokens, and whether these tokens attend to stored keys.
-    fills_cache = False
-    reads_cache = False
     # [tokens, layers, k]: the experts that the routers must choose, or -1 where they are free.
     routes: Tensor | None = None
 
@@ -35,13 +31,45 @@ class Stream(PackedSeqParams, ABC):
         return Rotation(self._config.shape, self.positions, self._config.params_dtype, self.device)
 
     def to_device(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, device=self.device.torch_device)
-
-    def remember(self, layer: int, key: Tensor, value: Tensor | None) -> None:
-        """Store a layer's keys and values. With no value, the key also serves as the value."""
+        return self.device.upload(array)
 
     @abstractmethod
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
+
+
+# A layer's keys and values, each [pages, page size, key heads, size].
+LayerCache = tuple[Tensor, Tensor]
+
+
+class CacheStream(Stream):
+    """Tokens of sampling. Each is written to its slot of the KV cache, and attends to what its sequence has there."""
+
+    # Decoding reads the pages where they are. A prefill gathers them first, and so has a `context`.
+    is_decoding: bool
+    slots: Tensor
+
+    @abstractmethod
+    def layer_cache(self, layer: int, key: Tensor, value: Tensor) -> LayerCache:
+        """For keys and values of these shapes."""
+
+    @abstractmethod
+    def attend_to_cache(self, cache: LayerCache, query: Tensor, latent_query: Tensor | None = None) -> Tensor:
+        """As `Device.paged_attention`, once the stream's own tokens have been stored."""
+
+    def context(self, cache: LayerCache) -> tuple[Tensor, Tensor]:
+        """The keys and values that a prefill attends to, its own among them, each once."""
+        raise TypeError("a decoding pass has no context")
+
+    def attend_to_context(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        raise TypeError("a decoding pass has no context")
+
+    def store(self, layer: int, key: Tensor, value: Tensor) -> LayerCache:
+        cache = self.layer_cache(layer, key, value)
+        self.device.write_cache(key, value, *cache, self.slots)
+        return cache
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self.attend_to_cache(self.store(layer, key, value), query)
 
 
 def length_multiple(config: GPTConfig, context_parallel: bool) -> int:
@@ -57,8 +85,8 @@ class TreeStream(Stream):
         size, rank = len(packed.tokens) // self.cp, parallel_state.get_context_parallel_rank() % self.cp
         self.span = slice(rank * size, (rank + 1) * size)
         own = packed.tokens[self.span], packed.positions[self.span]
-        super().__init__(config, *(torch.tensor(array, device=config.device.torch_device) for array in own))
-        self.attended_pairs = int(own[1].sum()) + size
+        super().__init__(config, *map(config.device.upload, own))
+        self.attended_pairs, self.root_count = int(own[1].sum()) + size, int((own[1] == 0).sum())
         self.tree = SegmentTree(packed.subtree_stops, self.device.torch_device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

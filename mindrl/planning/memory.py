@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from mindrl.config.placement import Pool, token_budget
+from mindrl.config.placement import TRAINED, Pool
 from mindrl.config.schema import Recipe, Role
 from mindrl.planning import pass_memory
+from mindrl.planning.budgets import Budgets, loaded_bytes, role_state
 from mindrl.planning.hardware import GB, Hardware
-from mindrl.planning.state_memory import Sizes, State
+from mindrl.planning.state_memory import Sizes, resident
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "sync_buffer")
 # Where the recipe sets no limit.
 ASSUMED_PROMPT_TOKENS = 512
-_TRAINED = ("actor", "critic")
 
 
 class Batching(NamedTuple):
@@ -49,12 +49,24 @@ class Estimator:
         self.prompt = self.recipe.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS
         self.response = rollout.max_new_tokens or 1
 
-    def batching(self, name: str, role: Role, devices: int) -> Batching:
-        recipe, dp = self.recipe, devices // role.parallel.replica_size
+    def budgets(self, pool: Pool) -> Budgets:
+        roles = {
+            name: role for name, role in pool.roles.items() if name != "sampler" or not self.recipe.rollout.uses_server
+        }
+        states = {
+            name: role_state(self.sizes[name], name, role, pool.devices, self.width) for name, role in roles.items()
+        }
+        free = self.limit([pool]) - sum(loaded_bytes(roles[name], state) for name, state in states.items())
+        longest, own = self.prompt + self.response, Pool(pool.devices, roles)
+        return Budgets(self.recipe, self.sizes, own, self.width, self.hardware.on_cpu, free, longest)
+
+    def batching(self, name: str, budgets: Budgets) -> Batching:
+        recipe, role = self.recipe, budgets.pool.roles[name]
+        dp = budgets.pool.devices // role.parallel.replica_size
         updates = (recipe.critic.updates_per_step if name == "critic" else None) or recipe.algorithm.updates_per_step
-        samples = math.ceil(recipe.samples_per_step / (updates if name in _TRAINED else 1) / dp)
+        samples = math.ceil(recipe.samples_per_step / (updates if name in TRAINED else 1) / dp)
         group = min(recipe.rollout.samples_per_prompt, samples)
-        budget = max(token_budget(role, self.sizes[name].shape, self.hardware.on_cpu), self.prompt + self.response)
+        budget = max(budgets.token_budget(name), self.prompt + self.response)
         beside_prompt = min((budget - self.prompt) // self.response, group)
         bundle, bundles = self.prompt + beside_prompt * self.response, math.ceil(samples / beside_prompt)
         together = min(budget // bundle, bundles)
@@ -83,23 +95,21 @@ class Estimator:
             return [f"beside the sampler's weights, {share} has no room for the KV cache of one sequence; {remedy}"]
         return []
 
-    def _sampling(self, role: Role, devices: int) -> Counter[str]:
-        rollout, shape = self.recipe.rollout, self.sizes["actor"].shape
-        if rollout.uses_server:
+    def _sampling(self, budgets: Budgets) -> Counter[str]:
+        rollout = self.recipe.rollout
+        if not budgets.sampled:
             engine = self.engine
             return Counter(weights=engine.weights, kv_cache=max(engine.allowed - engine.weights, 0))
-        groups = math.ceil(rollout.prompts_per_step / (devices // (role.parallel.tp * role.parallel.pp)))
-        sequences = min(rollout.max_sequences, groups * rollout.samples_per_prompt)
-        prompts = min(groups, math.ceil(sequences / rollout.samples_per_prompt) + 1)
-        per_token = pass_memory.cache_bytes_per_token(shape, role.parallel, self.width)
-        prefill = min(max(token_budget(role, shape, self.hardware.on_cpu), self.prompt), prompts * self.prompt)
-        passing = pass_memory.forward_bytes(shape, role, prefill * role.parallel.cp, self.width, self.hardware.on_cpu)
+        role, tokens = budgets.pool.roles[budgets.sampled], max(budgets.cache_tokens, budgets.longest)
+        if self.hardware.on_cpu:  # where it grows with the tokens drawn
+            prompts = min(budgets.groups_per_replica, math.ceil(budgets.sequences / rollout.samples_per_prompt) + 1)
+            tokens = min(tokens, prompts * self.prompt + budgets.sequences * self.response)
         is_frugal = role.lora.is_on or role.offload.parameters or role.backend != "megatron"
         packs = self.hardware.on_cpu and self.recipe.cluster.cpu_gemm != "default" and not is_frugal
         return Counter(
-            weights=packs * self.sizes["actor"].state(role, devices, 0, self.width, False).weights,
-            kv_cache=per_token * (prompts * self.prompt + sequences * self.response),
-            activations=max(passing, 4 * 4 * sequences * shape.vocab_size),
+            weights=packs * self.sizes["actor"].state(role, budgets.pool.devices, 0, self.width, False).weights,
+            kv_cache=tokens * budgets.bytes_per_token,
+            activations=budgets.sampling_bytes,
         )
 
     def _sync(self) -> Counter[str]:
@@ -107,8 +117,9 @@ class Estimator:
         largest = max(shape.vocab_size, 2 * shape.ffn_size) * shape.hidden_size * self.width
         return Counter(sync_buffer=2 * max(int(self.recipe.rollout.sync.bucket_mb * 2**20), largest))
 
-    def _working(self, name: str, role: Role, devices: int, rank: int, training: bool) -> Counter[str]:
-        shape, on_cpu, batching = self.sizes[name].shape, self.hardware.on_cpu, self.batching(name, role, devices)
+    def _working(self, name: str, budgets: Budgets, rank: int, training: bool) -> Counter[str]:
+        role, shape, on_cpu = budgets.pool.roles[name], self.sizes[name].shape, self.hardware.on_cpu
+        batching = self.batching(name, budgets)
         gathered = 2 * self.sizes[name].largest_layer(role.parallel.layout) * self.width * (role.backend == "fsdp2")
         if not training:
             held = pass_memory.forward_bytes(shape, role, batching.tokens, self.width, on_cpu)
@@ -116,40 +127,41 @@ class Estimator:
             held = pass_memory.training_bytes(shape, role, rank, *batching[1:], self.width, on_cpu)
         return Counter(activations=held, weights=gathered)
 
-    def _device_phases(self, pool: Pool, device: int) -> dict[str, Counter[str]]:
+    def _device_phases(self, pool: Pool, budgets: Budgets, device: int) -> dict[str, Counter[str]]:
         recipe, rollout = self.recipe, self.recipe.rollout
         ranks = {name: device * role.parallel.pp // pool.devices for name, role in pool.roles.items()}
         states = {
-            name: self.sizes[name].state(role, pool.devices, ranks[name], self.width, name in _TRAINED)
+            name: self.sizes[name].state(role, pool.devices, ranks[name], self.width, name in TRAINED)
             for name, role in pool.roles.items()
             if not (name == "sampler" and rollout.uses_server)
         }
 
         def holding(working: str | None = None, training: bool = False) -> Counter[str]:
-            held = (_resident(pool.roles[n], s, n == working, n == working and training) for n, s in states.items())
+            held = (resident(pool.roles[n], s, n == working, n == working and training) for n, s in states.items())
             return sum(held, Counter[str]())
 
         phases = {}
         samples = not (recipe.replays or rollout.urls) and ("sampler" if rollout.devices else "actor") in pool.roles
         if samples:
             name = "sampler" if rollout.devices else "actor"
-            phases["sample"] = holding(None if rollout.uses_server else name) + self._sampling(
-                pool.roles[name], pool.devices
-            )
+            phases["sample"] = holding(None if rollout.uses_server else name) + self._sampling(budgets)
         for name in (name for name in states if name != "sampler"):
-            training = name in _TRAINED
-            phases[f"{'update' if training else 'score'} {name}"] = holding(name, training) + self._working(
-                name, pool.roles[name], pool.devices, ranks[name], training
-            )
+            training = name in TRAINED
+            working = self._working(name, budgets, ranks[name], training)
+            phases[f"{'update' if training else 'score'} {name}"] = holding(name, training) + working
         if (rollout.uses_server or "sampler" in recipe.roles()) and (samples or "actor" in pool.roles):
             awake = Counter(weights=self.engine.weights if samples and rollout.uses_server else 0)
             phases["sync"] = holding("actor") + awake + self._sync()
+        if samples and budgets.sampled and budgets.cache_tokens <= budgets.tokens_beside_training:
+            for held in phases.values():
+                held["kv_cache"] = phases["sample"]["kv_cache"]
         return phases
 
     def phases(self, pool: Pool) -> dict[str, dict[str, int]]:
         """By phase, the bytes of each kind and their `total`."""
         stages = math.lcm(*(role.parallel.pp for role in pool.roles.values()))
-        by_device = [self._device_phases(pool, stage * pool.devices // stages) for stage in range(stages)]
+        budgets = self.budgets(pool)
+        by_device = [self._device_phases(pool, budgets, stage * pool.devices // stages) for stage in range(stages)]
         fullest = {phase: max((device[phase] for device in by_device), key=Counter.total) for phase in by_device[0]}
         return {
             phase: {**{kind: held[kind] for kind in KINDS}, "total": held.total()} for phase, held in fullest.items()
@@ -158,15 +170,3 @@ class Estimator:
     def limit(self, pools: list[Pool]) -> int:
         """On CPU, the processes share one memory."""
         return self.hardware.memory // (sum(pool.devices for pool in pools) if self.hardware.on_cpu else 1)
-
-
-def _resident(role: Role, state: State, working: bool, training: bool) -> Counter[str]:
-    offload, swaps = role.offload, role.optimizer.swap_optimizer
-    optimizer = state.optimizer
-    if swaps or offload.optimizer:
-        optimizer = (state.masters if swaps else state.optimizer) * training
-    return Counter(
-        weights=state.weights * (working or not offload.parameters),
-        gradients=state.gradients * (training or not offload.gradients),
-        optimizer=optimizer,
-    )

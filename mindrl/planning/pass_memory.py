@@ -73,6 +73,15 @@ def forward_bytes(shape: ModelShape, role: Role, tokens: int, width: int, on_cpu
     return int(max(own * _layer(shape, role, shape.layers - 1, width), _head(shape, role.parallel, own, on_cpu)))
 
 
+def prefill_bytes(shape: ModelShape, role: Role, tokens: int, context: int, width: int) -> int:
+    """A prefill computes `tokens`, whole on every TP rank, and gathers one layer's keys of `context` tokens."""
+    whole = role.model_copy(update={"parallel": role.parallel.model_copy(update={"sequence_parallel": False, "cp": 1})})
+    gathered = 2 * max(shape.kv_heads // role.parallel.tp, 1) * shape.head_size
+    if shape.latent:  # expanded, joined with the rotary key, and padded to one size
+        gathered = 4 * shape.heads // role.parallel.tp * shape.head_size
+    return int(tokens * _layer(shape, whole, shape.layers - 1, width) + context * gathered * width)
+
+
 def training_bytes(
     shape: ModelShape, role: Role, pipeline_rank: int, tokens: int, micro_batches: int, width: int, on_cpu: bool
 ) -> int:
@@ -97,9 +106,8 @@ def training_bytes(
     gradients = max(_mlp(shape, parallel, last, width) / 2, _attention(shape, parallel, width) / 2)
     in_backward = own * (again * _layer(shape, role, last, width) + gradients)
     in_head = _head(shape, parallel, own, on_cpu) * (later == 0)
-    # Through Megatron's embedding, a lookup's gradient is as large as the table.
-    lookup = shape.vocab_size / parallel.tp * shape.hidden_size * width * (pipeline_rank == 0)
-    lookup *= parallel.tp > 1 or not on_cpu
+    # Under an overlapped reduction, autograd is handed an unwritten tensor as large as the embedding table.
+    lookup = shape.vocab_size / parallel.tp * shape.hidden_size * width * (pipeline_rank == 0 and not on_cpu)
     return int(max(own * kept + max(in_backward, in_head), own * kept * (1 - 1 / min(waiting, micro_batches)) + lookup))
 
 

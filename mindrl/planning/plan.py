@@ -71,7 +71,7 @@ def _add_memory(plan: Plan, estimator: Estimator, pools: list[Pool]) -> None:
     plan["batch"]["prompt_tokens"] = estimator.prompt
     for pool in pools:
         for name in pool.roles.keys() - {"sampler"}:
-            batching = estimator.batching(name, pool.roles[name], pool.devices)
+            batching = estimator.batching(name, estimator.budgets(pool))
             plan[name].update(tokens_per_micro_batch=batching.tokens, micro_batches=batching.micro_batches)
     if recipe.rollout.uses_server:
         engine = estimator.engine

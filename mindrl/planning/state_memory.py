@@ -1,7 +1,7 @@
 """The bytes of weights, gradients and optimizer state on a rank, from the weight map that the rank itself uses."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -27,6 +27,19 @@ class State(NamedTuple):
     @property
     def optimizer(self) -> int:
         return self.masters + self.moments
+
+
+def resident(role: Role, state: State, working: bool, training: bool) -> Counter[str]:
+    """The part of `state` that is on the device."""
+    offload, swaps = role.offload, role.optimizer.swap_optimizer
+    optimizer = state.optimizer
+    if swaps or offload.optimizer:
+        optimizer = (state.masters if swaps else state.optimizer) * training
+    return Counter(
+        weights=state.weights * (working or not offload.parameters),
+        gradients=state.gradients * (training or not offload.gradients),
+        optimizer=optimizer,
+    )
 
 
 def _round_up(size: int, multiple: int) -> int:

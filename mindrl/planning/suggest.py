@@ -37,7 +37,7 @@ def _layouts(estimator: Estimator, devices: int, per_node: int) -> Iterator[Para
 def _relative_time(estimator: Estimator, role: Role, devices: int) -> float:
     """Of an update, over that of the arithmetic alone."""
     parallel, layers = role.parallel, estimator.sizes["actor"].shape.layers
-    batching = estimator.batching("actor", role, devices)
+    batching = estimator.batching("actor", estimator.budgets(Pool(devices, {"actor": role})))
     bubble = 1 + (parallel.pp - 1) / batching.micro_batches
     uneven = max(parallel.layout.layer_counts(layers)) * parallel.pp / layers
     samples = estimator.recipe.samples_per_step / estimator.recipe.algorithm.updates_per_step

@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from mindrl.cluster.interface import Cluster
+from mindrl.cluster.interface import Cluster, Pending
 from mindrl.config.schema import Rollout
 from mindrl.errors import WorkerError
-from mindrl.rollout.requests import Request, Response, SamplingSettings
+from mindrl.rollout.requests import NATIVE_SAMPLER, Request, Response
 from mindrl.rollout.sync.plan import plan_sync
 from mindrl.training.role import RoleHandle
 
@@ -18,8 +18,12 @@ class RolloutEngine:
         self.version: int | None = None
         self.asleep = config.shares_devices
         self.outstanding: dict[tuple[int, int], Request] = {}
-        # The replica that gets the next request, and the seconds spent collecting since the last response.
-        self.turn, self.waited = 0, 0.0
+        # Each group's replica, where its later turns find their earlier ones in the cache.
+        self.placement: dict[int, int] = {}
+        # The seconds spent collecting since the last response.
+        self.waited = 0.0
+        # The name under which its ranks know the sampler, and whether a native one holds weights and cached prefixes.
+        self.name, self.is_in_use = self.sampler.name if config.uses_server else NATIVE_SAMPLER, False
         self.groups = [actor.workers, *[self.sampler.workers] * (self.sampler.workers is not actor.workers)]
         if sampler:
             self._open_stream(cluster)
@@ -47,6 +51,7 @@ class RolloutEngine:
     def load_weights(self, version: int) -> None:
         """Sample from the actor's present weights, which have had `version` updates."""
         assert not self.outstanding
+        self.release()
         if self.sampler is not self.actor and version != self.version:
             for payload in (
                 ["base"] * (self.version is None) + ["adapters"] if self.sampler.spec.adapters else ["merged"]
@@ -59,8 +64,22 @@ class RolloutEngine:
             self.sampler.everywhere("wake").result()
             self.asleep = False
 
+    def _everywhere(self, method: str) -> Pending:
+        return self.sampler.workers.submit(self.name, method, [()] * self.sampler.workers.size)
+
+    def release(self) -> None:
+        """Make an idle sampler start afresh, as it would in a resumed run. The native one also frees its memory."""
+        if self.outstanding:
+            return
+        self.placement.clear()
+        if self.is_in_use and not self.config.uses_server:
+            self._everywhere("sleep").result()
+        self.is_in_use = False
+
     def sleep(self) -> None:
         """Give shared devices back to training."""
+        if not self.config.max_staleness:
+            self.release()
         if self.config.shares_devices and not self.asleep:
             self.sampler.everywhere("sleep").result()
             self.asleep, self.version = True, self.version if self.config.keeps_weights_asleep else None
@@ -79,15 +98,16 @@ class RolloutEngine:
     def replica_count(self) -> int:
         return len(self.config.urls) or max(self._replicas()) + 1
 
-    def submit(self, requests: list[Request], settings: SamplingSettings) -> None:
+    def submit(self, requests: list[Request]) -> None:
+        """Groups are dealt to the replicas in the order in which they first come."""
         if not self.outstanding:
-            self.turn, self.waited = 0, 0.0
-        count = max(replicas := self._replicas()) + 1
-        shares = [requests[(replica - self.turn) % count :: count] for replica in range(count)]
-        self.turn += len(requests)
-        self.sampler.workers.submit(
-            self.sampler.name, "start_sampling", [(shares[r], settings) for r in replicas]
-        ).result()
+            self.waited = 0.0
+        replicas = self._replicas()
+        shares: list[list[Request]] = [[] for _ in range(max(replicas) + 1)]
+        for request in requests:
+            shares[self.placement.setdefault(request.group, len(self.placement) % len(shares))].append(request)
+        self.is_in_use = True
+        self.sampler.workers.submit(self.name, "start_sampling", [(shares[one],) for one in replicas]).result()
         self.outstanding.update({(one.group, position): one for one in requests for position in one.positions})
 
     def collect(self) -> list[Response]:
@@ -108,12 +128,12 @@ class RolloutEngine:
         return responses
 
     def _take(self, method: str) -> list[Response]:
-        responses = [one for part in self.sampler.everywhere(method).result() for one in part]
+        responses = [one for part in self._everywhere(method).result() for one in part]
         for response in responses:
             if problem := self._problem(response, self.outstanding.pop((response.group, response.position), None)):
                 raise self._fault(f"returned {problem}")
         if not self.outstanding:
-            self.sampler.everywhere("stop_sampling").result()
+            self._everywhere("stop_sampling").result()
         return responses
 
     def _problem(self, response: Response, request: Request | None) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mindrl.data.sample import Prompt, Sample
-from mindrl.rollout.requests import Response, SamplingSettings
+from mindrl.rollout.requests import Request, Response, SamplingSettings
 
 
 @dataclass(eq=False)
@@ -43,6 +43,10 @@ class Episode:
 
     def tokens(self) -> np.ndarray:
         return np.concatenate([self.prompt.ids, np.array(self.ids, dtype=np.int32)]) if self.ids else self.prompt.ids
+
+    def request(self, tokens: np.ndarray) -> Request:
+        """For what follows `tokens`, which are its own."""
+        return Request(self.ticket, tokens, 1, self.settings, self.seed, self.room, self.position, sum(self.is_drawn))
 
     def _extend(self, ids: list[int], logprobs: list[float], version: int, is_drawn: bool) -> None:
         self.ids += ids

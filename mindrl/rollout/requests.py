@@ -1,18 +1,12 @@
 """The interface of a rollout engine: token ids in, token ids out."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 
-from mindrl.training.spec import Payload
-
-if TYPE_CHECKING:
-    from mindrl.rollout.sync.stream import Bucket
-
-# Replicas hand in what they have finished this often, so that scoring overlaps with sampling.
-PASSES_PER_CALL = 16
+# The name of the native sampler among a worker's engines, and of the thread on which its loop runs.
+NATIVE_SAMPLER = "native sampler"
 
 
 @dataclass(frozen=True)
@@ -23,7 +17,6 @@ class SamplingSettings:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    max_sequences: int = 64
 
 
 @dataclass(frozen=True)
@@ -31,6 +24,7 @@ class Request:
     group: int
     prompt_ids: np.ndarray
     count: int
+    settings: SamplingSettings
     # With a sample's index, this seeds its randomness, whatever batch or rank it lands on.
     seed: tuple[int, ...]
     # The most tokens to draw.
@@ -62,15 +56,16 @@ class Response:
 
 @runtime_checkable
 class Sampler(Protocol):
-    """One rank of an engine. The ranks of a replica get the same calls, and one of them answers."""
+    """One rank of an engine. The ranks of a replica get the same calls, and one of them answers.
 
-    def load_weights(self, buckets: Iterator["Bucket"], version: int, payload: Payload) -> None:
-        """Must take every bucket, since other ranks wait for this one."""
+    vLLM and SGLang also have `load_weights`, `sleep`, `wake` and `take_usage`. The native sampler has `sleep`, and
+    leaves the weights and the counting to the engine whose model it borrows.
+    """
 
-    def start_sampling(self, requests: list[Request], settings: SamplingSettings) -> None: ...
+    def start_sampling(self, requests: list[Request]) -> None: ...
 
     def sample(self) -> list[Response]:
-        """Work for a short while, and return what has finished."""
+        """Return what has finished, after a short while at most."""
 
     def pause(self) -> list[Response]:
         """Return every outstanding response as far as it has got."""

@@ -30,7 +30,7 @@ class Scheduler:
     def finish(self, episodes: Sequence[Episode]) -> None:
         pending = list(episodes)
         while pending := [episode for episode in pending if not episode.finish]:
-            self._advance(pending[0])
+            self._advance()
 
     def load_weights(self, version: int) -> None:
         if version != self.engine.version:
@@ -47,7 +47,7 @@ class Scheduler:
 
         def work() -> None:
             while not stop.is_set() and (self.waiting or self.running or (self.turns and self.turns.busy)):
-                self._advance(None)
+                self._advance()
 
         with ThreadPoolExecutor(1) as thread:
             working = thread.submit(work)
@@ -57,12 +57,12 @@ class Scheduler:
                 stop.set()
         working.result()
 
-    def _advance(self, awaited: Episode | None) -> None:
+    def _advance(self) -> None:
         if self.turns:
             for episode in self.turns.answered(patient=not self.running and (self.in_lockstep or not self.waiting)):
                 self._pass_on(episode)
         if not (self.in_lockstep and (self.running or (self.turns and self.turns.busy))):
-            self._admit(awaited)
+            self._admit()
         if self.running:
             self._take(self.engine.collect())
 
@@ -72,15 +72,8 @@ class Scheduler:
         else:
             self.waiting.append(episode)
 
-    def _admit(self, awaited: Episode | None) -> None:
-        """An engine takes one kind of settings at a time. The awaited episode's kind has the right of way."""
-        if not (first := awaited or next(iter(self.waiting), None)):
-            return
-        settings = next(iter(self.running.values()), first).settings
-        if settings != first.settings and awaited:
-            return
-        chosen = sorted((one for one in self.waiting if one.settings == settings), key=lambda e: (e.ticket, e.position))
-        self.waiting = [one for one in self.waiting if one.settings != settings]
+    def _admit(self) -> None:
+        chosen, self.waiting = sorted(self.waiting, key=lambda episode: (episode.ticket, episode.position)), []
         requests: list[Request] = []
         for episode in chosen:
             self.running[episode.ticket, episode.position] = episode
@@ -92,10 +85,9 @@ class Scheduler:
             ):
                 requests[-1] = replace(last, count=last.count + 1)
             else:
-                drawn = sum(episode.is_drawn)
-                requests.append(Request(episode.ticket, tokens, 1, episode.seed, episode.room, episode.position, drawn))
+                requests.append(episode.request(tokens))
         if requests:
-            self.engine.submit(requests, settings)
+            self.engine.submit(requests)
 
     def _take(self, responses: Sequence[Response]) -> None:
         for response in responses:

@@ -18,7 +18,7 @@ class ServedSampler:
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
         assert spec.rollout
         self.spec, self.config, self.device, self.on_progress = spec, spec.rollout, device, on_progress
-        self.work = Work()
+        self.work, self.max_sequences = Work(), spec.rollout.sequences_at_a_time(device.name == "cpu")
         # The engine starts from the model's config alone, with any change of its rope in it.
         self.folder = tempfile.TemporaryDirectory(prefix="mindrl-")
         fields = {**spec.model.fields, "dtype": spec.dtype, "torch_dtype": spec.dtype}

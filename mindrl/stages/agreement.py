@@ -22,11 +22,12 @@ def probe(engine: RolloutEngine, inputs: Inputs) -> float:
     actor, replicas = engine.actor, engine.replica_count
     budget = min(_PROBE_TOKENS, inputs.sampling_context - 1)
     prompt = inputs.example_prompt.ids[: inputs.sampling_context - budget]
-    settings = SamplingSettings(budget, frozenset(), actor.spec.temperature, max_sequences=engine.config.max_sequences)
-    engine.submit([Request(-1 - r, prompt, _PROBE_SAMPLES, (0, r), budget) for r in range(replicas)], settings)
+    settings = SamplingSettings(budget, frozenset(), actor.spec.temperature)
+    engine.submit([Request(-1 - r, prompt, _PROBE_SAMPLES, settings, (0, r), budget) for r in range(replicas)])
     responses = []
     while engine.outstanding:
         responses += engine.collect()
+    engine.release()
     samples = [
         Sample(one.group, prompt, one.ids, sampler_logprobs=one.logprobs, routes=one.routes) for one in responses
     ]

@@ -60,7 +60,6 @@ class Generator:
         return SamplingSettings(
             max_new_tokens=max_new_tokens or self.config.max_new_tokens or 0,
             stop_ids=frozenset(self.inputs.tokenizer.stop_ids | set(self.config.stop_token_ids)),
-            max_sequences=self.config.max_sequences,
             **(chosen or {"temperature": 0.0}),
         )
 
@@ -89,6 +88,8 @@ class Generator:
             self.scheduler.finish(episodes)
         samples, verdicts = zip(*map(self.scoring.pop, episodes), strict=True)
         with timed(metrics, "reward"):
+            if self.reward_model and self.engine.sampler is self.actor:
+                self.engine.release()  # it may need the sampler's memory
             model_scores = reward_model_scores(self.reward_model, samples) if self.reward_model else None
             self.inputs.scorer.finish(samples, verdicts, model_scores)
         for sample, episode in zip(samples, episodes, strict=True) if self.inputs.environment else ():

@@ -119,6 +119,7 @@ class Loop:
         with timed(metrics, "eval"):
             self.generator.load_weights(self.state.actor_version, {})
             metrics.update(evaluate_sets(self.generator))
+            self.generator.engine.release()
         self.usage.reset()
         shown = (
             f"{key} {value:.3f}"

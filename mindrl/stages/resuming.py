@@ -5,12 +5,12 @@ from pathlib import Path
 
 from mindrl.cluster.interface import Cluster
 from mindrl.config.loading import refuse
+from mindrl.config.placement import TRAINED
 from mindrl.config.resuming import changes, unsound_changes
 from mindrl.config.secrets import stored_values
 from mindrl.errors import InputError
 from mindrl.reporting.run_folder import OUTPUTS, RunFolder
 from mindrl.stages.inputs import Inputs
-from mindrl.stages.roles import TRAINED
 from mindrl.training.checkpoints import RunState, complete_checkpoints, find_checkpoint, read_state
 
 log = logging.getLogger("mindrl")

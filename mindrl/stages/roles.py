@@ -12,16 +12,16 @@ from checkpoint_convert.model_files import find_model
 from mindrl.cluster.interface import Cluster, Pending, WorkerGroup
 from mindrl.cluster.self_test import prove_device
 from mindrl.config.models import as_saved
-from mindrl.config.placement import Pool, token_budget
+from mindrl.config.placement import TRAINED, Pool
 from mindrl.config.schema import Role
 from mindrl.stages.inputs import Inputs
+from mindrl.stages.sizing import size_to_memory
 from mindrl.training.checkpoints import RunState, role_folder
 from mindrl.training.role import RoleHandle
 from mindrl.training.spec import EngineSpec, Weights
 from patches import Device
 
 log = logging.getLogger("mindrl")
-TRAINED = ("actor", "critic")
 
 
 def _locate(weights: Weights, cluster: Cluster, remote: bool) -> Weights:
@@ -87,7 +87,6 @@ def _spec(inputs: Inputs, name: str, role: Role, dtype: str, training: bool) -> 
         temperature=rollout.temperature or 1.0,
         only_scores=name in ("reference", "reward_model"),
         replays_routes=name == "actor" and rollout.replay_routes,
-        captures_graphs=not rollout.eager,
         longest_sample=inputs.longest_sample,
         adapters=adapters,
         adapters_location=Path(role.lora.path).expanduser().resolve() if adapters and role.lora.path else None,
@@ -102,13 +101,6 @@ def _served_sampler(inputs: Inputs, workers: WorkerGroup, dtype: str) -> RoleHan
     where = ", ".join(rollout.urls) or f"{workers.size} device(s) ({sizes})"
     log.info("sampler: %s, %s on %s", rollout.engine, spec.dtype, where)
     return RoleHandle("sampler", replace(spec, rollout=rollout), workers)
-
-
-def _token_budget(name: str, spec: EngineSpec, device: Device, state: RunState) -> int:
-    """An automatic one is kept with the run."""
-    role, budget = spec.role, token_budget(spec.role, spec.model.shape, device.name == "cpu")
-    key = f"{name} {device.name} tp={role.parallel.tp} cp={role.parallel.cp}"
-    return state.token_budgets.setdefault(key, budget) if role.max_tokens_per_micro_batch == "auto" else budget
 
 
 def _announce(role: RoleHandle, device: Device) -> None:
@@ -146,11 +138,7 @@ def start_roles(
             loading[0].result()
     trainers = [name for name in inputs.roles if name not in roles]
     for name in trainers:
-        spec = _spec(inputs, name, inputs.roles[name], dtype, training)
-        spec = replace(spec, weights=weights.get(name), token_budget=_token_budget(name, spec, device, state))
-        if device.name == "cpu" and spec.role.max_tokens_per_micro_batch == "auto":
-            # A CPU multiplies a few hundred rows as fast as many.
-            spec = replace(spec, smaller_budgets=tuple(max(spec.token_budget // parts, 512) for parts in (3, 2)))
+        spec = replace(_spec(inputs, name, inputs.roles[name], dtype, training), weights=weights.get(name))
         role = roles[name] = RoleHandle(name, spec, workers[name])
         if checkpoint and name in TRAINED:
             role.spec = _as_saved(role, checkpoint, state, cluster)
@@ -158,9 +146,11 @@ def start_roles(
         if checkpoint and name in TRAINED and training:
             folder = cluster.path_for_workers(role_folder(checkpoint, name))
             loading.append(role.everywhere("load_optimizer", folder, state.step, state.roles[name]))
-        _announce(role, device)
     for pending in loading:
         pending.result()
+    size_to_memory(inputs, roles, pools, device, state)
+    for name in trainers:
+        _announce(roles[name], device)
     for role in (roles[name] for name in trainers if inputs.roles[name].backend == "fsdp2"):
         if obstacle := role.everywhere("obstacle_to_packing").result()[0]:
             role.shares_prefixes = False

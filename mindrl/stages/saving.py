@@ -8,8 +8,8 @@ from pathlib import Path
 from checkpoint_convert.formats.megatron_folder import new_iteration_folder
 from checkpoint_convert.model_files import write_model_files
 from mindrl.cluster.interface import Cluster
+from mindrl.config.placement import TRAINED
 from mindrl.stages.inputs import Inputs
-from mindrl.stages.roles import TRAINED
 from mindrl.training import checkpoints
 from mindrl.training.checkpoints import RunState
 from mindrl.training.role import RoleHandle

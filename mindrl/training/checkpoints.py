@@ -24,7 +24,7 @@ class RunState:
     kl_coef: float = 0.0
     # By trained role: `applied_updates`, `loss_scale` and `layout`.
     roles: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # Choices made automatically.
+    # Choices made automatically. The budgets are of micro-batches, and of the native sampler's KV cache.
     gemm: str | None = None
     token_budgets: dict[str, int] = field(default_factory=dict)
     # The step's metrics, and what the run was made from.

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,6 @@ from checkpoint_convert.source import Source
 from mindrl.algorithms.objectives import Objective
 from mindrl.data.sample import Sample
 from mindrl.planning.flops import Work
-from mindrl.rollout.decoder import Decoder
-from mindrl.rollout.requests import PASSES_PER_CALL, Request, Response, SamplingSettings
 from mindrl.rollout.sync.stream import Blocks, Bucket
 from mindrl.training.lora.adapters import Adapters, MergedBlocks
 from mindrl.training.micro_batch import MicroBatch
@@ -42,8 +40,6 @@ class Engine(ABC):
     def __init__(self, spec: EngineSpec, device: Device) -> None:
         self.spec, self.device = spec, device
         self.adapters: Adapters | None = None
-        self.decoder: Decoder | None = None
-        self.sampling = ExitStack()
 
     @abstractmethod
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
@@ -63,10 +59,8 @@ class Engine(ABC):
         return nullcontext()
 
     @abstractmethod
-    def _for_sampling(self) -> AbstractContextManager[None]: ...
-
-    @abstractmethod
-    def _new_decoder(self, budget: int) -> Decoder: ...
+    def for_sampling(self) -> AbstractContextManager[None]:
+        """Lend `network` to the native sampler, with its weights whole and on the device."""
 
     def obstacle_to_packing(self) -> str | None:
         return None
@@ -115,26 +109,6 @@ class Engine(ABC):
             loss_is_finite = self._sum(result.statistics.get("loss", 0.0) * 0) == 0
             outcome, norm = self.optimizer.step(lr, loss_is_finite)
         return replace(result, outcome=outcome, grad_norm=norm) if self.reports else None
-
-    def start_sampling(self, requests: list[Request], settings: SamplingSettings) -> None:
-        if self.decoder is None:
-            self.sampling.enter_context(self._for_sampling())
-            self.decoder = self._new_decoder(self.spec.token_budget // self.spec.role.parallel.cp)
-        self.decoder.submit(requests, settings)
-
-    def sample(self) -> list[Response]:
-        assert self.decoder
-        responses = self.decoder.advance(PASSES_PER_CALL)
-        return responses if self.decoder.draws_tokens else []
-
-    def pause(self) -> list[Response]:
-        assert self.decoder
-        responses = self.decoder.pause()
-        return responses if self.decoder.draws_tokens else []
-
-    def stop_sampling(self) -> None:
-        self.decoder = None
-        self.sampling.close()
 
     @contextmanager
     def blocks(self, payload: Payload) -> Iterator[Blocks]:

@@ -16,14 +16,14 @@ from checkpoint_convert.regions import Region
 from mindrl.algorithms.objectives import Objective
 from mindrl.config.freezing import is_frozen
 from mindrl.models.network import Network
-from mindrl.rollout.decoder import Decoder
 from mindrl.rollout.sync.stream import Blocks
 from mindrl.training import rank_files
 from mindrl.training.engine import Engine
 from mindrl.training.lora import megatron_layers
-from mindrl.training.micro_batch import MicroBatch
+from mindrl.training.micro_batch import MicroBatch, collect_results
 from mindrl.training.offload import Offloadable
 from mindrl.training.optimizer import Optimizer
+from mindrl.training.pipeline import pipeline_options
 from mindrl.training.spec import EngineSpec, Payload, UpdateResult
 from patches import Device
 
@@ -59,28 +59,20 @@ class MegatronEngine(Engine):
         return self.parameters.resident(changing)
 
     @contextmanager
-    def _for_sampling(self) -> Iterator[None]:
+    def for_sampling(self) -> Iterator[None]:
         # Adapters and offloading are there to save the memory that a packed copy would take.
         is_frugal = self.adapters or self.spec.role.offload.parameters
         with self._resident(), nullcontext() if is_frugal else self.network.packed():
             yield
 
-    def _new_decoder(self, budget: int) -> Decoder:
-        # Routing waits for the device, and a graph of collectives would have to be replayed by all ranks or none.
-        parallel = self.spec.role.parallel
-        can_replay = parallel.tp == parallel.pp == 1 and not self.spec.model.shape.experts
-        return Decoder(self.network, budget, captures=can_replay and self.spec.captures_graphs)
-
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
-        result = UpdateResult()
-
         def forward_step(iterator: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[..., Any]]:
             batch = next(iterator)
             stream = batch.stream()
 
             def finish(hidden: Tensor) -> tuple[Tensor, Tensor, None]:
                 outputs = batch.outputs(partial(self.network.outputs, hidden), stream, self.spec.temperature)
-                loss = batch.record(outputs, stream, objective, columns, result)
+                loss = batch.loss(outputs, stream, objective, columns)
                 return hidden.new_zeros(()) if loss is None else loss, hidden.new_zeros((), dtype=torch.int), None
 
             return model(stream), finish
@@ -99,11 +91,12 @@ class MegatronEngine(Engine):
                 data_iterator=[iter(batches) for _ in models],
                 model=models,
                 num_microbatches=len(batches),
-                seq_length=1,  # stages tell each other their shapes
+                seq_length=1,  # unused, since lengths vary
                 micro_batch_size=1,
                 forward_only=objective is None,
+                **pipeline_options(self.network.config, [len(batch.packed.tokens) for batch in batches]),
             )
-        return result
+        return collect_results(batches)
 
     @contextmanager
     def _stored_blocks(self) -> Iterator[Blocks]:

@@ -26,6 +26,8 @@ class MicroBatch:
         # The last token is only ever a target.
         inputs = [np.concatenate([sample.prompt_ids, sample.response_ids])[:-1] for sample in samples]
         self.packed = network.pack(inputs)
+        self.kept_outputs: dict[str, Tensor] = {}
+        self.kept_statistics: dict[str, Tensor] = {}
 
     def stream(self) -> TreeStream:
         stream = TreeStream(self.network.config, self.packed)
@@ -75,22 +77,30 @@ class MicroBatch:
             )
         return {name: stream.to_device(column) for name, column in columns.items()}
 
-    def record(
-        self,
-        outputs: Mapping[str, Tensor],
-        stream: TreeStream,
-        objective: Objective | None,
-        columns: Sequence[str],
-        result: UpdateResult,
+    def loss(
+        self, outputs: Mapping[str, Tensor], stream: TreeStream, objective: Objective | None, columns: Sequence[str]
     ) -> Tensor | None:
-        """Add the samples' outputs and the objective's statistics to `result`, and return the loss."""
-        parts = {name: torch.split(output.detach().cpu(), self.counts) for name, output in outputs.items()}
-        result.outputs += [
-            {name: part[index].numpy() for name, part in parts.items()} for index in range(len(self.samples))
-        ]
+        """The outputs and the objective's statistics stay on the device, for `collect_results`."""
+        self.kept_outputs = {name: output.detach() for name, output in outputs.items()}
         if not objective:
             return None
         loss, statistics = objective({**self._columns(columns, stream), **outputs})
-        for name, value in {**statistics, "loss": loss}.items():
-            result.statistics[name] = result.statistics.get(name, 0.0) + float(value.detach())
+        self.kept_statistics = {name: value.detach() for name, value in {**statistics, "loss": loss}.items()}
         return loss
+
+
+def collect_results(batches: Sequence[MicroBatch]) -> UpdateResult:
+    """Bring what the micro-batches kept to the host, in one copy."""
+    result = UpdateResult()
+    kept = [tensor for batch in batches for tensor in (*batch.kept_outputs.values(), *batch.kept_statistics.values())]
+    if not kept:
+        return result
+    flat = torch.cat([tensor.float().reshape(-1) for tensor in kept]).cpu().numpy()
+    arrays = iter(np.split(flat, np.cumsum([tensor.numel() for tensor in kept])))
+    for batch in batches:
+        by_sample = {name: np.split(next(arrays), np.cumsum(batch.counts)) for name in batch.kept_outputs}
+        for index in range(len(batch.samples)):
+            result.outputs.append({name: parts[index] for name, parts in by_sample.items()})
+        for name in batch.kept_statistics:
+            result.statistics[name] = result.statistics.get(name, 0.0) + next(arrays).item()
+    return result

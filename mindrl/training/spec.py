@@ -43,7 +43,6 @@ class EngineSpec:
     smaller_budgets: tuple[int, ...] = ()
     only_scores: bool = False
     replays_routes: bool = False
-    captures_graphs: bool = True
     # For deciding whether a sliding window matters.
     longest_sample: int = 0
     adapters: "AdapterSpec | None" = None
@@ -56,6 +55,23 @@ class EngineSpec:
     @property
     def trains_weights(self) -> bool:
         return self.trainable and not self.adapters
+
+
+@dataclass(frozen=True)
+class NativeSamplerSpec:
+    """Of one replica."""
+
+    max_sequences: int
+    cache_tokens: int
+    # The most tokens that one prefill computes.
+    prefill_tokens: int
+    # A prompt with its response.
+    longest_sequence: int
+    # Whether the cache's memory stays allocated while the sampler sleeps, so that its graphs stay valid.
+    keeps_cache: bool = False
+    captures_graphs: bool = True
+    # Whether finished sequences come back with a further turn.
+    has_turns: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from tests.support import device_doubles, runs
 from tests.support.forked_cluster import ForkedCluster, ForkedGroup
 
 DENSE = {"rms_norm", "swiglu", "rotate", "tree_attention"}
-EXPERTS = {"grouped_matmul", "permute", "unpermute"}
+HALF_PRODUCTS = {"wide_linear", "accumulate_product"}
+EXPERTS = {"grouped_matmul", "accumulate_grouped_product", "permute", "unpermute"}
 MC2 = {"gather_matmul", "matmul_scatter"}
 TRITON = {"rms_norm", "swiglu", "rotate", "softmax_statistics", "logit_gradients"}
 # Two steps, since Megatron overlaps its sums only from the second.
@@ -34,7 +35,7 @@ def used(monkeypatch, tmp_path):
             super().close()
 
     def choose(recipe, device, pools):
-        return usual(recipe, device, pools) if device.name == "cpu" else Counting(device)
+        return usual(recipe, device, pools) if device.name == "cpu" else Counting(device, recipe.cluster.env)
 
     monkeypatch.setattr(connect, "_cluster", choose)
     return calls
@@ -85,7 +86,7 @@ def test_within_the_npus_limits_every_operator_trains_in_bfloat16(tiny, rollouts
     settings = {**runs.replay_settings(tiny("qwen3_moe", **sizes), rollouts), **LEARNING}
     layout = {"cluster.devices": 2, "actor.parallel": {"tp": 2, "ep": 2}, "kernels.use_mc2": True}
     found, _ = compare(tmp_path, settings, {"cluster.device": "npu", "model.dtype": "auto", **layout}, tolerance=0.15)
-    assert set(used) == DENSE | EXPERTS | MC2 and "portable" not in (found / "train.log").read_text()
+    assert set(used) == DENSE | EXPERTS | MC2 | HALF_PRODUCTS and "portable" not in (found / "train.log").read_text()
 
 
 def test_beyond_a_limit_the_portable_operator_serves_and_says_so_once(tiny, rollouts, tmp_path, used):
@@ -111,32 +112,91 @@ def test_ppo_samples_saves_and_resumes_on_the_npu_as_on_the_cpu(tiny, tmp_path, 
     )
 
 
+TP2 = {"cluster.devices": 2, "actor.parallel.tp": 2}
+PREEMPTING = {"rollout.kv_cache_tokens": 512, "rollout.top_k": 30}
+SAMPLING = {"add_rms_norm", "write_cache", "rotate_and_cache", "paged_attention", "prefill_attention"}
+
+
 @pytest.mark.parametrize(
-    ("device", "more", "replays"),
+    ("device", "family", "more", "notice"),
     [
-        ("lenient", {}, True),
-        ("lenient", {"cluster.devices": 4, "actor.parallel": {"tp": 2, "pp": 2}}, False),
-        ("stale", {}, False),
-        ("lenient", {"rollout.eager": True}, False),
+        ("lenient", "llama", {}, None),
+        ("lenient", "deepseek_v3", {**TP2, "rollout.top_p": 0.9}, None),
+        ("lenient", "qwen3_moe", {**TP2, "actor.parallel.etp": 2, **PREEMPTING}, None),
+        ("stale", "llama", {}, "it gives other logits"),
+        ("npu", "qwen3", {}, "the portable paged_attention is in use"),
+        ("lenient", "qwen2", {**TP2, "actor.lora.rank": 2, "actor.offload.parameters": True}, None),
+        ("lenient", "llama", {"cluster.devices": 4, "actor.parallel": {"tp": 2, "pp": 2}}, ""),
+        ("lenient", "mixtral", {"cluster.devices": 2, "actor.parallel.ep": 2, **PREEMPTING}, ""),
+        ("lenient", "llama", {"rollout.eager": True}, ""),
+        ("lenient", "llama", {"cluster.env": {"TASK_QUEUE_ENABLE": "2"}}, "TASK_QUEUE_ENABLE=2 forbids capture"),
     ],
 )
-@pytest.mark.slow_after(3)
-def test_queued_passes_and_graphs_draw_the_cpus_tokens(tiny, tmp_path, used, device, more, replays):
-    settings = {**runs.sampling_settings(tiny(num_hidden_layers=2), 1), **SMALL_STEPS, "run.save_rollouts": True}
-    # Sequences end within a run of passes, others take their slots, and all share a stored prefix.
-    settings |= {"rollout.max_new_tokens": 27, "rollout.max_sequences": 7, "data.system_prompt": "be brief. " * 7}
-    both = compare(tmp_path, settings, {"cluster.device": device, **more}, tolerance=1e-3)
-    found, expected = (runs.read_jsonl(next(run.glob("rollouts/*"))) for run in both)
-    assert [row["response_ids"] for row in found] == [row["response_ids"] for row in expected]
-    assert {row["finish"] for row in found} == {"stop", "length"} and (used["replay"] > 20) == replays
-    assert ("without a graph, which is slower: it gives other" in (both[0] / "train.log").read_text()) == (
-        device == "stale"
+@pytest.mark.slow_after(6)
+def test_queued_passes_and_graphs_draw_the_cpus_tokens(tiny, tmp_path, used, device, family, more, notice):
+    """With a `notice` there are no graphs, and unless it is empty the log gives it as the reason."""
+    settings = {
+        **runs.sampling_settings(tiny(family, num_hidden_layers=2), 2),
+        **SMALL_STEPS,
+        "run.save_rollouts": True,
+    }
+    # Sequences end within a run of passes, others take their places, and all share a cached prefix of over a page.
+    settings |= {"rollout.max_new_tokens": 27, "rollout.max_sequences": 7, "data.system_prompt": "be brief. " * 12}
+    settings |= {key: value for key, value in more.items() if key.startswith(("rollout.top", "actor.lora"))}
+    settings["actor.max_tokens_per_micro_batch"] = 300
+    expected = runs.train(tmp_path / "cpu", settings)
+    found = runs.train(
+        tmp_path / "device", settings, {"cluster.device": device, "cluster.devices": 1, "model.dtype": "float32"}, more
     )
+    rows, expected_rows = (
+        [row for path in sorted(run.glob("rollouts/*")) for row in runs.read_jsonl(path)] for run in (found, expected)
+    )
+    assert [row["response_ids"] for row in rows] == [row["response_ids"] for row in expected_rows]
+    assert {row["finish"] for row in rows} == {"stop", "length"}
+    assert max(row["token_mult_prob_error"] for row in runs.metrics(found)) < 1.001
+    log = (found / "train.log").read_text()
+    assert (used["replay"] > 20) == (notice is None) and ("without a graph" in log) == bool(notice)
+    assert f"without a graph, which is slower: {notice}" in log or not notice
+    if device == "lenient" and family != "deepseek_v3":
+        assert set(used) >= SAMPLING
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("qwen3_moe", "float32"), ("deepseek_v3", "float32"), ("qwen3", "float16")]
+)
+@pytest.mark.slow_after(1)
+def test_the_cuda_path_samples_what_its_trainer_scores(tiny, tmp_path, used, family, dtype):
+    pytest.importorskip("triton")
+    model = tiny(family, num_hidden_layers=1, **({"first_k_dense_replace": 0} if family == "deepseek_v3" else {}))
+    settings = {
+        **runs.sampling_settings(model, 1),
+        "rollout": {"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 5},
+    }
+    run = runs.train(tmp_path, settings, {"cluster.device": "cuda_double", "cluster.devices": 1, "model.dtype": dtype})
+    assert runs.metrics(run)[0]["token_mult_prob_error"] < (1.001 if dtype == "float32" else 1.01)
+    assert used["replay"] >= 4 and {"paged_attention", "draw_tokens", "add_rms_norm", "write_cache"} <= set(used)
+
+
+@pytest.mark.parametrize(("free", "kept", "captures"), [(2**30, True, 2), (12 * 2**20, False, 6)])
+def test_graphs_last_while_the_cache_stays_and_its_size_is_kept_with_the_run(
+    tiny, tmp_path, used, free, kept, captures
+):
+    settings = {**runs.sampling_settings(tiny(num_hidden_layers=1), 3), "model.dtype": "float32"}
+    settings |= {"cluster.device": "lenient", "cluster.devices": 1, "rollout.max_new_tokens": 20}
+    settings |= {"actor.max_tokens_per_micro_batch": 4096}
+    unbroken = runs.train(tmp_path / "unbroken", settings, {"cluster.env.DOUBLE_FREE_BYTES": free})
+    assert ("kept for its graphs" in (unbroken / "train.log").read_text()) == kept
+    assert used["capture"] == captures
+
+    runs.train(tmp_path / "resumed", settings, {"cluster.env.DOUBLE_FREE_BYTES": free, "run.steps": 1})
+    resumed = runs.train(tmp_path / "resumed", settings, {"cluster.env.DOUBLE_FREE_BYTES": 2 * free})
+    runs.assert_same_results(resumed, unbroken)
+    assert runs.read_state(resumed)["token_budgets"] == runs.read_state(unbroken)["token_budgets"]
 
 
 @pytest.mark.parametrize(
     ("dtype", "devices", "tolerance", "kernels"),
-    [("float32", 2, 1e-4, TRITON), ("float16", 1, 2e-2, TRITON | {"tree_attention", "wide_linear"})],
+    [("float32", 2, 1e-4, TRITON), ("float16", 1, 2e-2, TRITON | HALF_PRODUCTS | {"tree_attention"})],
 )
 @pytest.mark.slow_after(1)
 def test_the_cuda_path_gives_the_cpus_gradient(tiny, rollouts, tmp_path, used, dtype, devices, tolerance, kernels):

@@ -59,7 +59,7 @@ def test_the_page_lists_every_part():
         (
             "megatron",
             {"patches", "mindrl.data.formats.indexed"}
-            | {f"mindrl.{name}" for name in ("models", "training", "rollout", "cluster", "megatron_hook")},
+            | {f"mindrl.{name}" for name in ("models", "training", "sampling", "cluster", "megatron_hook")},
         ),
     ],
 )

@@ -12,8 +12,8 @@ from mindrl.data.sample import Sample
 from mindrl.planning import pass_memory
 from mindrl.planning.flops import Work, flops, flops_per_unit
 from mindrl.planning.state_memory import Sizes
-from mindrl.rollout.requests import Request, SamplingSettings
-from mindrl.training.spec import EngineSpec
+from mindrl.rollout.requests import NATIVE_SAMPLER, Request, SamplingSettings
+from mindrl.training.spec import EngineSpec, NativeSamplerSpec
 from mindrl.user_code import find_function
 from tests.support.forked_cluster import ForkedGroup
 
@@ -146,12 +146,17 @@ def test_state_is_exact_and_activations_are_within_a_quarter(devices, parallel, 
         group.close()
 
 
-def cache_bytes(worker):
-    engine = worker.engines["actor"]
-    engine.start_sampling([Request(0, np.arange(64), 3, (0,), 64)], SamplingSettings(64, frozenset()))
-    engine.decoder.advance(3)
-    stores = (engine.decoder.cache.prompts, engine.decoder.cache.responses)
-    return sum(part.nbytes for store in stores for parts in store.layers.values() for part in parts)
+def cache_bytes_per_token(worker):
+    worker.add_native_sampler("actor", NativeSamplerSpec(3, 1000, 64, 128))
+    sampler = worker.engines[NATIVE_SAMPLER]
+    sampler.start_sampling([Request(0, np.arange(64), 3, SamplingSettings(2, frozenset()), (0,), 2)])
+    while not sampler.sample():
+        pass
+    sampler.pause()
+    cache = sampler.replica.cache
+    held = sum(tensor.nbytes for layer in cache.layers.values() for tensor in layer) / (cache.pages * cache.page_size)
+    sampler.sleep()
+    return held
 
 
 def counted_flops(worker):
@@ -171,7 +176,7 @@ def test_the_cache_and_the_flops_are_those_of_a_real_rank():
         for family in ("deepseek_v3", "qwen3"):
             group.run(start, family, role, "float32")
             per_token = pass_memory.cache_bytes_per_token(model_of(family).shape, role.parallel, 4)
-            assert group.run(cache_bytes) == [per_token * (64 + 3 * 64)]
+            assert group.run(cache_bytes_per_token) == [per_token]
         [(counted, work)] = group.run(counted_flops)
     finally:
         group.close()

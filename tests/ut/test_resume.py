@@ -109,7 +109,7 @@ def test_automatic_choices_are_kept(tmp_path, settings, monkeypatch):
     monkeypatch.setattr(cpu, "_fastest_gemm", lambda size: "default")
     first = runs.read_state(runs.train(tmp_path / "run", settings(steps=1)))
     monkeypatch.setattr(cpu, "_fastest_gemm", lambda size: "onednn")
-    monkeypatch.setattr("mindrl.stages.roles.token_budget", lambda *arguments: 1)
+    monkeypatch.setattr("mindrl.planning.budgets.cpu_token_budget", lambda *arguments: 1)
     second = runs.read_state(runs.train(tmp_path / "run", settings(steps=2)))
     assert (second["gemm"], second["token_budgets"]) == ("default", first["token_budgets"])
 

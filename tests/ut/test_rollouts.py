@@ -12,7 +12,7 @@ import mindrl
 from mindrl import InputError, RunError
 from mindrl.environments.calculator import Calculator, calculate
 from mindrl.rollout.requests import Response
-from mindrl.training.megatron_engine import MegatronEngine
+from mindrl.sampling.native.sampler import NativeSampler
 from tests.support import runs, tiny_models
 from tests.support.weight_faults import withhold
 
@@ -95,9 +95,9 @@ def test_the_probe_finds_a_withheld_tensor(tiny, tmp_path, forked, monkeypatch):
 
 
 def spoil(monkeypatch, change):
-    sample = MegatronEngine.sample
+    sample = NativeSampler.sample
     monkeypatch.setattr(
-        MegatronEngine, "sample", lambda self: [one for response in sample(self) for one in change(response)]
+        NativeSampler, "sample", lambda self: [one for response in sample(self) for one in change(response)]
     )
 
 

@@ -1,4 +1,3 @@
-import math
 from itertools import pairwise
 
 import pytest
@@ -8,8 +7,8 @@ import mindrl
 from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.model_config import read_model_config
 from mindrl.cluster.probe import checkpoint_logits
-from mindrl.rollout.requests import SamplingSettings
-from mindrl.rollout.sampling import _nucleus, draw_tokens
+from mindrl.models.network import Network
+from mindrl.sampling.native.scheduler import Scheduler
 from tests.support import plain_rl, runs, tiny_models
 
 SAVE = {"run.save_rollouts": True}
@@ -19,33 +18,34 @@ def saved(run, step=1):
     return runs.read_jsonl(run / "rollouts" / f"step_{step:07d}.jsonl")
 
 
-@pytest.mark.parametrize(
-    ("filters", "shares"),
-    [
-        ({}, [0.1, 0.4, 0.2, 0.3]),
-        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
-        ({"temperature": 0.0}, [0, 1, 0, 0]),
-        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
-        ({"top_k": 99}, [0.1, 0.4, 0.2, 0.3]),
-        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
-        ({"top_p": 0.01}, [0, 1, 0, 0]),
-        ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
-        ({"min_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
-    ],
-)
-def test_tokens_are_drawn_in_proportion(filters, shares):
-    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(2001, 4)
-    tokens, _ = draw_tokens(logits, torch.linspace(0, 1, 2001), SamplingSettings(1, frozenset(), **filters))
-    found = (tokens.bincount(minlength=4) / 2001).tolist()
-    assert found == pytest.approx(shares, abs=1e-3) and [share == 0 for share in found] == [
-        share == 0 for share in shares
-    ]
+@pytest.fixture
+def passes(monkeypatch):
+    """The streams of the sampler's forward passes."""
+    streams, logits = [], Network.logits
+    monkeypatch.setattr(
+        Network, "logits", lambda self, stream, rows: streams.append(stream) or logits(self, stream, rows)
+    )
+    return streams
 
 
-def test_logprobs_are_after_temperature_and_before_filters():
-    settings = SamplingSettings(1, frozenset(), temperature=0.5, top_k=1)
-    _, logprobs = draw_tokens(torch.tensor([[0, math.log(2)]]), torch.tensor([0.0]), settings)
-    assert float(logprobs) == pytest.approx(math.log(0.8))
+@pytest.fixture
+def preempted(monkeypatch):
+    """The tokens that each preempted sequence had drawn."""
+    drawn, preempt = [], Scheduler.preempt
+    monkeypatch.setattr(
+        Scheduler, "preempt", lambda self: drawn.append(len(self.running[-1].logprobs)) or preempt(self)
+    )
+    return drawn
+
+
+def computed(passes):
+    return sum(len(stream.tokens) for stream in passes)
+
+
+def distinct_inputs(rows):
+    """The nodes of the samples' prefix tree. A last token is only ever drawn."""
+    sequences = [tuple(row["prompt_ids"] + row["response_ids"])[:-1] for row in rows]
+    return len({sequence[: end + 1] for sequence in sequences for end in range(len(sequence))})
 
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
@@ -96,14 +96,7 @@ def test_every_declared_stop_id_ends_a_response(tmp_path, tiny):
     assert not any(stops & set(row["response_ids"][:-1]) or "<end>" in row["response"] for row in rows)
 
 
-def test_samples_depend_on_the_seed_and_not_on_batching(tmp_path, tiny, monkeypatch):
-    from mindrl.models.network import Network
-
-    passes, logits = [], Network.logits
-    monkeypatch.setattr(
-        Network, "logits", lambda self, stream, rows: passes.append(stream) or logits(self, stream, rows)
-    )
-
+def test_samples_depend_on_the_seed_and_not_on_batching(tmp_path, tiny, passes):
     def responses(name, **settings):
         passes.clear()
         larger = {
@@ -118,7 +111,7 @@ def test_samples_depend_on_the_seed_and_not_on_batching(tmp_path, tiny, monkeypa
     together = responses("together")
     # No finished sequence is computed, and those that are equal so far are computed once.
     unfinished = {(index // 4, one[:end]) for index, one in enumerate(together) for end in range(1, len(one))}
-    assert sum(len(stream.tokens) for stream in passes if stream.reads_cache) == len(unfinished)
+    assert sum(len(stream.tokens) for stream in passes if stream.is_decoding) == len(unfinished)
     assert len(unfinished) < sum(map(len, together)) - 24
     long = [response for response in together if len(response) > 3]  # short ones may agree by chance
     assert len(set(long)) == len(long) > 12
@@ -126,34 +119,90 @@ def test_samples_depend_on_the_seed_and_not_on_batching(tmp_path, tiny, monkeypa
     assert responses("one at a time", **{"rollout.max_sequences": 1, "actor.max_tokens_per_micro_batch": 1}) == together
     assert responses("in turns", **{"rollout.max_sequences": 6}) == together
 
-    decodes = [len(stream.tokens) for stream in passes if stream.reads_cache]
-    assert sum(len(stream.last_rows) for stream in passes if not stream.reads_cache) == 6  # each prompt once
+    decodes = [len(stream.tokens) for stream in passes if stream.is_decoding]
+    assert sum(len(stream.last_rows) for stream in passes if not stream.is_decoding) == 6  # each prompt once
     assert sum(decodes) <= sum(map(len, together)) - 24
     assert max(decodes) == 6 and any(later > earlier > 1 for earlier, later in pairwise(decodes))
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
-def test_a_prefix_of_all_prompts_is_stored_once(tmp_path, tiny, monkeypatch, family):
-    from mindrl.rollout.kv_cache import KVCache
-
-    caches, choose = [], KVCache.choose_prefix
-    monkeypatch.setattr(KVCache, "choose_prefix", lambda self, prompts: caches.append(self) or choose(self, prompts))
-    few_shot = {"data.system_prompt": "1 + 2 = 3. " * 9, "rollout.max_sequences": 5, "rollout.temperature": 0.3}
+def test_a_prefix_of_all_prompts_is_computed_once(tmp_path, tiny, passes, family):
+    # The groups are admitted one after another, and so find the prefix in the cache.
+    few_shot = {"data.system_prompt": "1 + 2 = 3. " * 9, "rollout.max_sequences": 4, "rollout.temperature": 0.3}
     run = runs.train(tmp_path, runs.sampling_settings(tiny(family), 1), few_shot, SAVE, {"cluster.cpu_gemm": "packed"})
-    assert len(caches[0].prefix_ids) > 100 and caches[0].prompts.length < 20
+    assert computed(passes) == distinct_inputs(saved(run)) and sum(not one.is_decoding for one in passes) == 3
     model = tiny_models.load(tiny(family))
     for row in saved(run):
         assert row["logprobs"] == pytest.approx(plain_rl.scores(model, row, 0.3)[0].tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_top_p_keeps_what_a_sort_would(seed):
-    torch.manual_seed(seed)
-    logits, top_p = torch.randn(9, 3000) * 2 ** (seed - 2), [0.3, 0.9, 0.97][seed % 3]
-    logits[:, :5] = -torch.inf
-    ranked, order = logits.double().softmax(1).sort(descending=True)
-    expected = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, order, ranked.cumsum(1) - ranked < top_p)
-    assert torch.equal(_nucleus(logits.log_softmax(1), logits.softmax(1), top_p), expected)
+@pytest.mark.parametrize(
+    ("family", "backend"), [("qwen3", "megatron"), ("deepseek_v3", "megatron"), ("llama", "fsdp2")]
+)
+def test_a_conversation_of_four_turns_computes_each_token_once(tmp_path, tiny, passes, monkeypatch, family, backend):
+    from mindrl.training.fsdp.network import TransformersNetwork
+
+    logits = TransformersNetwork.logits
+    monkeypatch.setattr(
+        TransformersNetwork,
+        "logits",
+        lambda self, stream, rows: passes.extend([stream] * hasattr(stream, "slots")) or logits(self, stream, rows),
+    )
+    environment = {"name": f"{runs.ROOT}/tests/support/environments.py:Echo", "options": {"turns": 4}}
+    turns = {
+        "rollout.stop_token_ids": list(range(50, 61)),
+        "rollout.max_new_tokens": 200,
+        "rollout.environment": environment,
+    }
+    # More conversations than the batch holds, so that their pages lie idle between turns.
+    settings = {"actor.backend": backend, "rollout.max_sequences": 5}
+    run = runs.train(tmp_path, runs.sampling_settings(tiny(family), 1), turns, SAVE, settings)
+    rows = saved(run)
+    assert (
+        runs.metrics(run)[0]["reward/environment/turns"] == 4 and runs.metrics(run)[0]["token_mult_prob_error"] < 1.001
+    )
+    # A request always computes its last token, for the logits; and samples of separate requests do not share a row.
+    prompts = distinct_inputs([{**row, "response_ids": []} for row in rows])
+    assert distinct_inputs(rows) <= computed(passes) <= prompts + sum(len(row["response_ids"]) for row in rows)
+
+
+# Room for one whole sequence of the 24, and prefills in several chunks.
+TIGHT = {
+    "rollout": {"prompts_per_step": 2, "samples_per_prompt": 12, "max_new_tokens": 40, "kv_cache_tokens": 80},
+    "actor.max_tokens_per_micro_batch": 15,
+}
+
+
+@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+def test_a_preempted_sequence_keeps_its_tokens_and_agrees_with_the_trainer(tmp_path, tiny, preempted, family):
+    settings = runs.sampling_settings(tiny(family, num_hidden_layers=2), 1), SAVE, TIGHT
+    roomy = runs.train(tmp_path / "roomy", *settings, {"rollout.kv_cache_tokens": "auto"})
+    assert not preempted
+    tight = runs.train(tmp_path / "tight", *settings)
+    assert len(preempted) > 3 and max(preempted) > 4
+    assert [row["response_ids"] for row in saved(tight)] == [row["response_ids"] for row in saved(roomy)]
+    assert runs.metrics(tight)[0]["token_mult_prob_error"] < 1.001
+
+
+def test_a_run_that_preempts_and_evaluates_resumes_bit_for_bit(tmp_path, tiny, preempted):
+    # An evaluation leaves its system prompt in the cache, where a resumed run would not find it.
+    evaluation = {
+        "data.eval": "builtin:sums",
+        "eval.max_prompts": 3,
+        "run.eval_interval": 1,
+        "data.system_prompt": "be brief",
+    }
+    settings = runs.sampling_settings(tiny(num_hidden_layers=1), 3), TIGHT, evaluation, {"cluster.cpu_gemm": "default"}
+    runs.train(tmp_path / "resumed", *settings, {"run.steps": 1})
+    runs.assert_same_results(runs.train(tmp_path / "resumed", *settings), runs.train(tmp_path / "unbroken", *settings))
+    assert preempted
+
+
+@pytest.mark.parametrize("tokens", [1, 32])
+def test_a_sequence_that_outgrows_the_cache_is_named(tmp_path, tiny, tokens):
+    small = {**TIGHT, "rollout.kv_cache_tokens": tokens}
+    with pytest.raises(mindrl.RunError, match=r"does not fit the KV cache.*raise rollout\.kv_cache_tokens"):
+        runs.train(tmp_path, runs.sampling_settings(tiny(), 1), small)
 
 
 def test_logits_that_are_not_finite_stop_the_run(tmp_path, tiny):

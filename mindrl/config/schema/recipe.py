@@ -87,6 +87,10 @@ class Recipe(Section):
             return {"": self.data.train}
         return {"": self.data.eval} if isinstance(self.data.eval, str | list) else self.data.eval or {}
 
+    @property
+    def samples_natively(self) -> bool:
+        return not self.rollout.uses_server and (not self.replays or bool(self.eval_sets))
+
     def roles(self, training: bool = True) -> dict[str, Role]:
         """The roles that hold a model in this run."""
         roles: dict[str, Role] = {"actor": self.actor}

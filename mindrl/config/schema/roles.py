@@ -41,6 +41,11 @@ class Parallel(Section):
         return Layout(self.tp, self.pp, self.ep, self.etp, self.vpp, (self.layers and tuple(self.layers)) or None)
 
     @property
+    def process_key(self) -> tuple[int, ...]:
+        """Roles share processes only where this is equal: Megatron's parallel state is global to a process."""
+        return self.tp, self.pp, self.cp, self.ep, self.etp, self.vpp
+
+    @property
     def replica_size(self) -> int:
         return self.tp * self.pp * self.cp
 

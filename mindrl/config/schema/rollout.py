@@ -76,8 +76,10 @@ class Rollout(Section):
     """Leaves out tokens below this share of the likeliest one's probability."""
     stop_token_ids: list[Whole] = []
     """In addition to every stop id that the model and its tokenizer declare."""
-    max_sequences: Count = 64
-    """Sequences that one replica decodes at a time. It bounds the KV cache."""
+    max_sequences: Count | Auto = "auto"
+    """Sequences that one replica decodes at a time. `auto` is 64 on CPU, and 256 on an accelerator."""
+    kv_cache_tokens: Count | Auto = "auto"
+    """For `native`: the most tokens in a replica's KV cache. `auto` follows free memory, and a resumed run keeps it."""
     devices: Count | None = None
     """Gives sampling a pool of this many devices, with a copy of the weights. Unset, it runs in the actor."""
     parallel: Parallel = Parallel()
@@ -116,6 +118,11 @@ class Rollout(Section):
     """The steps by which sampling may run ahead of training."""
     partial: bool = False
     """Lets an unfinished response pause for a sync, and go on under the new weights."""
+
+    def sequences_at_a_time(self, on_cpu: bool) -> int:
+        if self.max_sequences != "auto":
+            return self.max_sequences
+        return 64 if on_cpu else 256
 
     @property
     def uses_server(self) -> bool:

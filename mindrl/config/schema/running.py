@@ -15,6 +15,8 @@ from mindrl.config.schema.base import (
     as_text,
 )
 
+NATIVE_SAMPLER_SWITCHES = ("use_fused_add_rmsnorm", "use_fused_kv_write", "use_paged_attention", "use_fused_sampling")
+
 
 class Kernels(Section):
     use_fused_rmsnorm: bool = True
@@ -30,7 +32,17 @@ class Kernels(Section):
     use_fused_moe_permute: bool = True
     """Likewise, for sorting tokens by expert, on Ascend."""
     use_fused_logprobs: bool = True
-    """Likewise, for log-probs and entropy, on CUDA."""
+    """Likewise, for the output layer, log-probs and entropy."""
+    use_fused_wgrad: bool = True
+    """Likewise, for accumulating weight gradients in fp32 inside the matmul."""
+    use_fused_add_rmsnorm: bool = True
+    """Likewise, for the native sampler's residual add with the norm after it."""
+    use_fused_kv_write: bool = True
+    """Likewise, for its QK-norm, rotary embedding and write to the KV cache."""
+    use_paged_attention: bool = True
+    """Likewise, for its decoding attention. Graphs need it."""
+    use_fused_sampling: bool = True
+    """Likewise, for its drawing of tokens, on CUDA."""
     use_mc2: bool = False
     """On Ascend, fuses the products of sequence parallel layers with their collectives."""
     overlap_grad_reduce: bool = True

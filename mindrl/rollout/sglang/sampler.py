@@ -14,7 +14,7 @@ import torch.distributed as dist
 from checkpoint_convert.adapters import PEFT_PREFIX
 from mindrl.errors import WorkerError
 from mindrl.host import DaemonThreads
-from mindrl.rollout.requests import Request, Response, SamplingSettings
+from mindrl.rollout.requests import Request, Response
 from mindrl.rollout.served import ServedSampler
 from mindrl.rollout.sglang import weights
 from mindrl.rollout.sglang.client import Client, Transient
@@ -44,7 +44,7 @@ class SglangSampler(ServedSampler):
             self.server = Server(spec, self.folder.name, device, on_progress) if dist.get_rank() % tp == 0 else None
             self.clients, self.sizes = ([self.server.client], [tp]) if self.server else ([], [])
         # Some more than the servers decode at a time, so that they never wait for a request.
-        self.threads, self.turns = DaemonThreads(2 * config.max_sequences * len(self.clients)), cycle(self.clients)
+        self.threads, self.turns = DaemonThreads(2 * self.max_sequences * len(self.clients)), cycle(self.clients)
         self.outstanding: set[Future[Response]] = set()
         self.pausing, self.sleeping = False, set[str]()
         if config.shares_devices:
@@ -104,13 +104,14 @@ class SglangSampler(ServedSampler):
         self._wake("weights")
         self._wake("kv_cache")
 
-    def start_sampling(self, requests: list[Request], settings: SamplingSettings) -> None:
+    def start_sampling(self, requests: list[Request]) -> None:
         for request in requests if self.clients else ():
             client = next(self.turns)  # a group stays together, for its prompt's sake
             for position in request.positions:
-                self.outstanding.add(self.threads.submit(self._generate, client, request, position, settings))
+                self.outstanding.add(self.threads.submit(self._generate, client, request, position))
 
-    def _generate(self, client: Client, request: Request, position: int, settings: SamplingSettings) -> Response:
+    def _generate(self, client: Client, request: Request, position: int) -> Response:
+        settings = request.settings
         options = {
             "max_new_tokens": request.budget,
             "temperature": settings.temperature,

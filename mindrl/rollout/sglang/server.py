@@ -46,7 +46,7 @@ def sglang_options(spec: EngineSpec, folder: str, device: Device) -> dict[str, A
         "mem_fraction_static": config.memory_fraction,
         # SGLang keeps a few places of the context to itself.
         "context_length": min(config.max_model_len + 8, spec.model.shape.context),
-        "max_running_requests": config.max_sequences,
+        "max_running_requests": config.sequences_at_a_time(device.name == "cpu"),
         "chunked_prefill_size": config.max_batched_tokens,
         "disable_cuda_graph": config.eager,
         "disable_radix_cache": not config.prefix_caching,

@@ -31,6 +31,7 @@ def vllm_environment(parallel: Parallel, rank: int, index: int) -> dict[str, str
 def vllm_options(spec: EngineSpec, folder: str, device: str) -> dict[str, Any]:
     config, parallel = spec.rollout, spec.role.parallel
     assert config and config.max_model_len
+    max_sequences = config.sequences_at_a_time(device == "cpu")
     options: dict[str, Any] = {
         "model": folder,
         "load_format": "dummy",
@@ -46,7 +47,7 @@ def vllm_options(spec: EngineSpec, folder: str, device: str) -> dict[str, Any]:
         "enable_expert_parallel": parallel.ep > 1,
         "gpu_memory_utilization": config.memory_fraction,
         "max_model_len": config.max_model_len,
-        "max_num_seqs": config.max_sequences,
+        "max_num_seqs": max_sequences,
         "max_num_batched_tokens": config.max_batched_tokens,
         "enforce_eager": config.eager or device == "cpu",
         "enable_prefix_caching": config.prefix_caching,
@@ -55,7 +56,7 @@ def vllm_options(spec: EngineSpec, folder: str, device: str) -> dict[str, Any]:
     }
     if device == "cpu":
         # Otherwise every rank would take its fraction of the whole machine's memory.
-        tokens = (config.max_sequences + 1) * -(-config.max_model_len // _CPU_BLOCK) * _CPU_BLOCK
+        tokens = (max_sequences + 1) * -(-config.max_model_len // _CPU_BLOCK) * _CPU_BLOCK
         options["kv_cache_memory_bytes"] = tokens * cache_bytes_per_token(spec.model.shape, parallel, width(spec.dtype))
     if spec.adapters:
         # vLLM takes 8, or a power of two above it.

@@ -16,13 +16,16 @@ from torch import Tensor
 from checkpoint_convert.adapters import write_peft
 from checkpoint_convert.regions import share
 from mindrl.errors import InputError, RunError
-from mindrl.rollout.requests import PASSES_PER_CALL, Request, Response, SamplingSettings
+from mindrl.rollout.requests import Request, Response
 from mindrl.rollout.served import ServedSampler
 from mindrl.rollout.sync.stream import Bucket
 from mindrl.rollout.vllm import cpu_backend
 from mindrl.rollout.vllm.options import vllm_environment, vllm_options
 from mindrl.training.spec import EngineSpec, Payload
 from patches import Device
+
+# What has finished is handed in this often, so that scoring overlaps with sampling.
+_PASSES_PER_CALL = 16
 
 
 @dataclass
@@ -149,10 +152,11 @@ class VllmSampler(ServedSampler):
         self._wake("weights")
         self._wake("kv_cache")
 
-    def start_sampling(self, requests: list[Request], settings: SamplingSettings) -> None:
+    def start_sampling(self, requests: list[Request]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         for request in requests:
+            settings = request.settings
             for position in request.positions:
                 options = SamplingParams(
                     max_tokens=request.budget,
@@ -187,7 +191,7 @@ class VllmSampler(ServedSampler):
 
     def sample(self) -> list[Response]:
         responses = []
-        for _ in range(PASSES_PER_CALL):
+        for _ in range(_PASSES_PER_CALL):
             if not self.engine.has_unfinished_requests():
                 if self.sequences:
                     raise RunError(f"vLLM went idle without finishing {len(self.sequences)} sample(s)")

@@ -42,7 +42,6 @@ def _attend(
     CURRENT.unusual |= {name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None}
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     stream.scale = query.shape[2] ** -0.5 if scaling is None else scaling
-    stream.remember(id(module), key, value)
     return stream.attend(id(module), query, key, value)[None], None
 
 

@@ -16,13 +16,12 @@ from checkpoint_convert.formats.blocks import write_blocks
 from checkpoint_convert.source import Source
 from mindrl.algorithms.objectives import Objective
 from mindrl.errors import InputError
-from mindrl.rollout.decoder import Decoder, UncachedDecoder
 from mindrl.rollout.sync.stream import Blocks
 from mindrl.training.engine import Engine
 from mindrl.training.fsdp.network import TransformersNetwork
 from mindrl.training.fsdp.trial import choose_short_cuts
 from mindrl.training.lora import transformers_layers
-from mindrl.training.micro_batch import MicroBatch
+from mindrl.training.micro_batch import MicroBatch, collect_results
 from mindrl.training.plain_optimizer import PlainOptimizer, rank_folder
 from mindrl.training.spec import EngineSpec, UpdateResult
 from patches import Device
@@ -67,20 +66,16 @@ class FsdpEngine(Engine):
         return self.obstacle
 
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
-        result = UpdateResult()
         for batch in batches:
             stream = batch.stream()
             outputs = batch.outputs(partial(self.network.outputs, stream), stream, self.spec.temperature)
-            if (loss := batch.record(outputs, stream, objective, columns, result)) is not None:
+            if (loss := batch.loss(outputs, stream, objective, columns)) is not None:
                 loss.backward()
         self.network.release()
-        return result
+        return collect_results(batches)
 
-    def _for_sampling(self) -> AbstractContextManager[None]:
+    def for_sampling(self) -> AbstractContextManager[None]:
         return self.network.whole()
-
-    def _new_decoder(self, budget: int) -> Decoder:
-        return (Decoder if self.network.packs else UncachedDecoder)(self.network, budget)
 
     @contextmanager
     def _stored_blocks(self) -> Iterator[Blocks]:

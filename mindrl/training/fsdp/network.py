@@ -21,7 +21,7 @@ from mindrl.config.placement import logit_tile
 from mindrl.data.packing import Packed, pack, pad
 from mindrl.errors import InputError
 from mindrl.models.logprobs import Head, logprobs_and_entropy
-from mindrl.models.stream import Stream, length_multiple
+from mindrl.models.stream import Stream, TreeStream, length_multiple
 from mindrl.planning.flops import Work
 from mindrl.training.fsdp import attention
 from mindrl.training.fsdp.experts import keep_own_experts
@@ -173,13 +173,14 @@ class TransformersNetwork:
     def pack(self, sequences: list[np.ndarray], context_parallel: bool = True) -> Packed:
         return pack(sequences, length_multiple(self.config, context_parallel)) if self.packs else pad(sequences)
 
-    def _run(self, stream: Stream, rows: Tensor, through_head: bool) -> Tensor:
+    def _run(self, stream: Stream, rows: Tensor | slice, through_head: bool) -> Tensor:
         """The logits or scalars of `rows`; or else what the head would be given."""
         attention.CURRENT.stream, head = stream, self.head
         if self.packs:
             inputs = {"input_ids": stream.tokens[None], "position_ids": stream.positions[None], "use_cache": False}
         else:
-            inputs = {"input_ids": stream.tokens.view(int((stream.positions == 0).sum()), -1), "use_cache": False}
+            assert isinstance(stream, TreeStream)
+            inputs = {"input_ids": stream.tokens.view(stream.root_count, -1), "use_cache": False}
         if self.model.shape.scalar_head:
             return head(self.module.base_model(**inputs)[0].flatten(0, 1)[rows]).float()
         forward = head.forward
@@ -209,9 +210,11 @@ class TransformersNetwork:
         return self.root(work)
 
     @torch.no_grad()
-    def logits(self, stream: Stream, rows: Tensor) -> Tensor:
+    def logits(self, stream: Stream, rows: Tensor | None) -> Tensor:
+        """The fp32 logits of `rows`, or of all tokens."""
+
         def work() -> Tensor:
-            result = self._run(stream, rows, through_head=not self.has_plain_head)
+            result = self._run(stream, slice(None) if rows is None else rows, through_head=not self.has_plain_head)
             return self.device.wide_linear(result, self.head.weight) if self.has_plain_head else result.float()
 
         return self.root(work)

@@ -81,7 +81,12 @@ def _adapt_linear(adapters: Adapters, module: Any, shard: Shard, names: list[str
         change = F.linear(between(F.linear(inputs[0], down)), up)
         return (output[0] + change, *output[1:]) if isinstance(output, tuple) else output + change
 
+    def local_change(inputs: Tensor) -> Tensor:
+        down, up = (factor.to(inputs.dtype) for factor in _shard_factors(adapters, shard, names))
+        return F.linear(F.linear(inputs, down), up)
+
     module.register_forward_hook(add)
+    module.local_adapter = local_change
     for down, up in map(factor_names, names) if not on_split_tokens else ():
         whole = {Split.NONE: (down, up), Split.COLUMNS: (up,)}.get(split, (down,))
         adapters.repeated.update(dict.fromkeys(whole, network.layout.tp))

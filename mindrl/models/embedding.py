@@ -1,0 +1,33 @@
+"""The vocabulary-parallel embedding, with no wait for the device and no gradient of the whole table."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from mindrl.models.config import GPTConfig
+from patches.operators.weight_gradients import added_to_main_grad
+
+
+class _Lookup(torch.autograd.Function):
+    """Adds straight into Megatron's gradient buffer."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, rows: Tensor, overlaps_sums: bool) -> Tensor:
+        ctx.table, ctx.rows, ctx.overlaps_sums = table, rows, overlaps_sums
+        return table.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        ctx.table.main_grad.index_add_(0, ctx.rows, grad.float())
+        return added_to_main_grad(ctx.table, ctx.overlaps_sums), None, None
+
+
+def local_embedding(config: GPTConfig, table: Tensor, tokens: Tensor) -> Tensor:
+    """[tokens, hidden], with zeros for the tokens that other TP ranks hold. The caller sums over the ranks."""
+    if config.tensor_model_parallel_size == 1:
+        return _Lookup.apply(table, tokens, config.overlaps_sums).to(config.params_dtype)
+    rows = tokens - parallel_state.get_tensor_model_parallel_rank() * len(table)
+    held = rows.clamp(0, len(table) - 1)
+    return torch.where((held == rows)[:, None], _Lookup.apply(table, held, config.overlaps_sums), 0)

@@ -1,0 +1,175 @@
+"""How a pool's free memory is shared out: the automatic token budgets, and the native sampler's KV cache.
+
+A run measures the free memory once its roles are loaded. A plan estimates it.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from mindrl.config.placement import PREFILL_CONTEXT_FACTOR, TRAINED, Pool, cpu_token_budget
+from mindrl.config.schema import Recipe, Role
+from mindrl.planning import pass_memory
+from mindrl.planning.state_memory import Sizes, State, resident
+
+# An automatic budget is a multiple of the first, for each CP rank. Above the second, matmuls get no faster.
+_BUDGET_STEP, _MOST_TOKENS = 512, 16384
+# What a sequence may hold beyond its tokens: a copy of its prompt's last page, and the rest of its own last one.
+_PAGE_SLACK = 2 * 128
+# The cache stays allocated if that leaves it at least this share of what it could have alone.
+_LEAST_KEPT_SHARE = 1 / 3
+
+
+def role_state(sizes: Sizes, name: str, role: Role, devices: int, width: int) -> State:
+    """Of the fullest pipeline stage."""
+    ranks = {0, role.parallel.pp - 1}
+    return max((sizes.state(role, devices, rank, width, name in TRAINED) for rank in ranks), key=sum)
+
+
+def loaded_bytes(role: Role, state: State) -> int:
+    """What a role holds once it is loaded. FSDP2 and LoRA make their gradients only during an update."""
+    idle = resident(role, state, working=False, training=False)
+    return idle.total() - (idle["gradients"] if role.backend == "fsdp2" or role.lora.is_on else 0)
+
+
+@dataclass
+class Budgets:
+    recipe: Recipe
+    sizes: Mapping[str, Sizes]
+    pool: Pool
+    # The bytes of a weight.
+    width: int
+    on_cpu: bool
+    # The bytes that passes and the cache may take on a device.
+    free: int
+    # A prompt with its response.
+    longest: int
+    # Token budgets that are settled already, by role.
+    settled: dict[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        sampler = "sampler" if "sampler" in self.sizes else "actor"
+        # The role whose model the native sampler uses, if that is in this pool.
+        self.sampled = sampler if self.recipe.samples_natively and sampler in self.pool.roles else None
+        # Each layout has its own process, whose allocator keeps what it has once taken.
+        self.room = self.free // (len({role.parallel.process_key for role in self.pool.roles.values()}) or 1)
+
+    def _returning_bytes(self, name: str, training: bool) -> int:
+        """Offloaded state that comes back while the role works, and FSDP2's gathered weights."""
+        role, sizes = self.pool.roles[name], self.sizes[name]
+        state = role_state(sizes, name, role, self.pool.devices, self.width)
+        returning = resident(role, state, working=True, training=training).total() - loaded_bytes(role, state)
+        return returning + (
+            2 * sizes.largest_layer(role.parallel.layout) * self.width if role.backend == "fsdp2" else 0
+        )
+
+    def _pass_bytes(self, name: str, tokens: int) -> int:
+        role, shape = self.pool.roles[name], self.sizes[name].shape
+        if name not in TRAINED:
+            return pass_memory.forward_bytes(shape, role, tokens, self.width, self.on_cpu)
+        pp = role.parallel.pp
+        return max(
+            pass_memory.training_bytes(shape, role, rank, tokens, 4 * pp, self.width, self.on_cpu)
+            for rank in {0, pp - 1}
+        )
+
+    def token_budget(self, name: str) -> int:
+        """Of a micro-batch, over all TP and CP ranks."""
+        role = self.pool.roles[name]
+        if role.max_tokens_per_micro_batch != "auto":
+            return role.max_tokens_per_micro_batch
+        if self.on_cpu:
+            return self.settled.get(name) or cpu_token_budget(role, self.sizes[name].shape)
+        if name not in self.settled:
+            # Half is left to a KV cache.
+            room = (self.room - self._returning_bytes(name, name in TRAINED)) // (2 if self.sampled else 1)
+            step = _BUDGET_STEP * role.parallel.cp
+            choices = range(step, _MOST_TOKENS * role.parallel.cp + 1, step)
+            fitting = bisect_right(choices, room, key=lambda tokens: self._pass_bytes(name, tokens))
+            self.settled[name] = choices[max(fitting - 1, 0)]
+        return self.settled[name]
+
+    @property
+    def _sampler(self) -> tuple[str, Role]:
+        assert self.sampled
+        return self.sampled, self.pool.roles[self.sampled]
+
+    @property
+    def bytes_per_token(self) -> int:
+        name, role = self._sampler
+        return pass_memory.cache_bytes_per_token(self.sizes[name].shape, role.parallel, self.width)
+
+    @property
+    def prefill_tokens(self) -> int:
+        name, role = self._sampler
+        return max(self.token_budget(name) // role.parallel.cp, 1)
+
+    @property
+    def groups_per_replica(self) -> int:
+        parallel = self._sampler[1].parallel
+        return math.ceil(self.recipe.rollout.prompts_per_step / (self.pool.devices // (parallel.tp * parallel.pp)))
+
+    @property
+    def sequences(self) -> int:
+        """The most that a replica decodes at a time."""
+        rollout = self.recipe.rollout
+        most = rollout.sequences_at_a_time(self.on_cpu)
+        launched = self.groups_per_replica * rollout.samples_per_prompt * (rollout.max_staleness + 1)
+        return most if self.recipe.eval_sets else min(most, launched)
+
+    @property
+    def sampling_bytes(self) -> int:
+        """Beside the cache: a prefill with the keys that it gathers, and the logits of a decoding pass."""
+        name, role = self._sampler
+        shape, held = self.sizes[name].shape, self.sequences * self.longest
+        computed = min(self.prefill_tokens, held)
+        context = min(max(PREFILL_CONTEXT_FACTOR * self.prefill_tokens, self.longest), held)
+        prefill = pass_memory.prefill_bytes(shape, role, computed, context, self.width)
+        return prefill + 4 * 4 * self.sequences * shape.vocab_size
+
+    @property
+    def _wanted_tokens(self) -> int:
+        """With so many, nothing is ever preempted, and every conversation of a step keeps its earlier turns."""
+        rollout, sequences = self.recipe.rollout, self.sequences
+        if rollout.environment.name:
+            sequences = max(sequences, self.groups_per_replica * rollout.samples_per_prompt)
+        return sequences * (self.longest + _PAGE_SLACK)
+
+    @property
+    def tokens_alone(self) -> int:
+        """What the cache can hold if it is freed after sampling."""
+        name, role = self._sampler
+        room = self.room - self._returning_bytes(name, training=False) - self.sampling_bytes
+        if role.backend == "fsdp2":  # it samples from whole weights
+            room -= self.sizes[name].state(role, 1, 0, self.width, trained=False).weights
+        return max(room // (2 if self.on_cpu else 1), 0) // self.bytes_per_token
+
+    @property
+    def can_capture(self) -> bool:
+        """Whether the layout lets a decoding pass be a graph."""
+        role = self._sampler[1]
+        is_local = role.parallel.pp == role.parallel.ep == 1 and role.backend == "megatron"
+        return is_local and not (self.on_cpu or self.recipe.rollout.eager)
+
+    @property
+    def tokens_beside_training(self) -> int:
+        """What the cache can hold if it stays allocated. Only graphs gain from that, if the weights stay too."""
+        own = self._sampler[1]
+        if not self.can_capture or own.offload.parameters:
+            return 0
+        needs = [
+            self._returning_bytes(name, name in TRAINED)
+            + self._pass_bytes(name, max(self.token_budget(name), self.longest))
+            for name, role in self.pool.roles.items()
+            if name != "sampler" and role.parallel.process_key == own.parallel.process_key
+        ]
+        return max(self.room - max(needs, default=0) - self.sampling_bytes, 0) // self.bytes_per_token
+
+    @property
+    def cache_tokens(self) -> int:
+        if self.recipe.rollout.kv_cache_tokens != "auto":
+            return self.recipe.rollout.kv_cache_tokens
+        most, beside = min(self._wanted_tokens, self.tokens_alone), self.tokens_beside_training
+        is_enough = beside >= min(most, max(_LEAST_KEPT_SHARE * self.tokens_alone, self.longest))
+        return max(min(most, beside) if is_enough else most, _PAGE_SLACK)

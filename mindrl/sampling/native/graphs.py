@@ -1,0 +1,76 @@
+"""Decoding passes as graphs (CUDA graphs, or Ascend's), which a device replays with no launch from the host."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mindrl.sampling.native.decoding import DecodeInputs, DecodePass, DecodeShape
+from mindrl.sampling.native.peers import Peers
+from patches import Device
+from patches.operators.paged_batch import NO_ROWS
+
+_SMALLEST_BUCKET = 8
+
+
+def bucket(rows: int) -> int:
+    """8, 12, 16, 24, 32, 48 and so on, so that a few graphs serve every batch."""
+    unit = 1 << max(rows.bit_length() - 2, 0)
+    return max(-(-rows // unit) * unit, _SMALLEST_BUCKET)
+
+
+class Captured(NamedTuple):
+    decode: DecodePass
+    replay: Callable[[], Tensor | None]
+
+
+class Graphs:
+    """One for each shape, kept for the whole run. A graph is trusted once it has given what the plain pass gave."""
+
+    def __init__(self, device: Device, peers: Peers) -> None:
+        self.device, self.peers = device, peers
+        self.captured: dict[DecodeShape, Captured] = {}
+        self.addresses: list[int] = []
+        self.pool: Any = None
+
+    def keep_if_unmoved(self, addresses: list[int]) -> None:
+        """A graph holds the addresses of the weights and the cache, which change if they leave the device."""
+        if not self.peers.all_agree(addresses == self.addresses):
+            self.captured, self.addresses, self.pool = {}, addresses, None
+
+    def _give_up(self, reason: str | None) -> None:
+        self.captured = {}
+        self.device.say_once(f"decoding goes on without a graph, which is slower: {reason or 'another rank has none'}")
+
+    def _record(self, decode: DecodePass, inputs: DecodeInputs) -> Callable[[], Tensor | None]:
+        # On other inputs than those of the check, which then shows that nothing of them is frozen into the graph.
+        decode.load(inputs._replace(rows=NO_ROWS, tokens=torch.zeros_like(inputs.tokens)))
+        self.pool = self.pool or self.device.api.graph_pool_handle()
+        with self.device.graph_pool(self.pool):
+            return self.device.capture_decoding(decode.run, decode.batch)
+
+    def capture(self, decode: DecodePass, inputs: DecodeInputs) -> Captured | None:
+        """None on all ranks of the replica, if any has no graph. The inputs must be loaded again afterwards."""
+        self.device.obstacle_to_graphs = None
+        decode.load(inputs)
+        expected = decode.run()  # which also compiles the kernels
+        replay, problem = None, self.device.obstacle_to_graphs
+        if self.peers.all_agree(problem is None):
+            try:
+                replay = self._record(decode, inputs)
+            except RuntimeError as error:
+                problem = str(error).strip().partition("\n")[0]
+        if not self.peers.all_agree(replay is not None):
+            self._give_up(problem)
+            return None
+
+        assert replay
+        decode.load(inputs)
+        found, live = replay(), len(inputs.rows.positions)
+        assert found is not None and expected is not None
+        if not self.peers.all_agree(torch.allclose(found[:live], expected[:live], 1e-2, 1e-2, equal_nan=True)):
+            self._give_up("it gives other logits")
+            return None
+        self.captured[decode.shape] = Captured(decode, replay)
+        return self.captured[decode.shape]

@@ -1,0 +1,116 @@
+"""Continuous batching on one replica. Each of its ranks has one of these, and they all take the same steps."""
+
+import math
+from collections import defaultdict, deque
+from typing import Any
+
+from mindrl.errors import RunError
+from mindrl.rollout.requests import Request, Response
+from mindrl.sampling.native.kv_cache import KVCache
+from mindrl.sampling.native.pages import PagePool
+from mindrl.sampling.native.peers import Peers
+from mindrl.sampling.native.runner import Launch, Runner, UncachedRunner
+from mindrl.sampling.native.scheduler import Scheduler
+from mindrl.sampling.native.sequence import Sequence
+from mindrl.training.spec import NativeSamplerSpec
+
+
+class Replica:
+    def __init__(self, network: Any, spec: NativeSamplerSpec, peers: Peers) -> None:
+        self.spec, self.peers, self.device = spec, peers, network.device
+        # One more, for the copy that a sequence of the whole size may need of a shared page.
+        self.capacity = -(-spec.cache_tokens // self.device.page_size) + 1
+        self.cache = KVCache(self.device, self.capacity + 1)
+        self.runner = (Runner if network.packs else UncachedRunner)(network, spec, self.cache, peers)
+        # Samples may part at any token, so they share a row only where the host sees each.
+        self.is_stepwise = self.runner.passes == 1
+        self.launches: deque[Launch] = deque()
+        self.finished: list[Response] = []
+        self._forget()
+
+    def _forget(self) -> None:
+        evicts_first = self.device.grows_memory and not self.spec.has_turns
+        self.pool = PagePool(self.device.page_size, self.capacity, evicts_first)
+        self.scheduler = Scheduler(self.pool, self.spec.max_sequences, self.spec.prefill_tokens)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.scheduler.waiting or self.scheduler.running or self.launches)
+
+    def submit(self, requests: list[Request]) -> None:
+        self.scheduler.waiting += map(Sequence.start, requests)
+
+    def pause(self) -> None:
+        """End every response as far as it has got."""
+        self._collect()
+        for sequence in (*self.scheduler.running, *self.scheduler.waiting):
+            self.finished += sequence.responses("paused")
+        self._forget()
+
+    def sleep(self) -> None:
+        """Drop every cached prefix, and give the cache's memory back unless it is to stay. Nothing is running."""
+        self._forget()
+        if not self.spec.keeps_cache:
+            self.cache.release()
+        self.runner.has_checked_addresses = False
+
+    def step(self) -> None:
+        """Queue a prefill, or else some decoding passes. Where replicas share experts, that is always one pass."""
+        if chunks := self.scheduler.next_prefill():
+            self._prepare_cache()
+            self.launches.append(self.runner.prefill(chunks))
+            if not self.scheduler.prefilling:
+                self._collect()
+            return
+        sequences = self._decodable()
+        if sequences or self.peers.share_experts:
+            self.launches.append(self.runner.decode(sequences))
+        # The host reads one launch's tokens and plans the next while the device works on another.
+        self._collect(leave=1 if sequences and not self.is_stepwise else 0)
+
+    def _prepare_cache(self) -> None:
+        self.cache.reserve(self.pool.size + 1)
+        self.cache.copy_pages(self.pool.take_copies())
+
+    def _decodable(self) -> list[Sequence]:
+        while True:
+            sequences = self.scheduler.next_decode(self.runner.passes)
+            self._prepare_cache()
+            if sequences is not None:
+                return sequences
+            if self.launches:
+                self._collect()  # which may end some
+            else:
+                self.scheduler.preempt()
+
+    def _collect(self, leave: int = 0) -> None:
+        while len(self.launches) > leave:
+            launch = self.launches.popleft()
+            columns = iter(launch.result().transpose(2, 0, 1).tolist())
+            for sequence, passes in zip(launch.sequences, launch.passes, strict=True):
+                drawn = {index: next(columns)[:passes] for index in sequence.samples}
+                if not sequence.has_ended:
+                    for part in self._parted(sequence, drawn):
+                        self._extend(part, drawn[next(iter(part.samples))])
+
+    def _parted(self, sequence: Sequence, drawn: dict[int, list[list[float]]]) -> list[Sequence]:
+        if len(drawn) == 1:
+            return [sequence]
+        parts = defaultdict[float, list[int]](list)
+        for index, ((token, _),) in drawn.items():
+            parts[token if self.is_stepwise else index].append(index)
+        return self.scheduler.fork(sequence, list(parts.values())) if len(parts) > 1 else [sequence]
+
+    def _extend(self, sequence: Sequence, drawn: list[list[float]]) -> None:
+        for token, logprob in drawn:
+            if math.isnan(logprob):
+                raise RunError(
+                    "the model's logits are not finite, so it cannot sample; check its weights and model.dtype"
+                )
+            sequence.append(int(token), logprob)
+            has_stopped = int(token) in sequence.request.settings.stop_ids
+            if has_stopped or sequence.length == len(sequence.buffer):
+                self.finished += sequence.responses("stop" if has_stopped else "length")
+                self.scheduler.remove(sequence)
+                sequence.has_ended = True
+                return

@@ -1,0 +1,157 @@
+"""Queues a replica's forward passes on the device. It never waits for them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mindrl.data.packing import common_length
+from mindrl.models.stream import TreeStream
+from mindrl.planning.flops import Work
+from mindrl.sampling.native.decoding import DecodeInputs, DecodePass, DecodeShape
+from mindrl.sampling.native.drawing import Drawer, plan_draws, sample_rows
+from mindrl.sampling.native.graphs import Graphs, bucket
+from mindrl.sampling.native.kv_cache import KVCache
+from mindrl.sampling.native.peers import Peers
+from mindrl.sampling.native.scheduler import Chunk
+from mindrl.sampling.native.sequence import Sequence
+from mindrl.sampling.native.streams import PrefillStream
+from mindrl.training.spec import NativeSamplerSpec
+from patches.operators.paged_batch import PagedRows
+
+
+class Launch(NamedTuple):
+    """Passes that are queued."""
+
+    sequences: list[Sequence]
+    # How many of the passes count for each sequence.
+    passes: list[int]
+    # Waits for [passes, (token, log-prob), a column for each sample].
+    result: Callable[[], np.ndarray]
+
+
+def _shared_with_previous(sequences: list[Sequence]) -> np.ndarray:
+    known = [sequence.tokens[: sequence.computed] for sequence in sequences]
+    return np.array([common_length(known[index - 1], own) if index else 0 for index, own in enumerate(known)], np.int64)
+
+
+class Runner:
+    def __init__(self, network: Any, spec: NativeSamplerSpec, cache: KVCache, peers: Peers) -> None:
+        self.network, self.device, self.cache = network, network.device, cache
+        self.drawer = Drawer(self.device)
+        # Ranks that share experts agree before every pass.
+        self.passes = 1 if peers.share_experts else self.device.passes_per_wait
+        # Experts on other ranks need counts on the host, and a pipeline's messages are not captured.
+        can_replay = self.passes > 1 and network.layout.pp == 1 and self.device.can_capture
+        self.graphs = Graphs(self.device, peers) if spec.captures_graphs and can_replay else None
+        self.table_width = min(-(-spec.longest_sequence // cache.page_size), cache.capacity)
+        self.has_checked_addresses = False
+        # The last batch's rows, and the tokens that it leaves for them.
+        self.previous: tuple[list[Sequence], Tensor] | None = None
+
+    def _count(self, work: Work) -> None:
+        if self.network.rank.tp == self.network.rank.pp == 0:
+            self.network.work = self.network.work.plus(work)
+
+    def _draw_once(self, sequences: list[Sequence], logits: Tensor | None) -> Launch:
+        """`logits` has a row for each sequence."""
+        if not sequences:
+            return Launch([], [], lambda: np.zeros((1, 2, 0)))
+        rows = sample_rows(sequences)
+        draws = plan_draws(sequences, [sequence.length for sequence in sequences], 1, len(rows))
+        if logits is not None:
+            logits = logits.index_select(0, self.device.upload(rows))
+        uniforms, settings = self.device.upload(draws.uniforms[0]), self.device.upload(draws.settings)
+        drawn = self.drawer(logits, uniforms, settings, draws.filters)
+        return Launch(sequences, [1] * len(sequences), self.device.download(drawn[None]))
+
+    def prefill(self, chunks: list[Chunk]) -> Launch:
+        """Compute the chunks, and draw a token after each that ends its sequence."""
+        stream, is_last = PrefillStream(self.network.config, self.cache, chunks), [chunk.is_last for chunk in chunks]
+        self._count(Work(len(stream.tokens), stream.attended_pairs, sum(is_last)))
+        # At least one row, since not every matmul takes none.
+        rows = stream.last_rows[is_last] if any(is_last) else stream.last_rows[:1]
+        logits = self.network.logits(stream, self.device.upload(rows))
+        self.cache.copy_slots(*stream.repeats)
+        return self._draw_once([chunk.sequence for chunk in chunks if chunk.is_last], logits)
+
+    def _first_tokens(self, sequences: list[Sequence], size: int) -> Tensor:
+        """A token that the host has not seen yet is taken where the last batch leaves it."""
+        known = np.zeros(size, np.int64)
+        known[: len(sequences)] = [sequence.tokens[-1] for sequence in sequences]
+        tokens = self.device.upload(known)
+        unseen = [row for row, sequence in enumerate(sequences) if sequence.computed >= sequence.length]
+        if not unseen:
+            return tokens
+        assert self.previous
+        previous_rows, sources = {one: row for row, one in enumerate(self.previous[0])}, np.arange(size)
+        sources[unseen] = [size + previous_rows[sequences[row]] for row in unseen]
+        return torch.cat([tokens, self.previous[1]]).index_select(0, self.device.upload(sources))
+
+    def _inputs(self, sequences: list[Sequence], passes: list[int], size: int) -> tuple[DecodeInputs, DecodeShape]:
+        tables = [[page.index for page in sequence.pages] for sequence in sequences]
+        positions = np.array([sequence.computed for sequence in sequences], np.int64)
+        rows = PagedRows(tables, positions, np.array(passes, np.int64), _shared_with_previous(sequences))
+        samples = sample_rows(sequences)
+        draws = plan_draws(sequences, (positions + 1).tolist(), self.passes, max(size, len(samples)))
+        inputs = DecodeInputs(
+            rows, self._first_tokens(sequences, size), draws, samples if len(samples) > size else None
+        )
+        width = self.table_width if self.graphs else max(map(len, tables), default=1)
+        return inputs, DecodeShape(size, draws.settings.shape[1], self.passes, width, draws.filters)
+
+    def _pass_for(self, inputs: DecodeInputs, shape: DecodeShape) -> tuple[DecodePass, Callable[[], object]]:
+        if self.graphs and not self.has_checked_addresses:
+            weights = [tensor.data_ptr() for _, tensor in self.network.all_tensors()]
+            self.graphs.keep_if_unmoved(weights + self.cache.addresses())
+            self.has_checked_addresses = True
+        if self.graphs and shape in self.graphs.captured:
+            return self.graphs.captured[shape]
+        decode = DecodePass(self.network, self.cache, self.drawer, shape)
+        if self.graphs and (captured := self.graphs.capture(decode, inputs)):
+            return captured
+        self.graphs = None
+        return decode, decode.run
+
+    def decode(self, sequences: list[Sequence]) -> Launch:
+        """Queue up to `passes` passes. What a sequence draws after its end is thrown away."""
+        # In this order, rows that begin alike are neighbours.
+        sequences = sorted(sequences, key=lambda sequence: sequence.tokens.tobytes())
+        passes = [min(self.passes, sequence.passes_left) for sequence in sequences]
+        inputs, shape = self._inputs(sequences, passes, bucket(len(passes)) if self.graphs else max(len(passes), 1))
+        decode, run = self._pass_for(inputs, shape)
+        decode.load(inputs)
+        count = max(passes, default=1)
+        for number in range(count):
+            decode.batch.begin_pass(number)
+            run()
+        self.previous = sequences, decode.tokens
+        for sequence, own in zip(sequences, passes, strict=True):
+            self._count(Work(own, own * sequence.computed + own * (own + 1) // 2, own))
+            sequence.computed += own
+        return Launch(sequences, passes, self.device.download(decode.drawn[-count:]))
+
+
+class UncachedRunner(Runner):
+    """For a model that does not take our attention: every pass computes its sequences from their start."""
+
+    def __init__(self, network: Any, spec: NativeSamplerSpec, cache: KVCache, peers: Peers) -> None:
+        super().__init__(network, spec, cache, peers)
+        self.passes, self.graphs = 1, None
+
+    def _from_the_start(self, sequences: list[Sequence]) -> Launch:
+        packed = self.network.pack([sequence.tokens for sequence in sequences], context_parallel=False)
+        stream = TreeStream(self.network.config, packed, context_parallel=False)
+        self._count(Work(len(stream.tokens), stream.attended_pairs, len(sequences)))
+        rows = np.array([path[-1] for path in packed.paths] or [0])
+        return self._draw_once(sequences, self.network.logits(stream, stream.to_device(rows)))
+
+    def prefill(self, chunks: list[Chunk]) -> Launch:
+        return self._from_the_start([chunk.sequence for chunk in chunks if chunk.is_last])
+
+    def decode(self, sequences: list[Sequence]) -> Launch:
+        for sequence in sequences:
+            sequence.computed += 1
+        return self._from_the_start(sequences)

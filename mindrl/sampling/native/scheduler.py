@@ -1,0 +1,150 @@
+"""Which sequences a replica works on: admission, page tables and preemption.
+
+Every choice follows from the order of the requests and the cache's size. So the ranks of a replica agree without
+talking, and a synchronous run repeats.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from mindrl.config.placement import PREFILL_CONTEXT_FACTOR
+from mindrl.errors import RunError
+from mindrl.sampling.native.pages import Copy, Page, PagePool
+from mindrl.sampling.native.sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    """The tokens of a sequence that one prefill computes."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == self.sequence.length
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, max_sequences: int, prefill_tokens: int) -> None:
+        self.pool, self.max_sequences, self.prefill_tokens = pool, max_sequences, prefill_tokens
+        self.waiting: deque[Sequence] = deque()
+        # Those that hold pages, the oldest first; and those of them whose prompt is not computed yet.
+        self.running: list[Sequence] = []
+        self.prefilling: deque[Sequence] = deque()
+        self.preemptions = 0
+
+    def _too_long(self, tokens: int) -> RunError:
+        return RunError(
+            f"a sequence of {tokens} tokens does not fit the KV cache, even alone; raise rollout.kv_cache_tokens, "
+            "or lower rollout.max_new_tokens"
+        )
+
+    def _give_pages(self, sequence: Sequence, promised: dict[Page, Copy], spare: int) -> bool:
+        """With all that the cache has of its tokens, if that leaves `spare` pages. The last token is always computed.
+
+        `promised` has the pages that are published but not filled yet, each with where its first tokens are until then.
+        """
+        pool = self.pool
+        pages, cached = pool.match(sequence.tokens[:-1])
+        pool.hold(pages)
+        # The page in which its first token will be written is taken over, or else copied.
+        whole, count = divmod(cached, pool.page_size)
+        source = pages[whole] if count else None
+        takes_over = source is not None and pool.may_append(source, count)
+        if pool.pages_for(sequence.length) - whole - takes_over + spare > pool.available:
+            pool.release(pages)
+            return False
+
+        sequence.pages = pages[: whole + takes_over]
+        sequence.pages += [pool.allocate() for _ in range(len(sequence.pages), pool.pages_for(sequence.length))]
+        for page in sequence.pages[whole:]:
+            promised[page] = Copy(page.index, page.index, 0)
+        if source is not None:
+            own = sequence.pages[whole]
+            stored = promised[source] if source in promised and not takes_over else Copy(source.index, own.index, count)
+            count = min(count, stored.tokens)
+            promised[own] = Copy(stored.source, own.index, count)
+            if not takes_over:
+                pool.copies.append(promised[own])
+                pool.release([source])
+        sequence.computed = whole * pool.page_size + count
+        pool.publish(sequence.pages, sequence.tokens[:-1])
+        return True
+
+    def _admit(self) -> None:
+        samples = sum(len(sequence.samples) for sequence in self.running)
+        # A prefill costs a pass of its own, so wait until a quarter of the batch is free.
+        if 4 * samples > 3 * self.max_sequences:
+            return
+        promised: dict[Page, Copy] = {}
+        while self.waiting and samples < self.max_sequences:
+            sequence = self.waiting[0]
+            samples += len(sequence.samples)
+            # A page for each sample to grow into, or the newcomer would be preempted at once.
+            if not self._give_pages(sequence, promised, spare=samples if self.running else 0):
+                if not self.running:
+                    raise self._too_long(sequence.length)
+                break
+            self.running.append(self.waiting.popleft())
+            self.prefilling.append(sequence)
+
+    def next_prefill(self) -> list[Chunk]:
+        """Up to `prefill_tokens`, in order: a sequence may count on pages that an earlier one fills."""
+        if not self.prefilling:
+            self._admit()
+        chunks: list[Chunk] = []
+        room, context = self.prefill_tokens, set[Page]()
+        while self.prefilling and room:
+            sequence = self.prefilling[0]
+            chunk = Chunk(sequence, sequence.computed, min(sequence.length, sequence.computed + room))
+            context.update(sequence.pages[: self.pool.pages_for(chunk.stop)])
+            if chunks and len(context) > self.pool.pages_for(PREFILL_CONTEXT_FACTOR * self.prefill_tokens) + len(
+                chunks
+            ):
+                break
+            chunks.append(chunk)
+            room, sequence.computed = room - (chunk.stop - chunk.start), chunk.stop
+            if chunk.is_last:
+                self.prefilling.popleft()
+        return chunks
+
+    def next_decode(self, passes: int) -> list[Sequence] | None:
+        """The sequences that go on, each with pages for so many passes; or None if the cache has too few."""
+        batch, samples = [], 0
+        for sequence in self.running:
+            if samples and samples + len(sequence.samples) > self.max_sequences:
+                break
+            samples += len(sequence.samples)
+            if sequence.passes_left:
+                stop = sequence.computed + min(passes, sequence.passes_left)
+                if not self.pool.prepare_to_write(sequence.pages, sequence.computed, stop):
+                    return None
+                batch.append(sequence)
+        return batch
+
+    def preempt(self) -> None:
+        """The newest sequence gives up its pages. It keeps its tokens, and what is evicted is computed again."""
+        sequence = self.running[-1]
+        if len(self.running) == 1:
+            raise self._too_long(sequence.length + 1)
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def fork(self, sequence: Sequence, parts: list[list[int]]) -> list[Sequence]:
+        """Replace a sequence by one for each part of its samples. They share its pages."""
+        forks = [sequence.fork(indices) for indices in parts]
+        for fork in forks:
+            self.pool.hold(fork.pages)
+        self.pool.release(sequence.pages)
+        place = self.running.index(sequence)
+        self.running[place : place + 1] = forks
+        return forks
+
+    def remove(self, sequence: Sequence) -> None:
+        """Its keys stay in the cache, for its next turn."""
+        self.running.remove(sequence)
+        self.pool.publish(sequence.pages, sequence.tokens[:-1])
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
