@@ -20,8 +20,9 @@ from patches.operators.gathered_attention import gathered_attention
 from patches.operators.kernel import Kernel
 from patches.operators.torch_kernels import grouped_mm
 
-# glibc's M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at its largest.
-_MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25}
+# glibc's M_TRIM_THRESHOLD; M_MMAP_THRESHOLD at its largest; and M_ARENA_MAX, so that threads reuse each other's memory.
+_MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25, -8: 1}
+_OMP_PAUSE_SOFT = 1
 
 
 def _clearly_faster(first: Callable[[], object], second: Callable[[], object]) -> bool:
@@ -71,6 +72,12 @@ class CpuDevice(Device):
         if platform.libc_ver()[0] == "glibc" and not is_tuned:
             for option in _MALLOC_OPTIONS.items():
                 ctypes.CDLL(None).mallopt(*option)
+
+    def in_new_thread(self, function: Callable[[], None]) -> Callable[[], None]:
+        """The caller's OpenMP team ends: beside it, GNU OpenMP would put the new one to sleep between operators."""
+        if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+            pause(_OMP_PAUSE_SOFT)
+        return function
 
     def all_kernels(self) -> dict[str, Kernel]:
         return {

@@ -58,4 +58,5 @@ class CountingAten(TorchDispatchMode):
         if not (THREAD.is_in_kernel or func.is_view or func.namespace == "c10d" or name in _NO_LAUNCH):
             is_long_sum = name == "cumsum" and (kwargs or {}).get("dtype", args[0].dtype) == torch.int64
             LAUNCHES["cumsum of int64" if is_long_sum else name] += 1
-        return func(*args, **kwargs or {})
+        with torch._C.DisableTorchFunction():  # in a backward pass, the placement guard would see the call twice
+            return func(*args, **kwargs or {})
