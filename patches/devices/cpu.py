@@ -15,8 +15,8 @@ from patches.devices.device import Device
 from patches.devices.host_api import HOST_API
 from patches.errors import DeviceError
 from patches.operators import cpu_pointwise
-from patches.operators.cpu_attention import attend_by_flash, merged_tree_attention
-from patches.operators.gathered_attention import gathered_attention
+from patches.operators.cpu_attention import merged_tree_attention
+from patches.operators.cpu_paged_attention import paged_attention
 from patches.operators.kernel import Kernel
 from patches.operators.torch_kernels import grouped_mm
 
@@ -87,9 +87,7 @@ class CpuDevice(Device):
             "swiglu": Kernel("SwiGLU that keeps only its input", cpu_pointwise.swiglu, _no_limits),
             "add_rms_norm": Kernel("an add before that RMSNorm", cpu_pointwise.add_rms_norm, _no_limits),
             "prefill_attention": Kernel("that attention after cached tokens", merged_tree_attention, _no_limits),
-            "paged_attention": Kernel(
-                "flash attention over gathered pages", partial(gathered_attention, attend_by_flash), _no_limits
-            ),
+            "paged_attention": Kernel("attention to pages where they lie", paged_attention, _no_limits),
         }
 
     @cached_property

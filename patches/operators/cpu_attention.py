@@ -74,8 +74,10 @@ def merged_tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: Segme
     return output[0].transpose(0, 1)[..., :value_size]
 
 
-def attend_by_flash(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def attend_by_flash(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
     """The product of `gathered_attention`, in one call."""
     if key.shape[-1] != value.shape[-1]:
-        return attend_plainly(query, key, value, mask, scale)
-    return _flash(query, key, value, attn_mask=mask.to(query.dtype), scale=scale)
+        return attend_plainly(query, key, value, query.new_zeros(()) if mask is None else mask, scale)
+    return _flash(query, key, value, attn_mask=None if mask is None else mask.to(query.dtype), scale=scale)

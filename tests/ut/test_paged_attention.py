@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mindrl.data.packing import common_length
 from patches import Angles, get_device
-from patches.operators import paged_reads, reference
+from patches.operators import cpu_paged_attention, paged_reads, reference
 from patches.operators.paged_batch import PagedBatch, PagedRows
 from patches.operators.paged_reads import PARTS, Reads, shared_runs
 from patches.operators.triton_kernels import triton_kernels
@@ -106,6 +106,30 @@ def test_a_row_attends_to_its_own_tokens_and_reads_no_others(operators, seed, co
             )
             torch.testing.assert_close(found[row].double(), expected[:, 0], rtol=tolerance, atol=tolerance)
         batch.shift()
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.integers(0, 999), st.sampled_from([(6, 2, 12, 12), (2, 2, 20, 7)]))
+def test_the_cpu_merges_long_shared_runs_with_keys_read_in_place(seed, shape):
+    random, (heads, kv_heads, key_size, value_size) = np.random.default_rng(seed), shape
+    prefix = random.integers(0, 2**20, 3000).astype(np.int32)
+    contexts = [np.append(prefix, one) for one in random_contexts(random, 12, 1500)]
+    positions, width = np.array([len(context) - 1 for context in contexts]), max(map(len, contexts)) // PAGE + 1
+    own = [(by_token(one, kv_heads, key_size, 1), by_token(one, kv_heads, value_size, 2)) for one in contexts]
+    keys, values = (torch.full((12, width * PAGE, kv_heads, size), torch.nan) for size in (key_size, value_size))
+    for row, (key, value) in enumerate(own):
+        keys[row, : len(key)], values[row, : len(value)] = key, value
+    batch, tables = PagedBatch(12, 1, width, PAGE, CPU), np.arange(12 * width).reshape(12, width).tolist()
+    batch.load(PagedRows(tables, positions, np.ones(12, int), shared_lengths(contexts, positions)))
+    query = torch.from_numpy(random.normal(size=(12, heads, key_size))).float()
+
+    cache = (tensor.view(-1, PAGE, *tensor.shape[2:]) for tensor in (keys, values))
+    found = cpu_paged_attention.paged_attention(query, *cache, batch, 0.9, None)
+    assert next(iter(batch.plans.values())).runs
+    for row, (key, value) in enumerate(own):
+        tensors = (tensor.double().transpose(0, 1) for tensor in (query[row : row + 1], key, value))
+        expected = F.scaled_dot_product_attention(*tensors, scale=0.9, enable_gqa=True)
+        torch.testing.assert_close(found[row].double(), expected[:, 0], rtol=1e-5, atol=1e-5)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

@@ -1,0 +1,91 @@
+"""Paged attention on CPU, where gathering a row's keys would cost more than multiplying by them.
+
+The scores are a sparse sample of `queries @ keys.T`, and the output is a weighted bag of values, so the cache is read
+where it lies. Only a long prefix of several rows is gathered, once, for a matrix product.
+"""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patches.operators.cpu_attention import attend_by_flash
+from patches.operators.gathered_attention import gathered_attention
+from patches.operators.paged_batch import PagedBatch
+
+# A shared run gets its own product from this many rows, and this many scores, on.
+_FEWEST_ROWS, _FEWEST_SCORES = 4, 20_000
+
+
+class _Plan(NamedTuple):
+    # [rows x heads, slots x key heads], with a zero for each key that a query reads in place.
+    pattern: Tensor
+    # Where each of those scores stands in a table of [rows x heads, width].
+    places: Tensor
+    width: int
+    # The rows and the slots of each gathered run.
+    runs: list[tuple[slice, Tensor]]
+
+
+def _plan(batch: PagedBatch, heads: int, keys: Tensor) -> _Plan:
+    positions, kv_heads = np.arange(batch.lengths.max()), keys.shape[2]
+    slots = batch.host_tables[:, positions // batch.page_size].astype(np.int64) * batch.page_size
+    slots += positions % batch.page_size
+    is_read, runs = positions < batch.lengths[:, None], []
+    for run in batch.runs():
+        if len(run.rows) >= _FEWEST_ROWS and len(run.rows) * heads * (run.stop - run.start) >= _FEWEST_SCORES:
+            rows = slice(run.rows.start, run.rows.stop)
+            runs.append((rows, torch.from_numpy(slots[rows.start, run.start : run.stop])))
+            is_read[rows, run.start : run.stop] = False
+
+    key_heads = np.arange(heads)[:, None] // (heads // kv_heads)
+    columns = np.concatenate([(own[read] * kv_heads + key_heads).ravel() for own, read in zip(slots, is_read, strict=True)])
+    counts = is_read.sum(1).repeat(heads)
+    starts, width = np.concatenate([[0], counts.cumsum()]), int(counts.max())
+    places = np.arange(len(columns)) + (np.arange(len(counts)) * width - starts[:-1]).repeat(counts)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse")  # torch calls this layout beta
+        size = len(counts), keys.shape[:3].numel()
+        zeros = keys.new_zeros(len(columns))
+        pattern = torch.sparse_csr_tensor(
+            torch.from_numpy(starts), torch.from_numpy(columns), zeros, size, check_invariants=False
+        )
+    return _Plan(pattern, torch.from_numpy(places), width, runs)
+
+
+def _attend_to_run(query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The output [rows, heads, size] and its log-sum-exp [rows, heads, 1]."""
+    (rows, heads, size), kv_heads = query.shape, keys.shape[2]
+    key, value = (cache.flatten(0, 1).index_select(0, slots).transpose(0, 1)[None] for cache in (keys, values))
+    by_key_head = query.transpose(0, 1).reshape(1, kv_heads, -1, size)
+    output, logsumexp = attend_by_flash(by_key_head, key, value, None, scale)
+    return output.reshape(heads, rows, -1).transpose(0, 1), logsumexp.reshape(heads, rows, 1).transpose(0, 1)
+
+
+def paged_attention(
+    query: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, scale: float, latent_query: Tensor | None
+) -> Tensor:
+    # The sparse product has no half precision, and the many heads of a latent want a matrix product.
+    if query.dtype != torch.float32 or latent_query is not None:
+        return gathered_attention(attend_by_flash, query, keys, values, batch, scale, latent_query)
+    rows, heads = query.shape[:2]
+    if _Plan not in batch.plans:
+        batch.plans[_Plan] = _plan(batch, heads, keys)
+    pattern, places, width, runs = batch.plans[_Plan]
+
+    scores = torch.sparse.sampled_addmm(pattern, query.flatten(0, 1), keys.flatten(0, 2).T, alpha=scale).values()
+    table = scores.new_full((rows * heads * width,), -torch.inf).scatter_(0, places, scores).view(rows, heads, width)
+    weights = table.softmax(2).view(-1).index_select(0, places)
+    output = F.embedding_bag(
+        pattern.col_indices(), values.flatten(0, 2), pattern.crow_indices()[:-1], mode="sum", per_sample_weights=weights
+    ).view(rows, heads, -1)
+    if runs:
+        logsumexp = table.logsumexp(2, keepdim=True)
+        for own, slots in runs:
+            run_output, run_logsumexp = _attend_to_run(query[own], keys, values, slots, scale)
+            output[own].lerp_(run_output, (run_logsumexp - logsumexp[own]).sigmoid_())
+            logsumexp[own] = logsumexp[own].logaddexp(run_logsumexp)
+    return output
