@@ -23,6 +23,11 @@ class Routing(NamedTuple):
     weights: Tensor
 
 
+def _marked(like: Tensor, columns: Tensor) -> Tensor:
+    """True at each row's `columns`. Ascend would scatter booleans on AI CPU."""
+    return torch.zeros_like(like).scatter_(1, columns, 1.0).bool()
+
+
 class Router(TopKRouter):
     """Chooses as transformers does. Megatron ranks groups by another sum, and always renormalises sigmoids."""
 
@@ -38,13 +43,12 @@ class Router(TopKRouter):
         if experts.groups > 1:
             grouped = ranking.view(len(ranking), experts.groups, -1)
             strength = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
-            closed = torch.ones_like(strength, dtype=torch.bool)
-            closed.scatter_(1, strength.topk(experts.groups_per_token).indices, False)
+            closed = ~_marked(strength, strength.topk(experts.groups_per_token).indices)
             ranking = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
         best = ranking.topk(experts.per_token).indices
         if routes is not None:
             best = torch.where(routes >= 0, routes.long(), best)
-        chosen = torch.zeros_like(ranking, dtype=torch.bool).scatter_(1, best, True)
+        chosen = _marked(ranking, best)
 
         weights = scores * chosen
         if experts.normalize:
@@ -113,12 +117,18 @@ class GroupedExperts(MegatronModule):
         self.count, width = num_local_experts, config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
         self.weight1 = empty_parameter(config, config.hidden_size, self.count * 2 * width)
         self.weight2 = empty_parameter(config, self.count * width, config.hidden_size)
+        # By weight, for those with LoRA adapters. Merging them would cost a decoding pass more than all else.
+        self.sampling_factors: dict[str, Any] = {}
 
     def _product(self, name: str, inputs: Tensor, counts: Tensor) -> Tensor:
+        multiply, factors = self.config.device.grouped_matmul, self.sampling_factors.get(name)
+        if factors and factors.in_use:
+            (down, up), weight = factors.tensors, getattr(self, name).view(self.count, inputs.shape[1], -1)
+            return multiply(inputs, weight, counts) + multiply(multiply(inputs, down, counts), up, counts)
         weight = current_weight(self, name)
         if accumulates_in_place(weight):
             return _GroupedLinear.apply(inputs, weight, counts, self.config)
-        return self.config.device.grouped_matmul(inputs, weight.view(self.count, inputs.shape[1], -1), counts)
+        return multiply(inputs, weight.view(self.count, inputs.shape[1], -1), counts)
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         activated = self.config.device.swiglu(self._product("weight1", tokens, counts)) * weights[:, None]

@@ -17,6 +17,9 @@ from mindrl.planning.state_memory import Sizes, State, resident
 _BUDGET_STEP, _MOST_TOKENS = 512, 16384
 # What a sequence may hold beyond its tokens: a copy of its prompt's last page, and the rest of its own last one.
 _PAGE_SLACK = 2 * 128
+_BYTES_A_LOGIT, _BYTES_A_LOGIT_WITH_TOP_P = 16, 40
+# The fp32 partial results that CUDA's paged attention has room for in a row.
+_ATTENTION_PARTS = 24
 # The cache stays allocated if that leaves it at least this share of what it could have alone.
 _LEAST_KEPT_SHARE = 1 / 3
 
@@ -120,13 +123,17 @@ class Budgets:
 
     @property
     def sampling_bytes(self) -> int:
-        """Beside the cache: a prefill with the keys that it gathers, and the logits of a decoding pass."""
+        """Beside the cache: a prefill with the keys that it gathers, and the temporaries of a decoding pass."""
         name, role = self._sampler
         shape, held = self.sizes[name].shape, self.sequences * self.longest
         computed = min(self.prefill_tokens, held)
         context = min(max(PREFILL_CONTEXT_FACTOR * self.prefill_tokens, self.longest), held)
         prefill = pass_memory.prefill_bytes(shape, role, computed, context, self.width)
-        return prefill + 4 * 4 * self.sequences * shape.vocab_size
+        has_top_p = min(self.recipe.rollout.top_p, self.recipe.eval.top_p) < 1
+        logits = (_BYTES_A_LOGIT_WITH_TOP_P if has_top_p else _BYTES_A_LOGIT) * shape.vocab_size
+        value_size = shape.latent.kv_rank if shape.latent else shape.head_size
+        partial_results = 0 if self.on_cpu else 4 * _ATTENTION_PARTS * shape.heads // role.parallel.tp * value_size
+        return prefill + self.sequences * (logits + partial_results)
 
     @property
     def _wanted_tokens(self) -> int:

@@ -19,7 +19,7 @@ from mindrl.models.network import Network
 from mindrl.rollout.sync.stream import Blocks
 from mindrl.training import rank_files
 from mindrl.training.engine import Engine
-from mindrl.training.lora import megatron_layers
+from mindrl.training.lora import megatron_layers, sampling_factors
 from mindrl.training.micro_batch import MicroBatch, collect_results
 from mindrl.training.offload import Offloadable
 from mindrl.training.optimizer import Optimizer
@@ -44,9 +44,10 @@ class MegatronEngine(Engine):
         if spec.only_scores:
             network.narrow()
         self.models = network.chunks
+        self.sampling_factors: list[sampling_factors.SamplingFactors] = []
         if spec.adapters:
             names = {name for shard, _ in network.all_tensors() for name in megatron_layers.weight_names(shard)}
-            megatron_layers.adapt(network, self._add_adapters(names))
+            self.sampling_factors = megatron_layers.adapt(network, self._add_adapters(names))
         elif spec.trainable:
             self.optimizer = Optimizer(network, spec.role)
             self.models = self.optimizer.models
@@ -62,7 +63,8 @@ class MegatronEngine(Engine):
     def for_sampling(self) -> Iterator[None]:
         # Adapters and offloading are there to save the memory that a packed copy would take.
         is_frugal = self.adapters or self.spec.role.offload.parameters
-        with self._resident(), nullcontext() if is_frugal else self.network.packed():
+        factors = sampling_factors.in_use(self.sampling_factors)
+        with self._resident(), factors, nullcontext() if is_frugal else self.network.packed():
             yield
 
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patches.errors import DeviceError
 from patches.operators import reference
 from patches.operators.kernel import SWITCH_OF, Kernel, Switches
 from patches.operators.paged_batch import PagedBatch
@@ -44,7 +45,7 @@ class Device:
     lacks: frozenset[Lack] = frozenset()
     # Whether collectives can run beside computation.
     can_overlap = True
-    # Whether `linear` is faster than torch's own, which Megatron's layers would otherwise use.
+    # Whether `linear` is another than torch's own.
     has_own_linear = False
     # Decoding passes that are queued together. The host learns which sequences have ended once for all of them.
     passes_per_wait = 8
@@ -110,6 +111,8 @@ class Device:
         if self.deterministic:
             os.environ.update(self.deterministic_environment)
             torch.use_deterministic_algorithms(True)
+            # No result depends on unwritten memory, and a fill would be a further launch for each `empty`.
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         self.api.set_device(index)
 
     def in_new_thread(self, function: Callable[[], None]) -> Callable[[], None]:
@@ -165,13 +168,25 @@ class Device:
         """Write a trace of the block into `folder`."""
         kinds = [getattr(self.profiler.ProfilerActivity, kind) for kind in dict.fromkeys(["CPU", self.name.upper()])]
         write = self.profiler.tensorboard_trace_handler(str(folder))
-        with self.profiler.profile(activities=kinds, on_trace_ready=write):
+        options = {}
+        if self.profiler is torch.profiler:  # which would leave out the native sampler's thread
+            options["experimental_config"] = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+        with self.profiler.profile(activities=kinds, on_trace_ready=write, **options):
             yield
 
     def _record(self, function: Callable[[], R], **options: Any) -> tuple[Any, R]:
         graph = getattr(self.api, self.graph_class or "")()
-        with self.api.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local", **options):
-            result = function()
+        stream = self.api.current_stream()
+        try:
+            with self.api.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local", **options):
+                result = function()
+        except RuntimeError as error:
+            # Where a capture cannot even be ended, torch stays on its stream, and the allocator in its pool.
+            if self.api.current_stream() != stream:
+                raise DeviceError(
+                    f"a graph's capture failed beyond recovery; set rollout.eager=true: {error}"
+                ) from error
+            raise
         return graph, result
 
     def capture(self, function: Callable[[], R]) -> Callable[[], R]:

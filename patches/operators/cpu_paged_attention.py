@@ -42,7 +42,9 @@ def _plan(batch: PagedBatch, heads: int, keys: Tensor) -> _Plan:
             is_read[rows, run.start : run.stop] = False
 
     key_heads = np.arange(heads)[:, None] // (heads // kv_heads)
-    columns = np.concatenate([(own[read] * kv_heads + key_heads).ravel() for own, read in zip(slots, is_read, strict=True)])
+    columns = np.concatenate(
+        [(own[read] * kv_heads + key_heads).ravel() for own, read in zip(slots, is_read, strict=True)]
+    )
     counts = is_read.sum(1).repeat(heads)
     starts, width = np.concatenate([[0], counts.cumsum()]), int(counts.max())
     places = np.arange(len(columns)) + (np.arange(len(counts)) * width - starts[:-1]).repeat(counts)

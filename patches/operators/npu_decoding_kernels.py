@@ -26,7 +26,7 @@ def _write_cache(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots
 
 
 def _write_limits(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Limits:
-    yield float_limit(key)
+    yield key.dtype not in HALF, "float16 or bfloat16"
 
 
 def _rotate_and_cache(
@@ -53,7 +53,9 @@ def _rotate_and_cache(
 
 
 def _rotate_and_cache_limits(qkv: Tensor, *others: object) -> Limits:
-    yield float_limit(qkv)
+    yield qkv.dtype not in HALF, "float16 or bfloat16"
+    # A token's heads must fit a vector core's buffer, ten times over.
+    yield qkv.shape[1] * (qkv.shape[2] - 1) * qkv.shape[3] > 9600, "up to 9,600 query and key elements in a token"
     yield qkv.shape[3] not in (64, 128), "a head size of 64 or 128"
 
 
@@ -94,6 +96,7 @@ def _paged_limits(
     yield query.dtype not in HALF, "float16 or bfloat16"
     yield batch.page_size % 16 or batch.page_size > 512, "pages of a multiple of 16 tokens, up to 512"
     yield batch.tables.shape[1] * batch.page_size > 262144, "sequences of up to 262,144 tokens"
+    yield max(keys.numel(), values.numel()) >= 2**31, "fewer than 2^31 elements in a layer's cache"
     if latent_query is None:
         yield key_size != value_size or key_size > 512 or key_size % 16, "one head size, in 16s up to 512"
         yield heads > 256 or heads // kv_heads > 64, "up to 256 heads, and 64 to a key head"

@@ -4,6 +4,7 @@ import os
 import sys
 import types
 from collections import Counter
+from contextlib import contextmanager
 
 import torch
 
@@ -12,6 +13,7 @@ from patches.devices.cuda import CudaDevice
 from patches.devices.host_api import HOST_API
 from patches.devices.npu import NpuDevice
 from patches.operators.torch_kernels import grouped_mm, half_products
+from patches.selftest.kernels import check_kernels
 from tests.support import ledger, torch_npu_double, varlen_double
 from tests.support.placement_guard import DEVICE, PlacementGuard, on_host
 from tests.support.recorded_graph import RecordedGraph
@@ -56,6 +58,13 @@ def _trap_cuda():
             setattr(torch.cuda, name, type(name, (), {"__new__": trap(name)}) if isinstance(item, type) else trap(name))
 
 
+def _rng_state_on_the_host():
+    """The guard does not see this tensor being made."""
+    state = torch.default_generator.get_state()
+    state.untyped_storage().on_host = True
+    return state
+
+
 def _counted(operator, kernel):
     def run(*arguments):
         KERNEL_CALLS[operator] += 1
@@ -78,6 +87,7 @@ class _Double:
         super().select(index)
         _trap_cuda()
         if self.torch_device == DEVICE:
+            torch.get_rng_state = _rng_state_on_the_host
             PlacementGuard().__enter__()
 
     def in_new_thread(self, function):
@@ -154,6 +164,20 @@ class StaleGraphNpu(LenientNpu):
         update = graph.update
         graph.update = lambda cpu_update_input: update([{}])
         return graph, result
+
+
+class StuckCaptureNpu(LenientNpu):
+    """`capture_end` raises, as after an invalidated capture, and torch does not leave the capture's stream."""
+
+    def select(self, index):
+        @contextmanager
+        def graph(*args, **kwargs):
+            self.api.current_stream = HOST_API.Stream
+            yield
+            raise RuntimeError("the capture was invalidated")
+
+        self.api = types.SimpleNamespace(**{**vars(_API), "graph": graph})
+        super().select(index)
 
 
 def _flash_ends(q, k, v, query_bounds, key_bounds, max_q, max_k, dropout):
@@ -255,6 +279,22 @@ def mistakes_noticed(worker):
     return messages
 
 
+def verdicts_on_spoilt_kernels(worker, dtype):
+    """The self-test's, when a kernel sees the rows of its first tensor in another order."""
+
+    def spoilt(kernel):
+        def run(first, *others):
+            return kernel.run(first.roll(1, 0), *others)
+
+        return kernel._replace(run=run)
+
+    device, verdicts = worker.device, {}
+    for operator, kernel in dict(device.kernels).items():
+        device.kernels = {operator: spoilt(kernel)}
+        verdicts[operator] = next(check_kernels(device, getattr(torch, dtype), None, timed=False))
+    return verdicts
+
+
 def determinism(worker):
     return os.environ["HCCL_DETERMINISTIC"], torch.are_deterministic_algorithms_enabled()
 
@@ -276,6 +316,7 @@ def install_as_plugins(folder):
         "host": "HostNpu",
         "broken": "BrokenNpu",
         "stale": "StaleGraphNpu",
+        "stuck": "StuckCaptureNpu",
         "cuda_double": "DoubleCuda",
     }
     lines = [f"{name} = {__name__}:{target}" for name, target in classes.items()]

@@ -72,6 +72,8 @@ def npu_apply_rotary_pos_emb(query, key, cos, sin, /, layout="BSND", rotary_mode
     assert layout == "BSND" and rotary_mode == "half" and (lenient or query.shape[3] in (64, 128)) and query.numel()
     assert query.dtype == key.dtype == cos.dtype == sin.dtype and query.dtype in FLOATS
     assert cos.shape == sin.shape == (*query.shape[:2], 1, query.shape[3]) == (*key.shape[:2], 1, key.shape[3])
+    # Its tiling, for half types, in the 192 KB of a vector core.
+    assert (20 * (query.shape[2] + key.shape[2]) + 16) * query.shape[3] <= 192 * 1024, "oneLoop is too large"
     for heads in (query, key):
         first, second = heads.float().chunk(2, -1)
         heads.copy_(heads.float() * cos + torch.cat([-second, first], -1) * sin)
@@ -80,6 +82,7 @@ def npu_apply_rotary_pos_emb(query, key, cos, sin, /, layout="BSND", rotary_mode
 
 @counted
 def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, /, *, cache_mode="PA_NZ"):
+    assert lenient or key.dtype in HALF
     assert cache_mode == "Norm" and slot_mapping.dtype in (torch.int32, torch.int64)
     assert all(tensor.is_contiguous() for tensor in (key, value, key_cache, value_cache, slot_mapping))
     assert key.dim() == 3 and key.shape[:2] == value.shape[:2] and slot_mapping.shape == key.shape[:1]
@@ -103,6 +106,7 @@ def npu_fused_infer_attention_score(
     assert all(one is None or one.is_contiguous() for one in (query, key, value, block_table, query_rope, key_rope))
     assert query.dtype == key.dtype == value.dtype and key.shape[1] == block_size and block_table.dtype == torch.int32
     assert type(actual_seq_lengths_kv) is list and len(actual_seq_lengths_kv) == len(block_table) == len(query)
+    assert max(key.numel(), value.numel()) < 2**31
     assert block_size % 16 == 0 and block_size <= 512 and num_heads % kv_heads == 0
     assert max(actual_seq_lengths_kv) <= min(block_table.shape[1] * block_size, 262144)
     size = query.shape[2] // num_heads

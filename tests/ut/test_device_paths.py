@@ -1,5 +1,6 @@
 """Whole runs through the accelerators' code, on doubles that also trap `torch.cuda` and misplaced tensors."""
 
+import threading
 from collections import Counter
 from contextlib import closing
 
@@ -8,6 +9,8 @@ import pytest
 from mindrl import RunError
 from mindrl.cluster import connect
 from mindrl.config.schema import Parallel
+from mindrl.rollout.requests import NATIVE_SAMPLER
+from mindrl.training.lora.adapters import Adapters
 from tests.support import device_doubles, runs
 from tests.support.forked_cluster import ForkedCluster, ForkedGroup
 
@@ -161,6 +164,32 @@ def test_queued_passes_and_graphs_draw_the_cpus_tokens(tiny, tmp_path, used, dev
         assert set(used) >= SAMPLING
 
 
+def test_a_capture_that_cannot_be_undone_stops_the_run_and_names_the_way_out(tiny, tmp_path, used):
+    settings = {**runs.sampling_settings(tiny(num_hidden_layers=1), 1), "model.dtype": "float32"}
+    settings |= {"cluster.device": "stuck", "cluster.devices": 1}
+    with pytest.raises(
+        AssertionError, match=r"DeviceError: .* beyond recovery; set rollout\.eager=true: the capture was invalidated"
+    ):
+        runs.train(tmp_path, settings)
+
+
+def test_graphs_see_each_steps_adapters_and_merge_no_expert(tiny, tmp_path, used, monkeypatch):
+    def change(*arguments):
+        assert threading.current_thread().name != NATIVE_SAMPLER
+        return merged_change(*arguments)
+
+    merged_change = Adapters.change
+    monkeypatch.setattr(Adapters, "change", change)
+    lora = {
+        "actor.lora": {"rank": 2, "targets": ["linear_qkv", "experts.*.up_proj", "experts.1.down_proj"]},
+        "actor.optimizer.lr": 0.1,
+    }
+    settings = runs.sampling_settings(tiny("qwen3_moe", num_hidden_layers=1), 2), lora, {"algorithm.kl_coef": 0.01}
+    run = runs.train(tmp_path, *settings, {"cluster.device": "lenient", "cluster.devices": 1, "model.dtype": "float32"})
+    last = runs.metrics(run)[-1]
+    assert last["actor/kl"] > 0.01 and last["token_mult_prob_error"] < 1.001 and used["replay"] > 10
+
+
 @pytest.mark.parametrize(
     ("family", "dtype"), [("qwen3_moe", "float32"), ("deepseek_v3", "float32"), ("qwen3", "float16")]
 )
@@ -177,7 +206,7 @@ def test_the_cuda_path_samples_what_its_trainer_scores(tiny, tmp_path, used, fam
     assert used["replay"] >= 4 and {"paged_attention", "draw_tokens", "add_rms_norm", "write_cache"} <= set(used)
 
 
-@pytest.mark.parametrize(("free", "kept", "captures"), [(2**30, True, 2), (12 * 2**20, False, 6)])
+@pytest.mark.parametrize(("free", "kept", "captures"), [(2**30, True, [2]), (12 * 2**20, False, range(3, 7))])
 def test_graphs_last_while_the_cache_stays_and_its_size_is_kept_with_the_run(
     tiny, tmp_path, used, free, kept, captures
 ):
@@ -186,12 +215,23 @@ def test_graphs_last_while_the_cache_stays_and_its_size_is_kept_with_the_run(
     settings |= {"actor.max_tokens_per_micro_batch": 4096}
     unbroken = runs.train(tmp_path / "unbroken", settings, {"cluster.env.DOUBLE_FREE_BYTES": free})
     assert ("kept for its graphs" in (unbroken / "train.log").read_text()) == kept
-    assert used["capture"] == captures
+    assert used["capture"] in captures  # the three steps meet two buckets, though not each step both
 
     runs.train(tmp_path / "resumed", settings, {"cluster.env.DOUBLE_FREE_BYTES": free, "run.steps": 1})
     resumed = runs.train(tmp_path / "resumed", settings, {"cluster.env.DOUBLE_FREE_BYTES": 2 * free})
     runs.assert_same_results(resumed, unbroken)
     assert runs.read_state(resumed)["token_budgets"] == runs.read_state(unbroken)["token_budgets"]
+
+
+def test_the_automatic_token_budget_follows_free_memory(tiny, rollouts, tmp_path, used):
+    settings = {**runs.replay_settings(tiny(), rollouts), "cluster.device": "npu", "cluster.devices": 1}
+    scarce, twice, plenty = (
+        runs.read_state(runs.train(tmp_path / str(mib), settings, {"cluster.env.DOUBLE_FREE_BYTES": mib * 2**20}))[
+            "token_budgets"
+        ]["actor npu tp=1 cp=1"]
+        for mib in (32, 64, 8192)
+    )
+    assert 512 < scarce < 2 * scarce <= twice < plenty == 16384
 
 
 @pytest.mark.parametrize(
@@ -214,6 +254,18 @@ def test_a_wrong_kernel_stops_a_run_before_it_loads_weights(tiny, rollouts, tmp_
         runs.train(tmp_path / "run", settings)
     assert not list(tmp_path.glob("run/checkpoints/*"))
     assert len(runs.metrics(runs.train(tmp_path / "run", settings, {"kernels.use_fused_swiglu": False}))) == 1
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("DoubleNpu", "bfloat16"), ("DoubleCuda", "float16")])
+@pytest.mark.slow_after(1)
+def test_the_self_test_finds_each_kernel_that_is_given_a_wrong_input(kind, dtype):
+    with closing(ForkedGroup(1, Parallel(), getattr(device_doubles, kind)())) as rank:
+        (verdicts,) = rank.run(device_doubles.verdicts_on_spoilt_kernels, dtype)
+    assert verdicts.keys() >= SAMPLING | HALF_PRODUCTS | {"accumulate_grouped_product"}
+    assert [name for name, found in verdicts.items() if found.status != "FAIL" or "is allowed" not in found.detail] == [
+        name for name, found in verdicts.items() if found.status == "skipped"
+    ]
+    assert {name for name, found in verdicts.items() if found.status == "skipped"} <= MC2 | {"grouped_matmul"}
 
 
 def test_the_doubles_notice_a_misplaced_tensor_and_a_call_of_cuda():

@@ -91,7 +91,7 @@ def test_the_doctor_examines_two_npus_through_ray(tmp_path):
     with Command.mindrl("doctor", "--device", "broken", "--devices", "2", folder=tmp_path, PYTHONPATH=path) as command:
         lines = command.finish(1).splitlines()
     assert [line.split()[1] for line in lines if line.startswith("  FAIL")] == ["npu_swiglu"]
-    assert sum("x the speed of the portable operator" in line for line in lines) == 8
+    assert sum("x the speed of the portable operator" in line for line in lines) == 17
     assert sum(line.endswith("gloo on 2 rank(s)") for line in lines) == 8 and "  megatron.*:torch" in lines
 
 
@@ -114,8 +114,9 @@ def test_conflicts_are_found_without_importing(tmp_path, monkeypatch):
     assert "torch_npu" not in sys.modules
 
 
-def test_a_step_is_profiled(tiny, rollouts, tmp_path):
-    run = runs.train(tmp_path, runs.replay_settings(tiny(), rollouts, steps=2), {"run.profile": 2})
+def test_a_step_is_profiled_with_its_sampling(tiny, tmp_path):
+    run = runs.train(tmp_path, runs.sampling_settings(tiny(num_hidden_layers=1)), {"run.profile": 2})
     (trace,) = run.glob("profiles/*/*/*.json")
     assert trace.parent == run / "profiles/step_2/actor_rank_0"
-    assert any("_TiledLogProbs" in event.get("name", "") for event in json.loads(trace.read_text())["traceEvents"])
+    names = {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
+    assert {"_TiledLogProbs", "aten::embedding_bag"} <= names

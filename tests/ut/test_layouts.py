@@ -177,6 +177,17 @@ def test_sampling_draws_the_same_tokens(tmp_path, tiny, on_one_rank, case):
     assert_same_samples(run, on_one_rank(*sampled(tiny(family))))
 
 
+@pytest.mark.parametrize("case", [SAMPLING[0], SAMPLING[4], *SAMPLING[1:4], SAMPLING[5]], ids=name_of)
+@pytest.mark.slow_after(2)
+def test_ranks_preempt_alike(tmp_path, tiny, on_one_rank, case):
+    family, devices, parallel = case
+    settings = *sampled(tiny(family)), {"rollout.max_new_tokens": 30, "rollout.samples_per_prompt": 8}
+    run = runs.train(tmp_path, *settings, spread(devices, parallel), {"rollout.kv_cache_tokens": 160})
+    assert_same_samples(run, on_one_rank(*settings))
+    assert "sequences are preempted" in (run / "train.log").read_text()
+    assert max(row["token_mult_prob_error"] for row in runs.metrics(run)) < 1.001
+
+
 def test_a_sampler_of_another_layout_gets_every_update(tmp_path, tiny, on_one_rank):
     settings = sampled(tiny("deepseek_v3"))
     pools = {"rollout.devices": 2, "rollout.parallel": {"tp": 2, "etp": 2}, "actor.offload.parameters": True}

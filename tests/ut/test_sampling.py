@@ -1,5 +1,7 @@
+from contextlib import closing
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
@@ -7,9 +9,14 @@ import mindrl
 from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.model_config import read_model_config
 from mindrl.cluster.probe import checkpoint_logits
+from mindrl.config.schema import Parallel, Role
 from mindrl.models.network import Network
+from mindrl.rollout.requests import NATIVE_SAMPLER, Request, SamplingSettings
 from mindrl.sampling.native.scheduler import Scheduler
+from mindrl.training.spec import EngineSpec, NativeSamplerSpec, Weights
+from patches import get_device
 from tests.support import plain_rl, runs, tiny_models
+from tests.support.forked_cluster import ForkedGroup
 
 SAVE = {"run.save_rollouts": True}
 
@@ -221,3 +228,46 @@ def test_replaying_saved_rollouts_repeats_the_run(tmp_path, tiny):
     runs.assert_bit_equal(runs.tensors(replayed / "hf"), runs.tensors(sampled / "hf"))
     for key in ("actor/loss", "reward/mean", "token_mult_prob_error"):
         assert [row[key] for row in runs.metrics(replayed)] == [row[key] for row in runs.metrics(sampled)]
+
+
+def _a_rank(worker, model):
+    worker.add_engine(
+        "actor",
+        EngineSpec(
+            Role(), read_model_config(model), Weights(str(model), read_model_config(model)), "float32", False, 1.0
+        ),
+    )
+    worker.add_native_sampler("actor", NativeSamplerSpec(64, 4096, 512, 64, False, False))
+    return worker.engines[NATIVE_SAMPLER]
+
+
+def _together_and_alone(worker, model, requests):
+    sampler = _a_rank(worker, model)
+
+    def drawn(some):
+        sampler.start_sampling(some)
+        with sampler.changed:  # no call drives it meanwhile
+            assert sampler.changed.wait_for(lambda: not sampler.is_looping, timeout=60)
+        found = {(one.group, one.position): one.ids.tolist() for one in sampler.sample()}
+        sampler.sleep()
+        return found
+
+    return drawn(requests), {key: ids for one in requests for key, ids in drawn([one]).items()}
+
+
+def test_a_replica_runs_by_itself_and_each_request_has_its_own_settings(tiny):
+    settings = [
+        SamplingSettings(9, frozenset()),
+        SamplingSettings(6, frozenset(), temperature=0.0),
+        SamplingSettings(7, frozenset(), top_k=1),
+        SamplingSettings(9, frozenset(), temperature=0.5, top_p=0.6),
+        SamplingSettings(9, frozenset(range(200)), min_p=0.3),
+    ]
+    requests = [
+        Request(group, np.arange(5, 12), 3, one, (0,), one.max_new_tokens) for group, one in enumerate(settings)
+    ]
+    with closing(ForkedGroup(1, Parallel(), get_device("cpu"))) as rank:
+        ((together, alone),) = rank.run(_together_and_alone, tiny(), requests)
+    assert together == alone and len(together) == 15
+    assert together[1, 0] == together[1, 2] == together[2, 1][:6] and together[0, 0] != together[3, 0]
+    assert len(together[4, 0]) < len(together[0, 0]) == 9

@@ -58,8 +58,10 @@ _IDLE = {
     "the vocabulary is padded for TP, and a checkpoint's padding is detected": "make_vocab_size_divisible_by",
     "softmax is always fused into attention, in fp32": "no_masked_softmax_fusion attention_softmax_in_fp32",
     "gradients are always summed in fp32": "accumulate_allreduce_grads_in_fp32",
+    "mindrl fuses that sum without Apex, unless kernels.use_fused_wgrad is false": "no_gradient_accumulation_fusion "
+    "gemm_gradient_accumulation_fusion",
     "it tunes a MindSpeed kernel or buffer that mindrl does not have": "no_bias_dropout_fusion lora_fusion "
-    "no_gradient_accumulation_fusion gemm_gradient_accumulation_fusion reuse_fp32_param moe_permutation_async_comm "
+    "reuse_fp32_param moe_permutation_async_comm "
     "overlap_param_gather ddp_bucket_size use_ascend_coc coc_mode coc_parallel_num coc_fused_kernel swap_attention "
     "recompute_activation_function use_tp_pp_dp_mapping",
     "experts always run as grouped products, behind an all-to-all": "moe_grouped_gemm moe_token_dispatcher_type",

@@ -35,11 +35,17 @@ class Filters(NamedTuple):
 def nucleus(logprobs: Tensor, probabilities: Tensor, top_p: Tensor) -> Tensor:
     """The fewest tokens that hold `top_p`. The last one's distance from the likeliest is found digit by digit."""
     distance = (logprobs.amax(1, keepdim=True) - logprobs).div_(_FARTHEST).nan_to_num_(1.0, 1.0)
+    wanted = top_p * probabilities.sum(1, keepdim=True)
+    # Most tokens are soon in or out for certain. They add zeros to all bins, since atomic adds to one would queue.
+    spread = torch.arange(_BASE, device=distance.device).repeat(-(-distance.shape[1] // _BASE))[: distance.shape[1]]
     for _ in range(_DIGITS):
-        # The first bin holds the tokens that are in for certain, and the last those that are out.
-        bins = distance.mul_(_BASE).floor().add_(1).clamp_(0, _BASE + 1).long()
-        mass = probabilities.new_zeros(len(bins), _BASE + 2).scatter_add_(1, bins, probabilities).cumsum(1)
-        distance -= (mass < top_p * mass[:, -1:]).sum(1, keepdim=True).clamp_(1, _BASE) - 1
+        distance.mul_(_BASE)
+        is_in = distance < 0
+        is_open = (distance < _BASE) & ~is_in
+        bins = torch.where(is_open, distance.long(), spread)
+        mass = probabilities.new_zeros(len(bins), _BASE).scatter_add_(1, bins, probabilities * is_open).cumsum(1)
+        mass += (probabilities * is_in).sum(1, keepdim=True)
+        distance -= (mass < wanted).sum(1, keepdim=True).clamp_(max=_BASE - 1)
     return distance < 1
 
 

@@ -37,10 +37,15 @@ class Graphs:
     def keep_if_unmoved(self, addresses: list[int]) -> None:
         """A graph holds the addresses of the weights and the cache, which change if they leave the device."""
         if not self.peers.all_agree(addresses == self.addresses):
-            self.captured, self.addresses, self.pool = {}, addresses, None
+            self.forget()
+            self.addresses = addresses
+
+    def forget(self) -> None:
+        """Which also frees their working memory."""
+        self.captured, self.pool = {}, None
 
     def _give_up(self, reason: str | None) -> None:
-        self.captured = {}
+        self.forget()
         self.device.say_once(f"decoding goes on without a graph, which is slower: {reason or 'another rank has none'}")
 
     def _record(self, decode: DecodePass, inputs: DecodeInputs) -> Callable[[], Tensor | None]:

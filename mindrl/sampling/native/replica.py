@@ -52,6 +52,7 @@ class Replica:
         self._forget()
         if not self.spec.keeps_cache:
             self.cache.release()
+            self.runner.forget_graphs()
         self.runner.has_checked_addresses = False
 
     def step(self) -> None:
@@ -82,6 +83,7 @@ class Replica:
                 self._collect()  # which may end some
             else:
                 self.scheduler.preempt()
+                self.device.say_once("the KV cache is full, so sequences are preempted and computed again")
 
     def _collect(self, leave: int = 0) -> None:
         while len(self.launches) > leave:

@@ -51,6 +51,10 @@ class Runner:
         # The last batch's rows, and the tokens that it leaves for them.
         self.previous: tuple[list[Sequence], Tensor] | None = None
 
+    def forget_graphs(self) -> None:
+        if self.graphs:
+            self.graphs.forget()
+
     def _count(self, work: Work) -> None:
         if self.network.rank.tp == self.network.rank.pp == 0:
             self.network.work = self.network.work.plus(work)

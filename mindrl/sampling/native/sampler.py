@@ -114,3 +114,4 @@ class NativeSampler:
         with self.changed:
             self.is_closing = True
             self.changed.wait_for(lambda: not self.is_looping)
+        self.replica.runner.forget_graphs()  # NCCL's groups cannot be destroyed while a graph holds their collectives

@@ -32,7 +32,6 @@ class Scheduler:
         # Those that hold pages, the oldest first; and those of them whose prompt is not computed yet.
         self.running: list[Sequence] = []
         self.prefilling: deque[Sequence] = deque()
-        self.preemptions = 0
 
     def _too_long(self, tokens: int) -> RunError:
         return RunError(
@@ -130,7 +129,6 @@ class Scheduler:
             raise self._too_long(sequence.length + 1)
         self.remove(sequence)
         self.waiting.appendleft(sequence)
-        self.preemptions += 1
 
     def fork(self, sequence: Sequence, parts: list[list[int]]) -> list[Sequence]:
         """Replace a sequence by one for each part of its samples. They share its pages."""

@@ -1,6 +1,7 @@
 """Adapters on Megatron's layers. A rank multiplies with the rows or columns of the factors that its shard has."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,10 @@ from checkpoint_convert.shards import Shard
 from checkpoint_convert.weights import Split
 from mindrl.models.network import Network
 from mindrl.training.lora.adapters import Adapters
+from mindrl.training.lora.sampling_factors import SamplingFactors
+
+# Grouped matmuls want their inner sizes aligned.
+_RANK_MULTIPLE = 16
 
 
 def weight_names(shard: Shard) -> list[str]:
@@ -53,6 +58,21 @@ def _shard_factors(adapters: Adapters, shard: Shard, names: list[str]) -> tuple[
     return torch.cat([down[:, columns.start : columns.stop] for down, _ in factors]), torch.cat(rows)
 
 
+def _expert_factors(adapters: Adapters, shard: Shard) -> tuple[Tensor, Tensor]:
+    """[experts, inputs, rank] and [experts, rank, outputs]. An expert with no adapter has zeros."""
+    assert shard.grouped_shape
+    (experts, inputs, outputs), like = shard.grouped_shape, next(iter(adapters.held.values())).tensor
+    blocks = len(shard.blocks) // experts
+    rank = -(-blocks * adapters.spec.rank // _RANK_MULTIPLE) * _RANK_MULTIPLE
+    downs, ups = like.new_zeros(experts, inputs, rank), like.new_zeros(experts, rank, outputs)
+    for expert in range(experts):
+        own = replace(shard, blocks=shard.blocks[expert * blocks : (expert + 1) * blocks])
+        if names := [name for name in weight_names(own) if name in adapters]:
+            down, up = _shard_factors(adapters, own, names)
+            downs[expert, :, : len(down)], ups[expert, : len(down)] = down.T, up.T
+    return downs, ups
+
+
 def _with_change(adapters: Adapters, shard: Shard, weight: Tensor) -> Tensor:
     """The shard's tensor as it would be merged."""
     if not adapters.enabled:
@@ -69,7 +89,8 @@ def _with_change(adapters: Adapters, shard: Shard, weight: Tensor) -> Tensor:
     return (weight + change.reshape(weight.shape)).to(weight.dtype)
 
 
-def _adapt_linear(adapters: Adapters, module: Any, shard: Shard, names: list[str], network: Network) -> None:
+def _adapt_linear(adapters: Adapters, module: Any, shard: Shard, names: list[str], network: Network) -> SamplingFactors:
+    factors = SamplingFactors(partial(_shard_factors, adapters, shard, names), network.config.params_dtype)
     split = shard.weight.split
     on_split_tokens = module.weight.sequence_parallel if split is Split.NONE else network.config.sequence_parallel
     between = _between(split, on_split_tokens)
@@ -77,12 +98,12 @@ def _adapt_linear(adapters: Adapters, module: Any, shard: Shard, names: list[str
     def add(module: Any, inputs: tuple[Tensor, ...], output: Any) -> Any:
         if not adapters.enabled:
             return None
-        down, up = (factor.to(inputs[0].dtype) for factor in _shard_factors(adapters, shard, names))
+        down, up = (factor.to(inputs[0].dtype) for factor in (factors.tensors if factors.in_use else factors.build()))
         change = F.linear(between(F.linear(inputs[0], down)), up)
         return (output[0] + change, *output[1:]) if isinstance(output, tuple) else output + change
 
     def local_change(inputs: Tensor) -> Tensor:
-        down, up = (factor.to(inputs.dtype) for factor in _shard_factors(adapters, shard, names))
+        down, up = factors.tensors
         return F.linear(F.linear(inputs, down), up)
 
     module.register_forward_hook(add)
@@ -90,15 +111,22 @@ def _adapt_linear(adapters: Adapters, module: Any, shard: Shard, names: list[str
     for down, up in map(factor_names, names) if not on_split_tokens else ():
         whole = {Split.NONE: (down, up), Split.COLUMNS: (up,)}.get(split, (down,))
         adapters.repeated.update(dict.fromkeys(whole, network.layout.tp))
+    return factors
 
 
-def adapt(network: Network, adapters: Adapters) -> None:
+def adapt(network: Network, adapters: Adapters) -> list[SamplingFactors]:
+    found = []
     for chunk, tensors in zip(network.chunks, network.tensors, strict=True):
         for shard, tensor in tensors:
             if names := [name for name in weight_names(shard) if name in adapters]:
                 path, _, attribute = shard.name.rpartition(".")
-                module = chunk.get_submodule(path)
+                module: Any = chunk.get_submodule(path)
                 # For the layers that multiply with the weight themselves.
                 vars(module).setdefault("adapted", {})[attribute] = partial(_with_change, adapters, shard, tensor)
-                if not shard.grouped_shape:
-                    _adapt_linear(adapters, module, shard, names, network)
+                if shard.grouped_shape:
+                    factors = SamplingFactors(partial(_expert_factors, adapters, shard), network.config.params_dtype)
+                    module.sampling_factors[attribute] = factors
+                else:
+                    factors = _adapt_linear(adapters, module, shard, names, network)
+                found.append(factors)
+    return found
