@@ -1,8 +1,9 @@
-"""Llama checkpoints of any size, written without holding them in memory."""
+"""Checkpoints of any size, written without holding them in memory."""
 
 import json
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,8 +18,11 @@ def _noise(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 
 def write_llama(folder: Path, dtype: torch.dtype, **fields: int) -> int:
+    return write_model(folder, {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **fields}, dtype)
+
+
+def write_model(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> int:
     """Returns the size of the weights in bytes."""
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **fields}
     shapes = parse_model_config(config).tensor_shapes
     tensors = {name: PlannedTensor(shape, dtype, partial(_noise, shape, dtype)) for name, shape in shapes.items()}
     folder.mkdir()

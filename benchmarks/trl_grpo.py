@@ -17,10 +17,14 @@ from mindrl.rewards.math_answers import math
 metrics: Metrics = {}
 
 
+def _text(turns: Any) -> str:
+    return turns if isinstance(turns, str) else turns[-1]["content"]
+
+
 def reward(prompts: list[Any], completions: list[Any], answer: list[str], **unused: Any) -> list[float]:
     with timed(metrics, "reward"):
-        rows = zip(prompts, completions, answer, strict=True)
-        rewards = [math(completion[0]["content"], right, prompt[-1]["content"]) for prompt, completion, right in rows]
+        rows = zip(map(_text, completions), answer, map(_text, prompts), strict=True)
+        rewards = [math(*row) for row in rows]
     metrics["reward/mean"] = sum(rewards) / len(rewards)
     metrics["response/length"] = sum(map(len, unused["completion_ids"])) / len(rewards)
     return rewards
@@ -59,18 +63,17 @@ def main() -> None:
     parser.add_argument("folder")
     parser.add_argument("settings", type=json.loads, help="further arguments of GRPOConfig, as JSON")
     args = parser.parse_args()
+    defaults = {"num_generations": 8, "bf16": False}
+    defaults["gradient_accumulation_steps"] = 32 // args.settings["per_device_train_batch_size"]
     config = GRPOConfig(
         output_dir=args.folder,
-        num_generations=8,
-        gradient_accumulation_steps=32 // args.settings["per_device_train_batch_size"],
         lr_scheduler_type="constant",
         model_init_kwargs={"dtype": "float32"},
-        bf16=False,
         gradient_checkpointing=False,  # on by default, and slower
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **args.settings,
+        **defaults | args.settings,
     )
     rows = [json.loads(line) for line in args.data.read_text().splitlines()]
     TimedTrainer(args.model, reward, config, Dataset.from_list(rows), callbacks=[Recorder()]).train()
