@@ -27,13 +27,29 @@ def _own_file(folder, parallel):
     return torch.load(folder / "iter_0000001" / name / "model_optim_rng.pt", weights_only=False, mmap=True)
 
 
+@torch.no_grad()
 def mindrl_logits(worker, folder, parallel, tokens):
     """mindrl's ranks, loading each file with torch and strict keys."""
     network = Network(read_model_config(folder), Role(parallel=parallel), torch.float32, worker.device, lambda: None)
     content = _own_file(folder, parallel)
     for index, chunk in enumerate(network.chunks):
         chunk.load_state_dict(content[f"model{index}" if parallel.vpp > 1 else "model"], strict=True)
-    return network.logits(TreeStream(network.config, pack([tokens.numpy()], parallel.tp)), torch.arange(len(tokens)))
+    network.set_training(False)
+    config, stream = network.config, TreeStream(network.config, pack([tokens.numpy()], parallel.tp))
+    for chunk in network.chunks:
+        if not chunk.pre_process:
+            hidden = torch.empty(len(stream.tokens) // parallel.tp, 1, config.hidden_size)
+            torch.distributed.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
+            chunk.set_input_tensor(hidden)
+        hidden = chunk(stream)
+        if not chunk.post_process:
+            torch.distributed.send(hidden.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())
+    if not chunk.post_process:
+        return None
+    hidden = chunk.select(hidden, torch.arange(len(tokens)))
+    if config.shape.scalar_head:
+        return chunk.rm_head(hidden)
+    return tensor_parallel.gather_from_tensor_model_parallel_region(hidden @ chunk.head_weight.T)
 
 
 class _LatentCore(torch.nn.Module):

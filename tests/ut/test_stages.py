@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import threading
 
 import pytest
 import torch
@@ -211,14 +212,21 @@ def test_jobs_all_start_before_any_is_waited_for():
 
 def test_scoring_starts_before_sampling_ends(tmp_path, tiny, monkeypatch):
     from mindrl.rewards.pool import VerifierPool
-    from mindrl.rollout.decoder import Decoder
+    from mindrl.sampling.native.replica import Replica
 
-    events = []
-    for owner, name in ((VerifierPool, "submit"), (Decoder, "advance")):
-        usual = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args, name=name, usual=usual: events.append(name) or usual(*args))
+    scoring, has_finished, waits = threading.Event(), [], []
+    submit, step = VerifierPool.submit, Replica.step
+
+    def step_once_scoring_has_begun(replica):
+        if any(has_finished) and replica.scheduler.running and not waits:
+            waits.append(scoring.wait(30))
+        step(replica)
+        has_finished.append(bool(replica.finished))
+
+    monkeypatch.setattr(VerifierPool, "submit", lambda *args: scoring.set() or submit(*args))
+    monkeypatch.setattr(Replica, "step", step_once_scoring_has_begun)
     runs.train(tmp_path, runs.sampling_settings(tiny(), 1), {"rollout.max_new_tokens": 60})
-    assert "advance" in events[events.index("submit") :]
+    assert waits == [True]
 
 
 def test_evaluation_on_named_sets(tmp_path, tiny, capsys):

@@ -132,7 +132,7 @@ class Role(Section):
     parallel: Parallel = Parallel()
     """A role that shares the actor's pool takes the actor's layout unless it has this section."""
     max_tokens_per_micro_batch: Count | Auto = "auto"
-    """Over all TP and CP ranks, with a shared prefix counted once. A longer sample goes alone."""
+    """Over all TP and CP ranks, with a shared prefix once. A longer sample goes alone. `auto` follows memory."""
     optimizer: Optimizer = Optimizer()
     """AdamW and its schedule."""
     recompute: Recompute = Recompute()
