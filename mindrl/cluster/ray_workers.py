@@ -52,8 +52,8 @@ class RayWorker:
     @ray.method(concurrency_group="watch")
     def status(self) -> _Status:
         # While the native sampler's loop runs, calls only wait for it.
-        loops = [thread.ident or 0 for thread in threading.enumerate() if thread.name == NATIVE_SAMPLER]
-        frame = sys._current_frames().get(loops[0] if loops else self.thread)
+        sampler = self.worker.engines.get(NATIVE_SAMPLER)
+        frame = sys._current_frames().get(sampler.thread.ident if sampler and sampler.is_looping else self.thread)
         top = traceback.extract_stack(frame, 1)[0] if frame else traceback.FrameSummary("", 0, "")
         waits = (
             f"torch{os.sep}distributed" in top.filename or ".wait()" in (top.line or "") or "run_backward" in top.name

@@ -20,8 +20,8 @@ from patches.operators.cpu_paged_attention import paged_attention
 from patches.operators.kernel import Kernel
 from patches.operators.torch_kernels import grouped_mm
 
-# glibc's M_TRIM_THRESHOLD; M_MMAP_THRESHOLD at its largest; and M_ARENA_MAX, so that threads reuse each other's memory.
-_MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25, -8: 1}
+# glibc's M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at its largest.
+_MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25}
 _OMP_PAUSE_SOFT = 1
 
 
@@ -56,7 +56,7 @@ class CpuDevice(Device):
     lacks = frozenset({"average", "uneven_all_gather"})
     can_overlap = False
     passes_per_wait = 1
-    page_size = 16
+    page_size = 8
     grows_memory = True
     api = HOST_API
     torch_device = torch.device("cpu")
@@ -73,11 +73,10 @@ class CpuDevice(Device):
             for option in _MALLOC_OPTIONS.items():
                 ctypes.CDLL(None).mallopt(*option)
 
-    def in_new_thread(self, function: Callable[[], None]) -> Callable[[], None]:
-        """The caller's OpenMP team ends: beside it, GNU OpenMP would put the new one to sleep between operators."""
+    def hand_over(self) -> None:
+        """The caller's OpenMP team ends: beside it, GNU OpenMP would put another to sleep between operators."""
         if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
             pause(_OMP_PAUSE_SOFT)
-        return function
 
     def all_kernels(self) -> dict[str, Kernel]:
         return {

@@ -125,6 +125,9 @@ class Device:
 
         return run
 
+    def hand_over(self) -> None:
+        """The calling thread leaves the device to another thread for a while."""
+
     def upload(self, array: np.ndarray) -> Tensor:
         """A copy on the device, made without waiting for it."""
         return upload(array, self.torch_device)

@@ -39,27 +39,37 @@ class NativeSampler:
         self.outbox: list[Response] = []
         self.is_looping, self.is_closing, self.steps = False, False, 0
         self.error: BaseException | None = None
+        # One for the whole run: each new one would take a further arena of the host's allocator.
+        self.thread = threading.Thread(target=self.device.in_new_thread(self._run), name=NATIVE_SAMPLER, daemon=True)
+        self.thread.start()
 
     def _post(self, message: Callable[[], None]) -> None:
         """Every rank is posted the same number of messages, in the same order."""
         with self.changed:
             self.inbox.append(message)
             if not self.is_looping and not self.error:
+                self.device.hand_over()
                 self.is_looping = True
-                threading.Thread(target=self.device.in_new_thread(self._run), name=NATIVE_SAMPLER, daemon=True).start()
+                self.changed.notify_all()
+
+    def _wait_for_work(self) -> bool:
+        """False once the sampler is closed."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.is_looping or self.is_closing)
+            return self.is_looping
 
     def _run(self) -> None:
         try:
             with torch.no_grad():
-                while self._iterate():
-                    pass
+                while self._wait_for_work():
+                    self._iterate()
         except BaseException as error:
             with self.changed:
                 self.error, self.is_looping = error, False
                 self.changed.notify_all()
 
-    def _iterate(self) -> bool:
-        """Take the messages that all peers have by now, and make a step. False once none of them has work."""
+    def _iterate(self) -> None:
+        """Take the messages that all peers have by now, and make a step. The loop rests once none of them has work."""
         posted, all_are_idle = self.peers.least(len(self.inbox), int(not self.replica.is_busy))
         for _ in range(posted):
             self.inbox.popleft()()
@@ -71,8 +81,9 @@ class NativeSampler:
             self.outbox += finished if self.replica.runner.drawer.draws_here else []
             self.steps += 1
             self.is_looping = (has_work or bool(self.inbox)) and not self.is_closing
+            if not self.is_looping:
+                self.device.hand_over()
             self.changed.notify_all()
-            return self.is_looping
 
     def _take(self, is_ready: Callable[[], object]) -> list[Response]:
         with self.changed:
@@ -86,6 +97,7 @@ class NativeSampler:
         if self.weights is None:
             self.weights = ExitStack()
             self.weights.enter_context(self.model.for_sampling())
+            self.replica.cache.restore()
         self._post(partial(self.replica.submit, requests))
 
     def sample(self) -> list[Response]:
@@ -113,5 +125,6 @@ class NativeSampler:
     def close(self) -> None:
         with self.changed:
             self.is_closing = True
-            self.changed.wait_for(lambda: not self.is_looping)
+            self.changed.notify_all()
+        self.thread.join()
         self.replica.runner.forget_graphs()  # NCCL's groups cannot be destroyed while a graph holds their collectives
