@@ -26,6 +26,7 @@ class LocalCluster(Cluster):
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        device.prepare_process()
         self.worker: Worker | None = None
 
     def start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:

@@ -20,9 +20,16 @@ from patches.operators.cpu_paged_attention import paged_attention
 from patches.operators.kernel import Kernel
 from patches.operators.torch_kernels import grouped_mm
 
-# glibc's M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at its largest.
-_MALLOC_OPTIONS = {-1: 2**31 - 1, -3: 2**25}
+# Options of glibc's `mallopt`, and the variables by which a user sets them instead.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MALLOC_VARIABLES = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"}
 _OMP_PAUSE_SOFT = 1
+
+
+def _tune_malloc(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc" and not os.environ.keys() & _MALLOC_VARIABLES:
+        for option in options.items():
+            ctypes.CDLL(None).mallopt(*option)
 
 
 def _clearly_faster(first: Callable[[], object], second: Callable[[], object]) -> bool:
@@ -66,12 +73,13 @@ class CpuDevice(Device):
         memory = psutil.virtual_memory().total / 1e9
         return f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {memory:.0f} GB"
 
+    def prepare_process(self) -> None:
+        """With one arena, the update can use the memory that the sampler's thread has freed, and the other way round."""
+        _tune_malloc({_M_ARENA_MAX: 1})
+
     def select(self, index: int) -> None:
         """Keep freed memory, as accelerators' allocators do: a fresh page costs ten times the writing of it."""
-        is_tuned = os.environ.keys() & {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"}
-        if platform.libc_ver()[0] == "glibc" and not is_tuned:
-            for option in _MALLOC_OPTIONS.items():
-                ctypes.CDLL(None).mallopt(*option)
+        _tune_malloc({_M_TRIM_THRESHOLD: 2**31 - 1, _M_MMAP_THRESHOLD: 2**25})  # each at its largest
 
     def hand_over(self) -> None:
         """The caller's OpenMP team ends: beside it, GNU OpenMP would put another to sleep between operators."""

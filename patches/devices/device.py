@@ -106,6 +106,9 @@ class Device:
         properties = self.api.get_device_properties(index)
         return f"{properties.name}, {properties.total_memory / 1e9:.0f} GB"
 
+    def prepare_process(self) -> None:
+        """Settings for a process that will use the device, which work only before it starts threads."""
+
     def select(self, index: int) -> None:
         """Make this process use the visible device `index`. Comes before any other use of the device."""
         if self.deterministic:

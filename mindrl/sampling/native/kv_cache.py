@@ -7,7 +7,7 @@ from mindrl.models.stream import LayerCache
 from mindrl.sampling.native.pages import Copy
 from patches import Device
 
-_GROWTH, _HEADROOM = 1.5, 1.2
+_GROWTH = 1.5
 
 
 class KVCache:
@@ -17,23 +17,11 @@ class KVCache:
         """`capacity` counts the scratch page too."""
         self.device, self.capacity, self.page_size = device, capacity, device.page_size
         self.layers: dict[int, LayerCache] = {}
-        self.pages = 1 if device.grows_memory else capacity
-        # The most pages asked for since the last release, and an empty tensor like each that was released.
-        self.needed = 1
-        self.released: dict[int, LayerCache] = {}
+        self.release()
 
     def release(self) -> None:
-        for number, (keys, values) in self.layers.items():
-            self.released[number] = keys[:0].clone(), values[:0].clone()
         self.layers.clear()
-        if self.device.grows_memory:
-            self.pages, self.needed = min(self.pages, int(_HEADROOM * self.needed)), 1
-
-    def restore(self) -> None:
-        """At about the last round's size. On CPU, this takes memory that the caller's update has freed."""
-        while self.released:
-            number, (keys, values) = self.released.popitem()
-            self.layer(number, keys, values)
+        self.pages = 1 if self.device.grows_memory else self.capacity
 
     def _allocate(self, like: Tensor) -> Tensor:
         shape = self.pages, self.page_size, *like.shape[-2:]
@@ -46,7 +34,6 @@ class KVCache:
         return self.layers[number]
 
     def reserve(self, pages: int) -> None:
-        self.needed = max(self.needed, pages)
         if pages <= self.pages:
             return
         self.pages = min(max(pages, int(_GROWTH * self.pages)), self.capacity)

@@ -97,7 +97,6 @@ class NativeSampler:
         if self.weights is None:
             self.weights = ExitStack()
             self.weights.enter_context(self.model.for_sampling())
-            self.replica.cache.restore()
         self._post(partial(self.replica.submit, requests))
 
     def sample(self) -> list[Response]:
