@@ -18,7 +18,7 @@ from benchmarks.measure import measure
 from benchmarks.synthetic import KL_COEF, SIZES, write_model_and_tokenizer, write_prompts
 from patches import get_device
 
-# TRL holds a micro-batch's logits whole. Beside its states and vLLM, 80 GB have room for about so many tokens.
+# Beside TRL's states and vLLM, 80 GB have room for the activations of about so many tokens.
 _TRL_TOKENS = 5000
 # No run gets through its first step in less.
 _LEAST_SECONDS = 20
@@ -130,14 +130,15 @@ class Benchmark:
                 "vllm_mode": "colocate",
                 "vllm_max_model_length": tokens + workload.prompt_tokens,
             }
-            settings["vllm_gpu_memory_utilization"] = 0.25
-        arguments = self._model(model), self._data(model, name), self.folder, json.dumps(settings)
+            settings["vllm_gpu_memory_utilization"] = 0.2
+        arguments = self._model(model), self._data(model, name), self.folder, json.dumps(settings), "--free-reward"
         self.results.trl[model, name] = self._run(f"TRL on {model}, {name}", "trl_grpo", *arguments)
 
     def run(self) -> None:
         """What matters most comes first, since time may run out."""
         models, names = self.args.models, self.args.workloads
         has_vllm, has_trl = (peer in self.args.peers and find_spec(peer) for peer in ("vllm", "trl"))
+        self.results.troubles.extend(f"{peer} is not installed" for peer in self.args.peers if not find_spec(peer))
         # TRL ends a response at one stop id alone.
         for_trl = [name for name in names if has_trl and not self.size.workloads[name].mean_tokens]
         for name in names:

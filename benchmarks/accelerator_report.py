@@ -78,6 +78,7 @@ def print_report(results: Results, size: Size) -> None:
         _print_phases(steps, trl, ceilings)
         if trl:
             print(f"\nTRL samples with {'vLLM, colocated' if results.trl_has_vllm else 'transformers'}.")
+            print("Its sampling includes any weight sync, and its reference keeps float32 weights.")
         ours = _tokens_per_second(steps, workload.prompts * workload.samples)
         print(f"\nsampling: {ours:.0f} tokens/s")
         if vllm:
@@ -89,5 +90,6 @@ def print_report(results: Results, size: Size) -> None:
         for notice in last["notices"]:
             print(f"note: {notice}")
         _print_kernels(rows)
+    print("\nMFU is of the measured matmul rate. On an accelerator, mindrl sizes its cache and batches to fill memory.")
     for trouble in results.troubles:
         print(f"\n{trouble}")

@@ -14,10 +14,12 @@ import torch
 from benchmarks.roofline import Ceilings, Group, limits
 from benchmarks.top_kernels import Kernels, kernel_times
 from mindrl.cluster.connect import connect
+from mindrl.cluster.local import LocalCluster
 from mindrl.config.loading import find_recipe, load_recipe
 from mindrl.data.sample import Sample
 from mindrl.reporting.metrics import by_group
 from mindrl.reporting.run_folder import RunFolder
+from mindrl.rollout.requests import NATIVE_SAMPLER
 from mindrl.stages import ray_grpo
 from mindrl.stages.generation import Generator
 from mindrl.stages.inputs import Inputs
@@ -79,6 +81,10 @@ def main(results: Path, overrides: dict[str, Any], profiles: bool) -> None:
         rollouts = _Rollouts(Generator(inputs, roles, cluster), RunFolder(results.parent), 0)
         dtype = getattr(torch, recipe.model.dtype)
         ceilings = _ceilings(device, dtype)
+        assert isinstance(cluster, LocalCluster) and cluster.worker
+        sampler = cluster.worker.engines[NATIVE_SAMPLER].replica.spec
+        sizes = f"micro-batches have up to {roles['actor'].spec.token_budget} tokens, and the KV cache "
+        sizes += f"{sampler.cache_tokens}; it is {'kept' if sampler.keeps_cache else 'freed'} during the update"
 
         for number in range(1, recipe.run.steps or 0):
             step = Step(number, inputs, roles, state)
@@ -95,7 +101,7 @@ def main(results: Path, overrides: dict[str, Any], profiles: bool) -> None:
                     "limits": limits(inputs.models["actor"], dtype.itemsize, groups, ceilings),
                     "ceilings": ceilings,
                     "device": device.describe(0),
-                    "notices": device.notices,
+                    "notices": [sizes, *device.notices],
                 }
             )
         if profiles:

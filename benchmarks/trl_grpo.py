@@ -17,17 +17,23 @@ from mindrl.rewards.math_answers import math
 metrics: Metrics = {}
 
 
-def _text(turns: Any) -> str:
-    return turns if isinstance(turns, str) else turns[-1]["content"]
-
-
-def reward(prompts: list[Any], completions: list[Any], answer: list[str], **unused: Any) -> list[float]:
-    with timed(metrics, "reward"):
-        rows = zip(map(_text, completions), answer, map(_text, prompts), strict=True)
-        rewards = [math(*row) for row in rows]
+def _recorded(rewards: list[float], completion_ids: list[list[int]]) -> list[float]:
     metrics["reward/mean"] = sum(rewards) / len(rewards)
-    metrics["response/length"] = sum(map(len, unused["completion_ids"])) / len(rewards)
+    metrics["response/length"] = sum(map(len, completion_ids)) / len(rewards)
     return rewards
+
+
+def math_reward(prompts: list[Any], completions: list[Any], answer: list[str], **more: Any) -> list[float]:
+    with timed(metrics, "reward"):
+        rows = zip(prompts, completions, answer, strict=True)
+        rewards = [math(completion[0]["content"], right, prompt[-1]["content"]) for prompt, completion, right in rows]
+    return _recorded(rewards, more["completion_ids"])
+
+
+def free_reward(completion_ids: list[list[int]], **unused: Any) -> list[float]:
+    """For random models: it varies within a group, and takes no time."""
+    metrics["time/reward"] = 0.0
+    return _recorded([float(ids[0] % 2) for ids in completion_ids], completion_ids)
 
 
 class TimedTrainer(GRPOTrainer):
@@ -62,7 +68,9 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("folder")
     parser.add_argument("settings", type=json.loads, help="further arguments of GRPOConfig, as JSON")
+    parser.add_argument("--free-reward", action="store_true")
     args = parser.parse_args()
+    reward = free_reward if args.free_reward else math_reward
     defaults = {"num_generations": 8, "bf16": False}
     defaults["gradient_accumulation_steps"] = 32 // args.settings["per_device_train_batch_size"]
     config = GRPOConfig(

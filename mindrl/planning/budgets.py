@@ -20,6 +20,7 @@ _PAGE_SLACK = 2 * 128
 _BYTES_A_LOGIT, _BYTES_A_LOGIT_WITH_TOP_P = 16, 40
 # The fp32 partial results that CUDA's paged attention has room for in a row.
 _ATTENTION_PARTS = 24
+_USUAL_PROMPT_TOKENS = 4096
 # The cache stays allocated if that leaves it at least this share of what it could have alone.
 _LEAST_KEPT_SHARE = 1 / 3
 
@@ -48,6 +49,8 @@ class Budgets:
     free: int
     # A prompt with its response.
     longest: int
+    # Whether only the model's context bounds the prompts, so that `longest` is far above the usual.
+    is_unbounded: bool = False
     # Token budgets that are settled already, by role.
     settled: dict[str, int] = field(default_factory=dict)
 
@@ -77,6 +80,14 @@ class Budgets:
             for rank in {0, pp - 1}
         )
 
+    def largest_token_budget(self, name: str, slack: float = 1.0) -> int:
+        """On an accelerator. Half of the room is left to a KV cache."""
+        room = (slack * self.room - self._returning_bytes(name, name in TRAINED)) / (2 if self.sampled else 1)
+        cp = self.pool.roles[name].parallel.cp
+        choices = range(_BUDGET_STEP * cp, _MOST_TOKENS * cp + 1, _BUDGET_STEP * cp)
+        fitting = bisect_right(choices, room, key=lambda tokens: self._pass_bytes(name, tokens))
+        return choices[max(fitting - 1, 0)]
+
     def token_budget(self, name: str) -> int:
         """Of a micro-batch, over all TP and CP ranks."""
         role = self.pool.roles[name]
@@ -85,12 +96,7 @@ class Budgets:
         if self.on_cpu:
             return self.settled.get(name) or cpu_token_budget(role, self.sizes[name].shape)
         if name not in self.settled:
-            # Half is left to a KV cache.
-            room = (self.room - self._returning_bytes(name, name in TRAINED)) // (2 if self.sampled else 1)
-            step = _BUDGET_STEP * role.parallel.cp
-            choices = range(step, _MOST_TOKENS * role.parallel.cp + 1, step)
-            fitting = bisect_right(choices, room, key=lambda tokens: self._pass_bytes(name, tokens))
-            self.settled[name] = choices[max(fitting - 1, 0)]
+            self.settled[name] = self.largest_token_budget(name)
         return self.settled[name]
 
     @property
@@ -160,6 +166,12 @@ class Budgets:
         return is_local and not (self.on_cpu or self.recipe.rollout.eager)
 
     @property
+    def longest_beside_cache(self) -> int:
+        """The longest sample that can be trained while the cache stays allocated."""
+        usual = _USUAL_PROMPT_TOKENS + (self.recipe.rollout.max_new_tokens or 0)
+        return min(usual, self.longest) if self.is_unbounded else self.longest
+
+    @property
     def tokens_beside_training(self) -> int:
         """What the cache can hold if it stays allocated. Only graphs gain from that, if the weights stay too."""
         own = self._sampler[1]
@@ -167,7 +179,7 @@ class Budgets:
             return 0
         needs = [
             self._returning_bytes(name, name in TRAINED)
-            + self._pass_bytes(name, max(self.token_budget(name), self.longest))
+            + self._pass_bytes(name, max(self.token_budget(name), self.longest_beside_cache))
             for name, role in self.pool.roles.items()
             if name != "sampler" and role.parallel.process_key == own.parallel.process_key
         ]

@@ -20,6 +20,8 @@ class RolloutEngine:
         self.outstanding: dict[tuple[int, int], Request] = {}
         # Each group's replica, where its later turns find their earlier ones in the cache.
         self.placement: dict[int, int] = {}
+        # The longest prompt with its response since the weights were loaded.
+        self.longest_sample = 0
         # The seconds spent collecting since the last response.
         self.waited = 0.0
         # The name under which its ranks know the sampler, and whether a native one holds weights and cached prefixes.
@@ -59,13 +61,13 @@ class RolloutEngine:
                 calls = [group.submit(None, "sync_weights", [(version, payload)] * group.size) for group in self.groups]
                 for call in reversed(calls):  # the sampler's first, since the actor's failure would only follow from it
                     call.result()
-        self.version = version
+        self.version, self.longest_sample = version, 0
         if self.asleep:
             self.sampler.everywhere("wake").result()
             self.asleep = False
 
-    def _everywhere(self, method: str) -> Pending:
-        return self.sampler.workers.submit(self.name, method, [()] * self.sampler.workers.size)
+    def _everywhere(self, method: str, *arguments: Any) -> Pending:
+        return self.sampler.workers.submit(self.name, method, [arguments] * self.sampler.workers.size)
 
     def release(self) -> None:
         """Make an idle sampler start afresh, as it would in a resumed run. The native one also frees its memory."""
@@ -73,7 +75,7 @@ class RolloutEngine:
             return
         self.placement.clear()
         if self.is_in_use and not self.config.uses_server:
-            self._everywhere("sleep").result()
+            self._everywhere("sleep", self.longest_sample).result()
         self.is_in_use = False
 
     def sleep(self) -> None:
@@ -130,8 +132,11 @@ class RolloutEngine:
     def _take(self, method: str) -> list[Response]:
         responses = [one for part in self._everywhere(method).result() for one in part]
         for response in responses:
-            if problem := self._problem(response, self.outstanding.pop((response.group, response.position), None)):
+            request = self.outstanding.pop((response.group, response.position), None)
+            if problem := self._problem(response, request):
                 raise self._fault(f"returned {problem}")
+            assert request
+            self.longest_sample = max(self.longest_sample, len(request.prompt_ids) + len(response.ids))
         if not self.outstanding:
             self._everywhere("stop_sampling").result()
         return responses

@@ -18,6 +18,9 @@ from patches import Device
 log = logging.getLogger("mindrl")
 # The rest is for fragmentation, and for the buffers that libraries and collectives take on their first use.
 _USABLE_SHARE = 0.85
+# Free memory differs a little from launch to launch. To keep its sizes, a resumed run may take so much more.
+_SLACK = 1.1
+_NO_REPEAT = "so the run will not repeat bit for bit"
 
 
 def _budgets(inputs: Inputs, roles: Mapping[str, RoleHandle], pool: Pool, on_cpu: bool) -> Budgets:
@@ -27,14 +30,20 @@ def _budgets(inputs: Inputs, roles: Mapping[str, RoleHandle], pool: Pool, on_cpu
     free = min(min(call.result()) for call in calls) // (pool.devices if on_cpu else 1)
     sizes = {name: Sizes(role.spec.model) for name, role in roles.items()}
     width = getattr(torch, own[0].spec.dtype).itemsize
-    return Budgets(inputs.recipe, sizes, pool, width, on_cpu, int(_USABLE_SHARE * free), inputs.sampling_context)
+    longest = inputs.sampling_context
+    is_unbounded = longest == inputs.context and not inputs.recipe.data.max_prompt_tokens
+    return Budgets(inputs.recipe, sizes, pool, width, on_cpu, int(_USABLE_SHARE * free), longest, is_unbounded)
 
 
 def _set_token_budget(role: RoleHandle, budgets: Budgets, device: Device, state: RunState) -> None:
     budget, smaller = budgets.token_budget(role.name), list[int]()
     if role.spec.role.max_tokens_per_micro_batch == "auto":
         key = f"{role.name} {device.name} tp={role.parallel.tp} cp={role.parallel.cp}"
-        budget = budgets.settled[role.name] = state.token_budgets.setdefault(key, budget)
+        saved = state.token_budgets.setdefault(key, budget)
+        if not budgets.on_cpu and saved > budgets.largest_token_budget(role.name, _SLACK):
+            log.warning("the %s's saved micro-batches of %d tokens no longer fit, %s", role.name, saved, _NO_REPEAT)
+            state.token_budgets[key] = budget
+        budget = budgets.settled[role.name] = state.token_budgets[key]
         if budgets.on_cpu:  # which multiplies a few hundred rows as fast as many
             smaller = [max(budget // parts, 512) for parts in (3, 2)]
     role.spec = replace(role.spec, token_budget=budget, smaller_budgets=tuple(smaller))
@@ -46,8 +55,8 @@ def _cache_tokens(role: RoleHandle, budgets: Budgets, device: Device, state: Run
         return budgets.cache_tokens
     key = f"kv cache {device.name} tp={role.parallel.tp} pp={role.parallel.pp} {budgets.sequences}x{budgets.longest}"
     saved = state.token_budgets.setdefault(key, budgets.cache_tokens)
-    if not budgets.on_cpu and saved > max(budgets.tokens_alone / _USABLE_SHARE, budgets.cache_tokens):
-        log.warning("the saved KV cache of %d tokens no longer fits, so the run will not repeat bit for bit", saved)
+    if not budgets.on_cpu and saved > max(_SLACK * budgets.tokens_alone, budgets.cache_tokens):
+        log.warning("the saved KV cache of %d tokens no longer fits, %s", saved, _NO_REPEAT)
         state.token_budgets[key] = budgets.cache_tokens
     return state.token_budgets[key]
 
@@ -59,7 +68,8 @@ def _add_native_sampler(role: RoleHandle, budgets: Budgets, device: Device, stat
         cache_tokens=tokens,
         prefill_tokens=budgets.prefill_tokens,
         longest_sequence=budgets.longest,
-        keeps_cache=device.can_capture and tokens <= budgets.tokens_beside_training,
+        keeps_cache=device.can_capture and tokens <= _SLACK * budgets.tokens_beside_training,
+        longest_beside_cache=budgets.longest_beside_cache,
         captures_graphs=budgets.can_capture,
         has_turns=bool(rollout.environment.name),
     )

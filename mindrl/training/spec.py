@@ -72,6 +72,8 @@ class NativeSamplerSpec:
     captures_graphs: bool = True
     # Whether finished sequences come back with a further turn.
     has_turns: bool = False
+    # A kept cache is freed all the same for an update that may have a longer sample than this.
+    longest_beside_cache: int = 0
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class CpuDevice(Device):
         return f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {memory:.0f} GB"
 
     def prepare_process(self) -> None:
-        """With one arena, the update can use the memory that the sampler's thread has freed, and the other way round."""
+        """With one arena, the update and the sampler's thread reuse each other's memory."""
         _tune_malloc({_M_ARENA_MAX: 1})
 
     def select(self, index: int) -> None:

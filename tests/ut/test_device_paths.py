@@ -233,6 +233,30 @@ def test_the_automatic_token_budget_follows_free_memory(tiny, rollouts, tmp_path
     )
     assert 512 < scarce < 2 * scarce <= twice < plenty == 16384
 
+    for steps, (mib, expected) in enumerate([(62, twice), (32, scarce)], 2):
+        more = {"cluster.env.DOUBLE_FREE_BYTES": mib * 2**20, "run.steps": steps}
+        resumed = runs.train(tmp_path / "64", settings, more)
+        assert runs.read_state(resumed)["token_budgets"]["actor npu tp=1 cp=1"] == expected
+        assert ("no longer fit" in (resumed / "train.log").read_text()) == (expected == scarce)
+
+
+@pytest.mark.parametrize(("prompt", "captures"), [(40, 1), (4200, 2)])
+@pytest.mark.slow_after(1)
+def test_with_unbounded_prompts_only_a_long_sample_frees_the_cache(tiny, tmp_path, used, prompt, captures):
+    model = tiny(num_hidden_layers=1, max_position_embeddings=40000)
+    settings = {**runs.sampling_settings(model), "model.dtype": "float32", "data.system_prompt": "a" * prompt}
+    environment = {"name": f"{runs.ROOT}/tests/support/environments.py:Echo", "options": {"turns": 1}}
+    settings["rollout"] = {
+        "prompts_per_step": 1,
+        "samples_per_prompt": 2,
+        "max_new_tokens": 4,
+        "environment": environment,
+    }
+    # Too little to train on the whole context beside a cache.
+    settings |= {"cluster.device": "lenient", "cluster.devices": 1, "cluster.env.DOUBLE_FREE_BYTES": 130 * 2**20}
+    assert "kept for its graphs" in (runs.train(tmp_path, settings) / "train.log").read_text()
+    assert used["capture"] == captures
+
 
 @pytest.mark.parametrize(
     ("dtype", "devices", "tolerance", "kernels"),

@@ -47,10 +47,10 @@ class Replica:
             self.finished += sequence.responses("paused")
         self._forget()
 
-    def sleep(self) -> None:
+    def sleep(self, longest_sample: int = 0) -> None:
         """Drop every cached prefix, and give the cache's memory back unless it is to stay. Nothing is running."""
         self._forget()
-        if not self.spec.keeps_cache:
+        if not self.spec.keeps_cache or longest_sample > self.spec.longest_beside_cache:
             self.cache.release()
             self.runner.forget_graphs()
         self.runner.has_checked_addresses = False

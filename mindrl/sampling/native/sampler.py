@@ -113,10 +113,10 @@ class NativeSampler:
         leftovers = self._take(lambda: False)
         assert not leftovers
 
-    def sleep(self) -> None:
-        """Give the weights back, and forget what was computed with them."""
+    def sleep(self, longest_sample: int = 0) -> None:
+        """Give the weights back, and forget what was computed with them. `longest_sample` is of all replicas."""
         self.stop_sampling()
-        self.replica.sleep()
+        self.replica.sleep(longest_sample)
         if self.weights:
             self.weights.close()
             self.weights = None
