@@ -44,11 +44,13 @@ def _clearly_faster(first: Callable[[], object], second: Callable[[], object]) -
 
 
 def _fastest_gemm(hidden_size: int) -> str:
+    # A small weight stays in the cache, where packing gains nothing, and its timing is mostly noise.
+    if hidden_size < 256:
+        return "default"
     size = min(hidden_size, 1024)
     inputs, weight = torch.ones(256, size), torch.ones(2 * size, size)
     is_faster = _clearly_faster(partial(onednn.linear, inputs, weight), partial(F.linear, inputs, weight))
-    # A small weight stays in the cache, where packing gains nothing.
-    return "onednn" if is_faster else "packed" if hidden_size >= 256 else "default"
+    return "onednn" if is_faster else "packed"
 
 
 def _no_limits(*arguments: object) -> tuple[()]:

@@ -206,3 +206,10 @@ def test_two_runs_cannot_share_a_folder(tmp_path, settings):
         with pytest.raises(InputError, match="another run is using"):
             runs.train(tmp_path, settings())
         other.communicate(b"\n")
+
+
+def test_a_tiny_models_gemm_does_not_depend_on_a_timing(monkeypatch):
+    from patches.devices import cpu
+
+    monkeypatch.setattr(cpu, "_clearly_faster", lambda first, second: True)
+    assert [cpu._fastest_gemm(size) for size in (40, 255, 256)] == ["default", "default", "onednn"]
