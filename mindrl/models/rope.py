@@ -11,7 +11,7 @@ from checkpoint_convert.shape import ModelShape
 from patches import Angles, Device
 
 
-def _yarn_gain(factor: float, strength: float = 1.0) -> float:
+def yarn_gain(factor: float, strength: float = 1.0) -> float:
     return 1 + 0.1 * strength * math.log(factor)
 
 
@@ -44,19 +44,19 @@ def _frequencies_on(device: torch.device, rope: Rope, size: int) -> Tensor:
     return inverse_frequencies(rope, size).to(device)
 
 
-def _amplitude(rope: Rope) -> float:
+def amplitude(rope: Rope) -> float:
     if rope.kind != "yarn":
         return 1.0
     if rope.attention_factor is not None:
         return rope.attention_factor
     if rope.mscale and rope.mscale_all_dim:
-        return _yarn_gain(rope.factor, rope.mscale) / _yarn_gain(rope.factor, rope.mscale_all_dim)
-    return _yarn_gain(rope.factor)
+        return yarn_gain(rope.factor, rope.mscale) / yarn_gain(rope.factor, rope.mscale_all_dim)
+    return yarn_gain(rope.factor)
 
 
 def softmax_scale(shape: ModelShape) -> float:
     """DeepSeek applies YaRN's gain for all dimensions here, since most of its key is not rotated."""
-    gain = _yarn_gain(shape.rope.factor, shape.rope.mscale_all_dim or 0) if shape.latent else 1.0
+    gain = yarn_gain(shape.rope.factor, shape.rope.mscale_all_dim or 0) if shape.latent else 1.0
     return gain**2 / math.sqrt(shape.head_size)
 
 
@@ -66,7 +66,7 @@ class Rotation:
     def __init__(self, shape: ModelShape, positions: Tensor, dtype: torch.dtype, device: Device) -> None:
         size = shape.latent.rope_size if shape.latent else shape.head_size
         radians = positions[:, None].float() * _frequencies_on(positions.device, shape.rope, size)
-        self.angles, self.device = Angles(radians, _amplitude(shape.rope), dtype), device
+        self.angles, self.device = Angles(radians, amplitude(shape.rope), dtype), device
         self.interleaved = shape.latent is not None and shape.latent.interleaved_rope
 
     def __call__(self, heads: Tensor) -> Tensor:
