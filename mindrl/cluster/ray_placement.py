@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from mindrl.cluster.ray_runtime import check_addresses
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Cluster
 from mindrl.errors import InputError, RunError
@@ -48,9 +49,16 @@ def _describe(resource: str | None) -> tuple[str, str, list[str]]:
     return context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids().get(resource or "", [])
 
 
+def ascending(device_ids: list[str]) -> list[str]:
+    """Ray gives them in a set's order, and CANN finds no device unless they ascend. A GPU's may be a UUID."""
+    return sorted(device_ids, key=lambda name: (int(name) if name.strip().isdecimal() else math.inf, name))
+
+
 def reserve(pool: Pool, settings: Cluster, resource: str | None) -> tuple[Any, list[Slot]]:
     """A placement group, and a slot for each of the pool's ranks. `resource` is None on CPU."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    check_addresses([node["NodeManagerAddress"] for node in alive])
+    nodes = [node["Resources"] for node in alive]
     sizes, kind = bundle_sizes(pool, settings, resource, nodes), resource or "CPU"
     spread = bool(settings.address) and settings.devices_per_node != "auto"
     if pool.devices > sum(node.get(kind, 0) for node in nodes) or (spread and len(sizes) > len(nodes)):
@@ -77,7 +85,7 @@ def reserve(pool: Pool, settings: Cluster, resource: str | None) -> tuple[Any, l
         ]
     )
     slots = [
-        Slot(strategy, node, host, device_ids, index)
+        Slot(strategy, node, host, ascending(device_ids), index)
         for strategy, size, (node, host, device_ids) in zip(strategies, sizes, found, strict=True)
         for index in range(size)
     ]

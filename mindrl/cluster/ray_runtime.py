@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
@@ -26,6 +26,27 @@ from mindrl.host import ending_with_us, kill_process
 
 def is_loopback(host: str) -> bool:
     return host == "localhost" or host.startswith("127.")
+
+
+def check_addresses(hosts: Collection[str]) -> None:
+    """Of a cluster's nodes."""
+    local = [host for host in hosts if is_loopback(host)]
+    if 0 < len(local) < len(hosts):
+        raise RunError(
+            f"a Ray node has the loopback address {local[0]}, which the other nodes cannot reach; "
+            "start it with `ray start --node-ip-address`"
+        )
+
+
+def head_address(host: str, is_alone: bool) -> str:
+    """Debian and Ubuntu map a machine's own name to 127.0.1.1, and Ray would give the other nodes that address."""
+    address = socket.gethostbyname(host)
+    if is_loopback(address) and not is_loopback(host) and not is_alone:
+        raise RunError(
+            f"the first node's name {host} is {address} on this node, a loopback address that the other nodes cannot "
+            "reach; set MASTER_ADDR to its IP address, or mend /etc/hosts"
+        )
+    return address
 
 
 def import_ray(loopback: bool) -> ModuleType:
@@ -107,12 +128,12 @@ def count_nodes() -> int:
 
 
 @contextmanager
-def ray_node(head_host: str, port: int, is_head: bool, cpus: int | None) -> Iterator[None]:
+def ray_node(head_host: str, port: int, is_head: bool, cpus: int | None, is_alone: bool = False) -> Iterator[None]:
     """This machine as a node. `ray start` would run the dashboard process, and cannot join on loopback."""
+    head_ip = head_address(head_host, is_alone)
     import_ray(is_loopback(head_host))
     from ray._private import node, parameter, services
 
-    head_ip = socket.gethostbyname(head_host)
     address = f"{head_ip}:{port}"
     role = {"gcs_server_port": port, "no_monitor": True} if is_head else {"gcs_address": address}
     own_ip = head_ip if is_head else services.get_node_ip_address(address)

@@ -13,6 +13,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
 from mindrl.host import importing
 from mindrl.rollout.requests import NATIVE_SAMPLER
 from mindrl.training.backends import engine_class
@@ -36,6 +38,21 @@ def _own_address(meeting: Meeting) -> str:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
         route.connect(meeting)  # sends nothing
         return route.getsockname()[0]
+
+
+def _interface_of(address: str) -> str:
+    return next(name for name, held in psutil.net_if_addrs().items() if any(one.address == address for one in held))
+
+
+def _keep_to_one_network(meeting: Meeting, backend_variable: str | None) -> None:
+    """That which reaches rank 0. Between nodes, the device's own backend knows better."""
+    address = _own_address(meeting)
+    # Left to itself, gloo takes the address of the host's name, which on Debian and Ubuntu is 127.0.1.1.
+    for variable in ("GLOO_SOCKET_IFNAME", None if isinstance(meeting, tuple) else backend_variable):
+        if variable and variable not in os.environ:
+            os.environ[variable] = _interface_of(address)
+    # And vLLM finds its address by routing towards a public DNS server.
+    os.environ.setdefault("VLLM_HOST_IP", address)
 
 
 def _store(meeting: Meeting, size: int) -> Any:
@@ -78,12 +95,7 @@ class Worker:
 
         import patches
 
-        if not isinstance(meeting, tuple):
-            interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-            for variable in filter(None, ("GLOO_SOCKET_IFNAME", device.interface_variable)):
-                os.environ.setdefault(variable, interface)
-        # Left to itself, vLLM finds its address by routing towards a public DNS server.
-        os.environ.setdefault("VLLM_HOST_IP", _own_address(meeting))
+        _keep_to_one_network(meeting, device.interface_variable)
         self.device = device
         device.on_notice = None  # the driver says each once, for all ranks
         self.device.select(index)

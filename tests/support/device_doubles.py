@@ -24,10 +24,21 @@ class _Event(HOST_API.Event):
         ledger.note_wait("an event")
 
 
+def _device_count():
+    """As torch_npu.npu.device_count, on a node of 16: ids that do not ascend count as none."""
+    ids = [int(one) for one in os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")]
+    return sum(one < 16 for one in ids) if ids == sorted(set(ids)) else 0
+
+
+def _set_device(index):
+    assert isinstance(index, torch.device) or index < _device_count(), f"there is no device {index}"
+
+
 _API = types.SimpleNamespace(
     **{
         **vars(HOST_API),
-        "device_count": lambda: 8,
+        "device_count": _device_count,
+        "set_device": _set_device,
         "synchronize": lambda: ledger.note_wait("synchronize"),
         "Event": _Event,
         "mem_get_info": lambda: (int(os.environ.get("DOUBLE_FREE_BYTES", 2**30)), 64 * 10**9),
