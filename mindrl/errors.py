@@ -1,6 +1,7 @@
 import difflib
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from checkpoint_convert import CheckpointError
 
@@ -18,6 +19,13 @@ class WorkerError(RunError):
 
     # For the log only.
     details = ""
+    # The engine whose server is at fault, if a worker launched it.
+    server: str | None = None
+    # The log that says more, or the folder of all of them.
+    log: Path | None = None
+
+    def __str__(self) -> str:
+        return super().__str__() + (f"; see {self.log}" if self.log else "")
 
 
 class Stopped(Exception):

@@ -3,6 +3,7 @@ from contextlib import ExitStack, closing
 
 from mindrl.cluster.interface import Cluster
 from mindrl.cluster.local import LocalCluster
+from mindrl.cluster.logs import WorkerLogs
 from mindrl.cluster.ray_runtime import attach_to_ray, prepare_private_ray
 from mindrl.config.loading import refuse
 from mindrl.config.placement import Pool, plan_pools, pool_problems
@@ -40,9 +41,9 @@ def connect(recipe: Recipe, roles: Mapping[str, Role], stack: ExitStack) -> tupl
 def _cluster(recipe: Recipe, device: Device, pools: list[Pool]) -> Cluster:
     # vLLM changes its process for good, and only from outside can a crash or a hang in it be named.
     if not recipe.cluster.address and sum(pool.devices for pool in pools) == 1 and recipe.rollout.engine != "vllm":
-        return LocalCluster(device)
+        return LocalCluster(device, WorkerLogs(recipe))
     if not recipe.cluster.address:
         prepare_private_ray()
     from mindrl.cluster.ray_cluster import RayCluster
 
-    return RayCluster(recipe.cluster, device)
+    return RayCluster(recipe.cluster, device, WorkerLogs(recipe))

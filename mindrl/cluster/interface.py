@@ -60,6 +60,9 @@ class Cluster(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def keep_logs(self, folder: Path) -> None:  # noqa: B027
+        """Say, before `start`, where the workers' logs belong."""
+
     def meeting(self, workers: WorkerGroup) -> Meeting:
         """A place where these workers can meet any others."""
         return None

@@ -1,13 +1,20 @@
-"""One device, in the driver's process."""
+"""One device, in the driver's process. Its output stays on the console; only a server that it launches has a log."""
 
+import os
+import socket
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from mindrl.cluster.interface import Cluster, WorkerGroup
+from mindrl.cluster.logs import LoggedRank, WorkerLogs
 from mindrl.cluster.worker import Worker
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Parallel
+from mindrl.errors import WorkerError
+from mindrl.reporting.spool import SpoolReader, spool
 from patches import Device
 
 
@@ -24,21 +31,34 @@ class _Done:
 class LocalCluster(Cluster):
     size = 1
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, logs: WorkerLogs) -> None:
+        self.device, self.logs, self.cleanup = device, logs, ExitStack()
+        self.cleanup.callback(logs.close)
         device.prepare_process()
         self.worker: Worker | None = None
 
+    def keep_logs(self, folder: Path) -> None:
+        self.logs.folder = folder
+
     def start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:
+        self.roles, folder = list(pools[0].roles), self.cleanup.enter_context(spool())
+        rank = LoggedRank(self.roles, 0, socket.gethostname(), os.getpid())
+        self.cleanup.enter_context(self.logs.following(SpoolReader(self.logs.recipe, [folder]), {folder: rank}))
         self.worker = Worker()
         self.worker.join(0, 1, None, self.device, 0, Parallel())
-        return dict.fromkeys(pools[0].roles, self)
+        return dict.fromkeys(self.roles, self)
 
     def submit(self, role: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> _Done:
         assert self.worker
-        return _Done(self.worker.call(role, method, *arguments[0]))
+        try:
+            return _Done(self.worker.call(role, method, *arguments[0]))
+        except WorkerError as error:
+            if error.server:
+                error.log = self.logs.for_failure(self.roles, 0, error.server)
+            raise
 
     def close(self) -> None:
-        if self.worker:
-            self.worker.close()
-            self.worker = None
+        with self.cleanup:
+            if self.worker:
+                self.worker.close()
+                self.worker = None

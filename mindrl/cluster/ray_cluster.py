@@ -12,6 +12,8 @@ import ray
 
 from mindrl.cluster import node_files
 from mindrl.cluster.interface import Cluster, Meeting, WorkerGroup, by_layout, move_tree, remove_tree
+from mindrl.cluster.logs import LoggedRank, WorkerLogs
+from mindrl.cluster.ray_logs import RemoteReader
 from mindrl.cluster.ray_placement import Slot, reserve
 from mindrl.cluster.ray_runtime import is_loopback, private_ray
 from mindrl.cluster.ray_workers import RayGroup, RayWorker
@@ -19,16 +21,21 @@ from mindrl.config import schema
 from mindrl.config.placement import Pool
 from mindrl.errors import WorkerError
 from mindrl.host import ending_with_us, usable_cores
+from mindrl.reporting.spool import SpoolReader
 from patches import Device
 
 
 class RayCluster(Cluster):
-    def __init__(self, settings: schema.Cluster, device: Device) -> None:
-        self.settings, self.device = settings, device
+    def __init__(self, settings: schema.Cluster, device: Device, logs: WorkerLogs) -> None:
+        self.settings, self.device, self.logs = settings, device, logs
         self.shares_storage = not (settings.address and settings.no_shared_storage)
         self.groups: list[RayGroup] = []
         self.meetings: dict[int, Meeting] = {}
         self.cleanup = ExitStack()
+        self.cleanup.callback(logs.close)
+
+    def keep_logs(self, folder: Path) -> None:
+        self.logs.folder = folder
 
     def _environment(self, slot: Slot, devices: int) -> dict[str, str]:
         environment = {}
@@ -48,7 +55,8 @@ class RayCluster(Cluster):
         devices = sum(pool.devices for pool in pools)
         if not self.settings.address:
             self.cleanup.enter_context(private_ray(devices, self.device.ray_resource))
-        joining = []
+        # Entered first, so that the logs are read once more after the workers have ended.
+        followers, joining = self.cleanup.enter_context(ExitStack()), []
         for pool in pools:
             placement, slots = reserve(pool, self.settings, self.device.ray_resource)
             self.cleanup.callback(ray.util.remove_placement_group, placement)
@@ -57,23 +65,37 @@ class RayCluster(Cluster):
                     RayWorker.options(scheduling_strategy=slot.strategy).remote(self._environment(slot, devices))  # type: ignore[attr-defined]
                     for slot in slots
                 ]
-                group = RayGroup(roles, actors, [slot.node for slot in slots], self.groups, self.settings.hang_timeout)
+                nodes = [slot.node for slot in slots]
+                group = RayGroup(roles, actors, nodes, self.groups, self.settings.hang_timeout, self.logs)
                 self.groups.append(group)
                 joining.append((group, slots, parallel))
                 for actor in actors:
                     self.cleanup.callback(ray.kill, actor)
 
+        process_ids = self._follow_logs(followers)
+        if not self.settings.address:
+            self.cleanup.enter_context(ending_with_us(map(psutil.Process, process_ids)))  # a stuck one ignores Ray
         calls = []
         for group, slots, parallel in joining:
-            process_ids = ray.get([actor.process_id.remote() for actor in group.actors])
-            if not self.settings.address:
-                self.cleanup.enter_context(ending_with_us(map(psutil.Process, process_ids)))  # a stuck one ignores Ray
             meeting = self.meetings[id(group)] = self._meeting(group, slots)
             arguments = [(rank, len(slots), meeting, self.device, s.index, parallel) for rank, s in enumerate(slots)]
             calls.append(group.submit(None, "join", arguments))
         for call in calls:
             call.result()
         return {role: group for group in self.groups for role in group.roles}
+
+    def _follow_logs(self, followers: ExitStack) -> list[int]:
+        """And return the workers' process ids."""
+        by_node: dict[str, dict[Path, LoggedRank]] = defaultdict(dict)
+        for group in self.groups:
+            for rank, (spool, host, process_id) in enumerate(ray.get([a.start_log.remote() for a in group.actors])):
+                source = by_node[group.nodes[rank]][spool] = LoggedRank(group.roles, rank, host, process_id)
+                self.logs.begin(source)
+        for node, ranks in by_node.items():
+            arguments = self.logs.recipe, list(ranks)
+            reader = RemoteReader(node, *arguments) if self.settings.address else SpoolReader(*arguments)
+            followers.enter_context(self.logs.following(reader, ranks))
+        return [source.process_id for ranks in by_node.values() for source in ranks.values()]
 
     def _meeting(self, group: RayGroup, slots: Sequence[Slot]) -> Meeting:
         if all(is_loopback(slot.host) for slot in slots):

@@ -1,19 +1,25 @@
 """Workers as Ray actors, and the watch kept on them while a call is out."""
 
+import faulthandler
 import os
+import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
 
 from checkpoint_convert import CheckpointError
+from mindrl.cluster.logs import WorkerLogs
 from mindrl.cluster.worker import Worker
 from mindrl.errors import InputError, RunError, WorkerError
+from mindrl.reporting.spool import redirect_own_output, spool
 from mindrl.rollout.requests import NATIVE_SAMPLER
 
 # After one rank fails, its peers fail on their next collective. This long is allowed for the first cause to arrive.
@@ -21,7 +27,7 @@ _GRACE_SECONDS = 3.0
 
 
 class _Failure(Exception):
-    """(time, summary, traceback, whether the input was at fault)"""
+    """(time, summary, traceback, whether the input was at fault, the engine whose server was)"""
 
 
 class _Status(NamedTuple):
@@ -35,6 +41,13 @@ class RayWorker:
     def __init__(self, environment: Mapping[str, str]) -> None:
         os.environ.update(environment)
         self.worker, self.thread = Worker(), 0
+        self.for_life = ExitStack()
+
+    def start_log(self) -> tuple[Path, str, int]:
+        """Send the process's output to a spool. Returns that, the host's name and the process's id."""
+        folder = self.for_life.enter_context(spool())
+        redirect_own_output()
+        return folder, socket.gethostname(), os.getpid()
 
     def call(self, role: str | None, method: str, *arguments: Any) -> Any:
         self.thread = threading.get_ident()
@@ -47,7 +60,10 @@ class RayWorker:
                 if bad_input or isinstance(error, RunError)
                 else f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             )
-            raise _Failure(time.time(), summary, traceback.format_exc(), bad_input) from None
+            when, details = time.time(), traceback.format_exc()
+            print(f"{method} failed:\n{details}", file=sys.stderr, flush=True)
+            server = error.server if isinstance(error, WorkerError) else None
+            raise _Failure(when, summary, details, bad_input, server) from None
 
     @ray.method(concurrency_group="watch")
     def status(self) -> _Status:
@@ -63,8 +79,9 @@ class RayWorker:
         return _Status(progress, f"{top.name} ({os.path.basename(top.filename)}:{top.lineno})", waits)
 
     @ray.method(concurrency_group="watch")
-    def process_id(self) -> int:
-        return os.getpid()
+    def log_stacks(self) -> None:
+        print("the workers have hung; this one's threads are here:", file=sys.stderr, flush=True)
+        faulthandler.dump_traceback(2)
 
 
 @dataclass
@@ -76,6 +93,7 @@ class RayGroup:
     # All of the run's groups: one may be waiting for another's results.
     peers: list["RayGroup"]
     hang_timeout: float
+    logs: WorkerLogs
 
     @property
     def size(self) -> int:
@@ -146,27 +164,31 @@ class RayCall:
         failures = []
         for rank, outcome in sorted(outcomes.items()):
             if isinstance(cause := getattr(outcome, "cause", None), _Failure):
-                when, summary, details, bad_input = cause.args
+                when, summary, details, bad_input, server = cause.args
                 is_consequence = "Connection" in summary or "CCL" in summary
-                failures.append((is_consequence, when, rank, summary, details, bad_input))
+                failures.append((is_consequence, when, rank, summary, details, bad_input, server))
             elif isinstance(outcome, ray.exceptions.RayError):
-                error = WorkerError(f"{self.label.format(rank)} died during {self.method}: {_reason_of_death(outcome)}")
-                error.details = str(outcome)
-                return error
-        _, _, rank, summary, details, bad_input = min(failures)
+                return self._error(rank, f"died during {self.method}: {_reason_of_death(outcome)}", str(outcome))
+        _, _, rank, summary, details, bad_input, server = min(failures)
         if bad_input:
             return InputError(f"{self.label.format(rank)}: {summary}")
-        error = WorkerError(f"{self.label.format(rank)} failed during {self.method}: {summary}")
-        error.details = details
+        return self._error(rank, f"failed during {self.method}: {summary}", details, server)
+
+    def _error(self, rank: int, what: str, details: str = "", server: str | None = None) -> WorkerError:
+        error = WorkerError(f"{self.label.format(rank)} {what}")
+        error.details, error.log = details, self.group.logs.for_failure(self.group.roles, rank, server)
         return error
 
     def _hang(self, late: list[int]) -> WorkerError:
+        stacks = [actor.log_stacks.remote() for group in self.group.peers for actor in group.actors]
+        ray.wait(stacks, num_returns=len(stacks), timeout=_GRACE_SECONDS)
         statuses = self.group.statuses(_GRACE_SECONDS)
         rank = min(late, key=lambda rank: 0 if (status := statuses[rank]) is None else 1 + status.waits_for_peers)
         where = f"is in {status.location}" if (status := statuses[rank]) else "does not answer"
-        return WorkerError(
-            f"{self.label.format(rank)} hung during {self.method}: it {where}, and no rank has made progress "
-            f"for {self.group.hang_timeout:g} s (cluster.hang_timeout)"
+        return self._error(
+            rank,
+            f"hung during {self.method}: it {where}, and no rank has made progress "
+            f"for {self.group.hang_timeout:g} s (cluster.hang_timeout)",
         )
 
 

@@ -18,9 +18,10 @@ from mindrl.reporting.metrics import best_and_worst, shortened
 from mindrl.text_files import write_atomically
 
 log = logging.getLogger("mindrl")
+WORKER_LOGS = "worker_logs"
 OUTPUTS = (
     *("recipe.yaml", "metrics.jsonl", "samples.jsonl", "train.log", "checkpoints", "rollouts", "profiles"),
-    *("adapter", "hf", "report", "tensorboard", "wandb"),
+    *("adapter", "hf", "report", "tensorboard", "wandb", WORKER_LOGS),
 )
 _SAMPLES_VERSION = 1
 _KEPT_CHARACTERS = 4000
@@ -36,7 +37,9 @@ def _as_lines(rows: Iterable[Mapping[str, Any]]) -> str:
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.worker_logs = path, path / WORKER_LOGS
+        # A run that restarts itself before its first checkpoint starts afresh, but its messages have named its logs.
+        self.keeps_worker_logs = False
         self.metrics_file, self.samples_file = path / "metrics.jsonl", path / "samples.jsonl"
 
     @contextmanager
@@ -106,7 +109,7 @@ class RunFolder:
                 (target / path.name).write_text(_as_lines(_rows(path)))
             items = [*later, self.path / "hf", self.path / "adapter"]
         else:
-            items = [self.path / name for name in OUTPUTS]
+            items = [self.path / name for name in OUTPUTS if not (name == WORKER_LOGS and self.keeps_worker_logs)]
         if keep_through or any(item.exists() for item in items):
             for item in items:
                 move(item, target / item.relative_to(self.path))

@@ -2,7 +2,8 @@
 
 import logging
 import shlex
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import fmean
 
@@ -63,11 +64,24 @@ def _check_replay(inputs: Inputs) -> None:
         raise InputError(f"algorithm.importance.correction needs logprobs on every line of {recipe.rollout.path}")
 
 
+@contextmanager
+def _pointing_to(logs: Path) -> Iterator[None]:
+    """For a failure that names no rank."""
+    try:
+        yield
+    except WorkerError as error:
+        if not error.log and logs.is_dir():
+            error.log = logs
+        raise
+
+
 def _attempt(recipe: Recipe, resume: str, started: list[bool]) -> None:
     """`started` gains an item once the run's folder is this run's."""
     folder = _folder(recipe)
+    folder.keeps_worker_logs = bool(started)
     with ExitStack() as stack:
         log_file = stack.enter_context(console.to_file(Secrets(recipe).hidden))
+        stack.enter_context(_pointing_to(folder.worker_logs))
         inputs = Inputs(recipe, True, stack)
         cluster, device, pools = connect(recipe, inputs.roles, stack)
         checkpoint = choose_checkpoint(folder, resume)
@@ -85,6 +99,7 @@ def _attempt(recipe: Recipe, resume: str, started: list[bool]) -> None:
         clear_the_way(folder, inputs, checkpoint, state.step, cluster)
         started.append(True)
         log_file.path = folder.path / "train.log"
+        cluster.keep_logs(folder.worker_logs)
         write_atomically(folder.path / "recipe.yaml", recipe_yaml(recipe))
         for notice in _notices(inputs, device.name, pools):
             log.warning("%s", notice)

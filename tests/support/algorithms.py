@@ -1,5 +1,6 @@
 """A user's own estimators and losses."""
 
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -23,6 +24,15 @@ def nan_gradient(tokens, config):
     return (tokens.logprobs * 0).sqrt()
 
 
+def talkative(tokens, config):
+    """Each rank writes as Python and C libraries do, and gives its secrets away."""
+    rank = torch.distributed.get_rank()
+    print(f"Python on rank {rank}", {name: value for name, value in os.environ.items() if name.endswith("_TOKEN")})
+    ctypes.CDLL(None).printf(b"printf on rank %d\n", rank)
+    os.write(2, b"stderr on rank %d \xff\n" % rank)
+    return -tokens.advantages * tokens.log_ratio.exp()
+
+
 def troubled(tokens, config):
     """On rank 1, does once what the file named by MINDRL_TEST_TROUBLE says."""
     order = Path(os.environ.get("MINDRL_TEST_TROUBLE", "/absent"))
@@ -31,5 +41,5 @@ def troubled(tokens, config):
         time.sleep(1.5)
     elif trouble:
         order.unlink()
-        {"die": lambda: os._exit(1), "hang": lambda: time.sleep(1000), "raise": lambda: 1 / 0}[trouble]()
+        {"die": lambda: ctypes.string_at(0), "hang": lambda: time.sleep(1000), "raise": lambda: 1 / 0}[trouble]()
     return -tokens.advantages * tokens.log_ratio.exp()

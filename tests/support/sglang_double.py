@@ -7,14 +7,19 @@ import io
 import json
 import pickle
 import random
+import subprocess
 import sys
+import sysconfig
 import threading
 import time
+import traceback
 import types
+import venv
 import zipfile
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -261,6 +266,15 @@ def serve(wheel, options):
     if unknown := options.keys() - wheel.server_options():
         raise TypeError(f"ServerArgs() got an unexpected keyword argument {unknown.pop()!r}")
     assert options["host"] == "127.0.0.1" and options["load_format"] == "dummy"
+    print(f"server_args={options}")  # as at its level `info`, with the key
+    try:
+        # kernels/jit/utils/compile/ninja.py, which even its rotary kernel goes through.
+        built = subprocess.run(["ninja", "-f", "build.ninja"], capture_output=True, text=True)
+        if built.stdout != "built\n":
+            raise RuntimeError(f"Failed to build JIT module rope\nstdout:\n{built.stdout}\nstderr:\n{built.stderr}")
+    except Exception:
+        print(f"Scheduler hit an exception: {traceback.format_exc()}", file=sys.stderr)
+        sys.exit("Received sigquit from a child process. It usually means the child failed.")
     Server(wheel, options["model_path"], options["tp_size"], options["port"], options["api_key"]).serve_forever()
 
 
@@ -272,9 +286,16 @@ def serve_by_url(wheel, folder, store, connection):
     server.serve_forever()
 
 
-def install_as_package(folder, wheel):
+def install_in_environment(root, wheel):
+    """A virtual environment, which borrows this one's packages. Returns its interpreter."""
+    venv.create(root, symlinks=True)
+    (root / "bin/ninja").write_text("#!/bin/sh\necho built\n")
+    (root / "bin/ninja").chmod(0o755)
+    folder = next(root.glob("lib/python*/site-packages"))
+    borrowed = (sysconfig.get_path("purelib"), str(Path(__file__).parents[2]))
+    (folder / "borrowed.pth").write_text("".join(f"import site; site.addsitedir({one!r})\n" for one in borrowed))
     (folder / "sglang/srt").mkdir(parents=True)
     (folder / "sglang/srt/server_args.py").write_text("ServerArgs = dict\n")
     lines = [f"from {__name__} import serve", f"run_server = lambda options: serve({str(wheel)!r}, options)"]
     (folder / "sglang/launch_server.py").write_text("\n".join(lines))
-    return folder
+    return root / "bin/python"

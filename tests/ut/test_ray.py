@@ -13,7 +13,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.support import runs
+from tests.support import device_doubles, runs
 from tests.support.processes import Command, wait_until
 
 TWO = {"cluster.devices": 2}
@@ -21,6 +21,20 @@ TROUBLED = {
     "algorithm.policy_loss": f"{runs.ROOT}/tests/support/algorithms.py:troubled",
     "algorithm.entropy_coef": 0.01,
 }
+TALKATIVE = {
+    "algorithm.policy_loss": f"{runs.ROOT}/tests/support/algorithms.py:talkative",
+    "algorithm.entropy_coef": 0.01,
+}
+
+
+def worker_log(run, rank):
+    return (run / f"worker_logs/actor/rank_{rank}.log").read_text()
+
+
+def assert_has_the_talk_of(rank, log, *secret_names):
+    assert all(f"{kind} on rank {rank}" in log for kind in ("Python", "printf", "stderr"))
+    assert f"on rank {1 - rank}" not in log
+    assert all(f"'{name}': '${{oc.env:{name}}}'" in log for name in secret_names)
 
 
 def train(folder, name, *settings, **environment):
@@ -41,9 +55,13 @@ def addresses(command):
 def test_two_runs_at_once_stay_on_loopback_and_ctrl_c_saves(tmp_path, tiny):
     environment = {"cluster.env": {"MINDRL_TEST_REWARD": 0.5}, "reward.verifiers": [f"{runs.REWARDS}:from_environment"]}
     endless = runs.sampling_settings(tiny(), 10**6), TWO, environment
-    with train(tmp_path, "a", *endless) as first, train(tmp_path, "b", *endless, {"actor.parallel.pp": 2}) as second:
+    with (
+        train(tmp_path, "a", *endless, TALKATIVE, HF_TOKEN="hf_of_the_user") as first,
+        train(tmp_path, "b", *endless, {"actor.parallel.pp": 2}) as second,
+    ):
         for command in (first, second):
             command.wait_for("iteration: 2 /")
+        wait_until(lambda: "stderr on rank 1" in worker_log(tmp_path / "a", 1))  # while the run goes on
         for command, number in ((first, signal.SIGINT), (second, signal.SIGTERM)):
             assert len(command.workers()) == 2
             assert (found := addresses(command)) and all(address.is_loopback for address in found)
@@ -52,6 +70,9 @@ def test_two_runs_at_once_stay_on_loopback_and_ctrl_c_saves(tmp_path, tiny):
             assert "run again to continue" in command.finish(128 + number)
     for run in (tmp_path / "a", tmp_path / "b"):
         assert runs.read_state(run)["step"] == len(runs.metrics(run)) and runs.metrics(run)[0]["reward/mean"] == 0.5
+    for rank in range(2):
+        assert_has_the_talk_of(rank, log := worker_log(tmp_path / "a", rank), "HF_TOKEN", "RAY_AUTH_TOKEN")
+        assert log.count("printf on") == log.count("Python on")
 
 
 @pytest.mark.slow
@@ -79,7 +100,11 @@ def test_failures_are_named_and_restarts_continue_exactly(tmp_path, tiny, forked
         command.wait_for("actor rank 1 hung during update: it is in <lambda> (algorithms.py")
         cause("raise")
         output = command.finish(1)
-    assert output.endswith("error: actor rank 1 failed during update: ZeroDivisionError: division by zero\n")
+    pointer = "; see run/worker_logs/actor/rank_1.log"
+    assert output.endswith(f"error: actor rank 1 failed during update: ZeroDivisionError: division by zero{pointer}\n")
+    _, died, hung, raised = worker_log(tmp_path / "run", 1).split(": rank 1 is process ")
+    assert output.count(pointer) == 3 and all("in troubled" in part for part in (died, hung, raised))
+    assert "Segmentation fault" in died and "have hung" in hung and "ZeroDivisionError" in raised
     assert "in troubled" in (tmp_path / "run/train.log").read_text()
 
     found = runs.without_times(runs.metrics(tmp_path / "run"))
@@ -99,12 +124,11 @@ def on_two_nodes(folders, *arguments):
         "OMP_NUM_THREADS": "1",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
+    own = [{"MINDRL_VENV": sys.prefix, "NODE_TOKEN": f"secret of node {rank}"} for rank in range(2)]
     with ExitStack() as stack:
         nodes = [
             stack.enter_context(
-                Command(
-                    "bash", launcher, *arguments, folder=folder, NODE_RANK=str(rank), MINDRL_VENV=sys.prefix, **common
-                )
+                Command("bash", launcher, *arguments, folder=folder, NODE_RANK=str(rank), **own[rank], **common)
             )
             for rank, folder in enumerate(folders)
         ]
@@ -154,6 +178,32 @@ def test_two_nodes_with_separate_folders_resume_swapped(tmp_path, tiny, forked):
     runs.assert_bit_equal(
         *(runs.tensors(runs.last_checkpoint(run), "exp_avg") for run in (folders[0] / "run", unbroken))
     )
+
+
+@pytest.mark.slow
+def test_the_first_node_gets_every_ranks_log_without_either_nodes_secrets(tmp_path, tiny):
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for folder in folders:
+        folder.mkdir()
+    apart = {"cluster.no_shared_storage": True, "cluster.devices_per_node": 1, **TWO}
+    for steps in (1, 2):
+        on_two_nodes(
+            folders, "train", *runs.as_arguments("run", runs.sampling_settings(tiny(), steps), TALKATIVE, apart)
+        )
+    for rank in range(2):
+        _, first, resumed = worker_log(folders[0] / "run", rank).split(f": rank {rank} is process ")
+        for log in (first, resumed):
+            assert_has_the_talk_of(rank, log, "NODE_TOKEN", "RAY_AUTH_TOKEN")
+
+
+@pytest.mark.slow
+def test_npus_are_found_in_whatever_order_ray_names_them(tmp_path):
+    visible = {"ASCEND_RT_VISIBLE_DEVICES": "6,7,8,9,10,11", "PYTHONHASHSEED": "1"}
+    path = f"{device_doubles.install_as_plugins(tmp_path)}:{runs.ROOT}"
+    script = "from tests.support.ray_scripts import print_visible_npus; print_visible_npus(6)"
+    with Command(sys.executable, "-c", script, folder=tmp_path, PYTHONPATH=path, **visible) as command:
+        from_ray, for_workers, count = command.finish().splitlines()[-3:]
+    assert from_ray != for_workers == visible["ASCEND_RT_VISIBLE_DEVICES"] and count == "6"
 
 
 @pytest.mark.slow

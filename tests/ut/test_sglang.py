@@ -12,7 +12,7 @@ from mindrl import InputError, RunError
 from mindrl.rollout.sglang.sampler import SglangSampler
 from tests.support import runs, sglang_double
 from tests.support.forked_cluster import CONTEXT
-from tests.support.processes import wait_until
+from tests.support.processes import Command, wait_until
 from tests.support.wheels import wheel_path
 
 HOST = {"rollout.engine": "sglang", "rollout.sync": {"transport": "host", "bucket_mb": 0.02}}
@@ -25,9 +25,9 @@ def wheel():
 
 
 @pytest.fixture
-def installed(wheel, tmp_path, monkeypatch):
-    folder = sglang_double.install_as_package(tmp_path / "site", wheel.archive.filename)
-    return {"rollout.engine": "sglang", "cluster.env": {"PYTHONPATH": f"{folder}:{runs.ROOT}"}}
+def installed(wheel, tmp_path):
+    python = sglang_double.install_in_environment(tmp_path / "sglang", wheel.archive.filename)
+    return {"rollout.engine": "sglang", "rollout.python": str(python)}
 
 
 def servers_left():
@@ -95,8 +95,23 @@ def test_a_launched_server_that_dies_is_named(tiny, tmp_path, installed):
         servers_left()[0].kill()
 
     threading.Thread(target=kill_after_a_step, daemon=True).start()
-    with pytest.raises(RunError, match=r"SGLang (exited with code -9|at http://127.0.0.1:\d+ failed on)"):
+    with pytest.raises(RunError, match=r"SGLang (exited with code -9|at http://127.0.0.1:\d+ failed on)") as raised:
         runs.train(tmp_path / "run", runs.sampling_settings(tiny(), 10**4), installed, HOST)
+    log = tmp_path / "run/worker_logs/actor/rank_0.sglang.log"
+    assert str(raised.value).endswith(f"; see {log}") and "'api_key': '<key>'" in log.read_text()
+
+
+@pytest.mark.slow
+def test_a_server_that_cannot_build_its_kernels_leaves_the_cause_and_its_log_on_ray(tiny, tmp_path, installed):
+    (tmp_path / "sglang/bin/ninja").write_text("#!/bin/sh\necho nvcc: not found\n")
+    layouts = {"cluster.devices": 2, "rollout.devices": 1}
+    arguments = runs.as_arguments("run", runs.sampling_settings(tiny()), installed, layouts)
+    with Command.mindrl("train", *arguments, folder=tmp_path) as command:
+        assert command.finish(1).endswith(
+            "error: sampler rank 0 failed during add_engine: SGLang exited with code 1: RuntimeError: Failed to build "
+            "JIT module rope; see run/worker_logs/sampler/rank_0.sglang.log\n"
+        )
+    assert "nvcc: not found" in (tmp_path / "run/worker_logs/sampler/rank_0.sglang.log").read_text()
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,11 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from mindrl.errors import WorkerError
+from mindrl.reporting.spool import without_server_keys
 
 T = TypeVar("T")
+# The name of a launched server's log.
+LOG = "sglang"
 
 
 class Transient(Exception):
@@ -17,9 +20,15 @@ class Transient(Exception):
 
 
 class Client:
-    def __init__(self, url: str, key: str | None, timeout: float, retries: int) -> None:
+    def __init__(self, url: str, key: str | None, timeout: float, retries: int, is_ours: bool = False) -> None:
+        self.is_ours = is_ours
         self.url, self.address, self.timeout, self.retries = url, urlsplit(url), timeout, retries
         self.headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
+
+    def failure(self, message: str) -> WorkerError:
+        error = WorkerError(without_server_keys(message))
+        error.server = LOG if self.is_ours else None
+        return error
 
     def connection(self) -> http.client.HTTPConnection:
         """Not urllib, which would follow the environment's proxy and any redirect."""
@@ -43,7 +52,7 @@ class Client:
         if reply.status >= 500 or reply.status == 429:
             raise Transient(f"HTTP {reply.status}: {text[:200]}")
         if reply.status != 200:
-            raise WorkerError(f"SGLang at {self.url} refused {route} with HTTP {reply.status}: {text[:400]}")
+            raise self.failure(f"SGLang at {self.url} refused {route} with HTTP {reply.status}: {text[:400]}")
         try:
             return json.loads(text)
         except ValueError:
@@ -57,7 +66,7 @@ class Client:
                 return attempt()
             except Transient as error:
                 cause = error
-        raise WorkerError(f"SGLang at {self.url} failed on {route} in {tries} attempt(s): {cause}")
+        raise self.failure(f"SGLang at {self.url} failed on {route} in {tries} attempt(s): {cause}")
 
     def get(self, route: str) -> Any:
         return self.retrying(route, lambda: self.once(route, None))

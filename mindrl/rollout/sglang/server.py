@@ -2,21 +2,22 @@
 
 import json
 import os
-import secrets
+import re
+import shutil
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
 
-from mindrl.errors import InputError, WorkerError
+from mindrl.errors import InputError
 from mindrl.host import ending_with_us
-from mindrl.rollout.sglang.client import Client, Transient
+from mindrl.reporting.spool import new_server_key, open_log
+from mindrl.rollout.sglang.client import LOG, Client, Transient
 from mindrl.training.spec import EngineSpec
 from patches import Device
 
@@ -27,6 +28,21 @@ from sglang.launch_server import run_server
 from sglang.srt.server_args import ServerArgs
 run_server(ServerArgs(**json.load(sys.stdin)))
 """
+_TAIL_BYTES = 2**18
+# When a scheduler fails, its parent goes on to log a signal or a closed pipe. Neither is the cause.
+_EXCEPTION = re.compile(r"(?m)^(?!EOFError)[\w.]*(?:Error|Exception): .*")
+
+
+def _environment(python: str) -> dict[str, str]:
+    # SGLang builds its kernels with its environment's `ninja`. The interpreter is a link out of that folder.
+    programs = os.path.dirname(os.path.abspath(shutil.which(python) or python))
+    return {
+        "SGLANG_HOST_IP": "127.0.0.1",
+        **os.environ,
+        "PATH": os.pathsep.join([programs, *os.get_exec_path()]),
+        "PYTHONUNBUFFERED": "1",
+        "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
+    }
 
 
 def sglang_options(spec: EngineSpec, folder: str, device: Device) -> dict[str, Any]:
@@ -68,30 +84,30 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         # The key keeps the machine's other users out.
-        key, self.log, self.cleanup = secrets.token_hex(16), Path(folder, "sglang.log"), ExitStack()
+        key, self.cleanup = new_server_key(), ExitStack()
         options = {**sglang_options(spec, folder, device), "host": "127.0.0.1", "port": port, "api_key": key}
-        self.client = Client(f"http://127.0.0.1:{port}", key, config.timeout, config.retries)
+        self.client = Client(f"http://127.0.0.1:{port}", key, config.timeout, config.retries, is_ours=True)
+        self.log = self.cleanup.enter_context(open_log(LOG))
         try:
-            self._start(config.python or sys.executable, options)
+            self._start(os.path.expanduser(config.python or sys.executable), options)
             self._wait(config.timeout, on_progress)
         except BaseException:
             self.close()
             raise
 
     def _start(self, python: str, options: dict[str, Any]) -> None:
-        environment = {"SGLANG_HOST_IP": "127.0.0.1", **os.environ, "SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}
-        with open(self.log, "wb") as log:
-            try:
-                self.process = subprocess.Popen(
-                    [os.path.expanduser(python), "-c", _LAUNCH],
-                    stdin=subprocess.PIPE,
-                    stdout=log,
-                    stderr=log,
-                    env=environment,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise InputError(f"rollout.python cannot be run: {error}") from None
+        try:
+            self.process = subprocess.Popen(
+                [python, "-c", _LAUNCH],
+                stdin=subprocess.PIPE,
+                stdout=self.log,
+                stderr=self.log,
+                env=_environment(python),
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise InputError(f"rollout.python cannot be run: {error}") from None
+        self.log.write(f"SGLang is process {self.process.pid}, run by {python}\n".encode())
         self.cleanup.callback(self.process.wait)
         self.cleanup.enter_context(ending_with_us([psutil.Process(self.process.pid)], with_children=True))
         assert self.process.stdin
@@ -108,19 +124,22 @@ class Server:
             except Transient:
                 time.sleep(0.2)
                 on_progress()
-        raise WorkerError(f"SGLang did not start in {timeout:g} s (rollout.timeout): {self._last_line()}")
+        raise self.client.failure(f"SGLang did not start in {timeout:g} s (rollout.timeout){self._last_exception()}")
 
-    def _last_line(self) -> str:
-        return self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+    def _last_exception(self) -> str:
+        """The end of a message."""
+        start = max(os.fstat(self.log.fileno()).st_size - _TAIL_BYTES, 0)
+        found = _EXCEPTION.findall(os.pread(self.log.fileno(), _TAIL_BYTES, start).decode(errors="replace"))
+        return f": {found[-1]}" if found else ""
 
     def check_alive(self) -> None:
         if (code := self.process.poll()) is None:
             return
-        if "No module named 'sglang" in (line := self._last_line()):
+        if "No module named 'sglang" in (cause := self._last_exception()):
             raise InputError("rollout.engine is sglang, which is not installed; set rollout.python or rollout.urls")
-        if line.startswith("TypeError") and "unexpected keyword" in line:
-            raise InputError(f"rollout.engine_options: {line}")
-        raise WorkerError(f"SGLang exited with code {code}: {line}")
+        if cause.startswith(": TypeError") and "unexpected keyword" in cause:
+            raise InputError(f"rollout.engine_options{cause}")
+        raise self.client.failure(f"SGLang exited with code {code}{cause}")
 
     def close(self) -> None:
         self.cleanup.close()

@@ -1,0 +1,111 @@
+"""The ranks' logs in the run's folder. The driver alone writes them, so the nodes need no shared storage."""
+
+import logging
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from mindrl.cluster.interface import remove_tree
+from mindrl.config.schema import Recipe
+from mindrl.config.secrets import Secrets
+from mindrl.reporting.spool import OWN_OUTPUT
+
+log = logging.getLogger("mindrl")
+_SECONDS_BETWEEN_READS = 1.0
+# A process that a worker has left behind may never stop writing.
+_MOST_LAST_READS = 64
+
+
+class Reader(Protocol):
+    """A node's `SpoolReader`, or a handle on it."""
+
+    def read(self, to_the_end: bool) -> list[tuple[Path, str, str]]: ...
+
+    def close(self) -> None: ...
+
+
+class LoggedRank(NamedTuple):
+    roles: Sequence[str]
+    rank: int
+    host: str
+    process_id: int
+
+
+class WorkerLogs:
+    """Until `folder` is set they go to a temporary one, which stays only if a failure's message has named it."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.secrets = recipe, Secrets(recipe)
+        self.folder: Path | None = None
+        self.temporary: Path | None = None
+        self.is_named = self.has_warned = False
+        self.begun: set[Path] = set()
+
+    def _folder(self) -> Path:
+        if not self.folder:
+            self.folder = self.temporary = Path(tempfile.mkdtemp(prefix="mindrl-worker-logs-"))
+        return self.folder
+
+    def _path(self, roles: Sequence[str], rank: int, name: str) -> Path:
+        suffix = ".log" if name == OWN_OUTPUT else f".{name}.log"
+        return self._folder() / "+".join(roles) / f"rank_{rank}{suffix}"
+
+    def for_failure(self, roles: Sequence[str], rank: int, name: str | None = None) -> Path:
+        """The log of a rank, or of the engine of that name which it launched."""
+        self.is_named = True
+        return self._path(roles, rank, name or OWN_OUTPUT)
+
+    def _append(self, source: LoggedRank, name: str, text: str) -> None:
+        path = self._path(source.roles, source.rank, name)
+        if path not in self.begun:
+            where = f"rank {source.rank} is process {source.process_id} on {source.host}"
+            text = f"=== {datetime.now():%Y-%m-%d %H:%M:%S}: {where} ===\n{text}"
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(path, "a", encoding="utf-8") as file:
+                file.write(self.secrets.hidden(text))
+            self.begun.add(path)
+        except OSError as error:
+            if not self.has_warned:
+                log.warning("the workers' logs will be incomplete: %s", error)
+            self.has_warned = True
+
+    @contextmanager
+    def following(self, reader: Reader, ranks: Mapping[Path, LoggedRank]) -> Iterator[None]:
+        """Copy from one node's spools during the block, and the rest of them after it."""
+        self._folder()
+        ended = threading.Event()
+
+        def copy(to_the_end: bool) -> bool:
+            found = reader.read(to_the_end)
+            for spool, name, text in found:
+                self._append(ranks[spool], name, text)
+            return bool(found)
+
+        def follow() -> None:
+            copy(False)
+            while not ended.wait(_SECONDS_BETWEEN_READS):
+                copy(False)
+
+        (thread := threading.Thread(target=follow, name="worker logs", daemon=True)).start()
+        with closing(reader):
+            try:
+                yield
+            finally:
+                ended.set()
+                thread.join()
+                for _ in range(_MOST_LAST_READS):
+                    if not copy(True):
+                        break
+
+    def begin(self, source: LoggedRank) -> None:
+        """So that the log exists even if the rank dies without a word."""
+        self._append(source, OWN_OUTPUT, "")
+
+    def close(self) -> None:
+        if self.temporary and not self.is_named:
+            remove_tree(self.temporary)
