@@ -9,6 +9,7 @@ import numpy as np
 
 from mindrl.errors import RunError
 from mindrl.planning.flops import Work
+from mindrl.rollout.engine_config import engine_config
 from mindrl.rollout.requests import Request
 from mindrl.training.spec import EngineSpec, Usage
 from patches import Device
@@ -19,11 +20,9 @@ class ServedSampler:
         assert spec.rollout
         self.spec, self.config, self.device, self.on_progress = spec, spec.rollout, device, on_progress
         self.work, self.max_sequences = Work(), spec.rollout.sequences_at_a_time(device.name == "cpu")
-        # The engine starts from the model's config alone, with any change of its rope in it.
+        # The engine starts from a config alone.
         self.folder = tempfile.TemporaryDirectory(prefix="mindrl-")
-        fields = {**spec.model.fields, "dtype": spec.dtype, "torch_dtype": spec.dtype}
-        for name in ("auto_map", "quantization_config"):
-            fields.pop(name, None)
+        fields = engine_config(spec.model, spec.dtype, spec.rollout.engine)
         Path(self.folder.name, "config.json").write_text(json.dumps(fields), encoding="utf-8")
 
     def count_work(self, request: Request, position: int, drawn: int) -> None:
