@@ -3,11 +3,18 @@
 from typing import Any
 
 from mindrl.config.schema import Parallel
+from mindrl.errors import InputError
 from mindrl.planning.pass_memory import cache_bytes_per_token
 from mindrl.rollout.sync.plan import width
 from mindrl.training.spec import EngineSpec
 
 _CPU_BLOCK = 128
+# What the user's own environment may override.
+ENVIRONMENT_DEFAULTS = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    # Its warm-up needs nvcc, and seeded requests never use it.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
 
 
 def expert_replicas(parallel: Parallel) -> int:
@@ -16,7 +23,7 @@ def expert_replicas(parallel: Parallel) -> int:
 
 
 def vllm_environment(parallel: Parallel, rank: int, index: int) -> dict[str, str]:
-    return {
+    environment = {
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
@@ -26,9 +33,32 @@ def vllm_environment(parallel: Parallel, rank: int, index: int) -> dict[str, str
         "RANK": str(rank % (expert_replicas(parallel) * parallel.tp * parallel.pp)),
         "LOCAL_RANK": str(index),
     }
+    if expert_replicas(parallel) > 1:
+        # The V2 runner skips the replicas' collective in a step with nothing scheduled, and the others then hang.
+        environment["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    return environment
+
+
+def _with_defaults(options: dict[str, Any], key: str, defaults: dict[str, Any]) -> dict[str, Any]:
+    given = options.get(key) or {}
+    if not isinstance(given, dict):
+        raise InputError(f"rollout.engine_options.{key} must be a mapping, not {given!r}")
+    return defaults | given
+
+
+def _ascend_options(options: dict[str, Any]) -> dict[str, Any]:
+    # Binding would pin the trainer's threads too, and as root it stops the machine's irqbalance.
+    additional = _with_defaults(options, "additional_config", {"enable_cpu_binding": False})
+    # Piecewise graphs take a stream for each layer and batch size, and a deep model runs out of them.
+    graphs = {} if options["enforce_eager"] else {"cudagraph_mode": "FULL_DECODE_ONLY"}
+    return {
+        "additional_config": additional | {"weight_nz_mode": 0},
+        "compilation_config": _with_defaults(options, "compilation_config", graphs),
+    }
 
 
 def vllm_options(spec: EngineSpec, folder: str, device: str) -> dict[str, Any]:
+    """`device` is vLLM's platform."""
     config, parallel = spec.rollout, spec.role.parallel
     assert config and config.max_model_len
     max_sequences = config.sequences_at_a_time(device == "cpu")
@@ -63,5 +93,8 @@ def vllm_options(spec: EngineSpec, folder: str, device: str) -> dict[str, Any]:
         options |= {"enable_lora": True, "max_lora_rank": max(1 << (spec.adapters.rank - 1).bit_length(), 8)}
     options |= config.engine_options
     if device == "npu":
-        options["additional_config"] = {**options.get("additional_config", {}), "weight_nz_mode": 0}
+        options |= _ascend_options(options)
+    if device == "cuda":
+        # The trainer's logits are float32, and bfloat16 would round one of 20 by up to 0.06.
+        options["hf_overrides"] = _with_defaults(options, "hf_overrides", {"head_dtype": "float32"})
     return options

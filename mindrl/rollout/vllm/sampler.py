@@ -1,9 +1,9 @@
 """One rank of vLLM. Its ranks step together, as under torchrun, so weights reach it with no further process."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -19,8 +19,11 @@ from mindrl.errors import InputError, RunError
 from mindrl.rollout.requests import Request, Response
 from mindrl.rollout.served import ServedSampler
 from mindrl.rollout.sync.stream import Bucket
-from mindrl.rollout.vllm import cpu_backend
-from mindrl.rollout.vllm.options import vllm_environment, vllm_options
+from mindrl.rollout.vllm import ascend_backend, cpu_backend
+from mindrl.rollout.vllm.options import ENVIRONMENT_DEFAULTS, expert_replicas, vllm_environment, vllm_options
+from mindrl.rollout.vllm.reloading import reload_weights
+from mindrl.rollout.vllm.sleep_backup import SleepBackup
+from mindrl.text_files import write_atomically
 from mindrl.training.spec import EngineSpec, Payload
 from patches import Device
 
@@ -36,41 +39,30 @@ class _Sequence:
     logprobs: list[float] = field(default_factory=list)
 
 
-@contextmanager
-def _without_lora_wrappers(model: torch.nn.Module) -> Iterator[None]:
-    """They hide the layers from the names by which weights are loaded."""
-    wrapped = [
-        (m, name, child) for m in model.modules() for name, child in m._modules.items() if hasattr(child, "base_layer")
-    ]
-    for module, name, wrapper in wrapped:
-        module._modules[name] = wrapper.base_layer  # type: ignore[union-attr, assignment]
-    try:
-        yield
-    finally:
-        for module, name, wrapper in wrapped:
-            module._modules[name] = wrapper
+def _lasting_folder(folder: str, rank: int, index: int) -> str:
+    """The config under a name that the next start finds again, since vLLM hashes the name into its compile cache's key.
+
+    Each rank has its own. vLLM would take every replica for the same ranks, and give them each other's compiled code.
+    """
+    from vllm import envs
+
+    text = Path(folder, "config.json").read_text(encoding="utf-8")
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    lasting = Path(envs.VLLM_CACHE_ROOT, "mindrl", digest, f"rank_{rank}_device_{index}")
+    lasting.mkdir(parents=True, exist_ok=True)
+    if not (lasting / "config.json").exists():
+        write_atomically(lasting / "config.json", text)
+    return str(lasting)
 
 
 class VllmSampler(ServedSampler):
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
         super().__init__(spec, device, on_progress)
         parallel = spec.role.parallel
-        os.environ.update(vllm_environment(parallel, dist.get_rank(), device.torch_device.index or 0))
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-        try:
-            from vllm import EngineArgs, LLMEngine
-        except ImportError as error:
-            raise InputError(f"rollout.engine is vllm, which does not import ({error}); see docs/engines.md") from None
-        try:
-            arguments = EngineArgs(**vllm_options(spec, self.folder.name, device.name))
-        except TypeError as error:
-            raise InputError(f"rollout.engine_options: {error}") from None
-        if device.name == "cpu":
-            cpu_backend.before_start()
-        self.engine = LLMEngine.from_engine_args(arguments)
+        self._start_engine()
         self.runner = self.engine.model_executor.driver_worker.worker.model_runner
         self.model = self.runner.get_model()
-        if device.name == "cpu":
+        if self.platform == "cpu":
             cpu_backend.after_start(self.runner)
         self._apply_temperature()
         self.answers = dist.get_rank() % (parallel.tp * parallel.pp) == 0
@@ -78,7 +70,36 @@ class VllmSampler(ServedSampler):
         self.adapter: Any = None
         self.sleeping: set[str] = set()
         if self.config.shares_devices:
+            self.backup = SleepBackup(self.runner, self.platform)
             self.sleep()
+
+    def _start_engine(self) -> None:
+        parallel, rank, index = self.spec.role.parallel, dist.get_rank(), self.device.torch_device.index or 0
+        os.environ.update(vllm_environment(parallel, rank, index))
+        for name, value in ENVIRONMENT_DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        try:
+            from vllm import EngineArgs, LLMEngine
+            from vllm.platforms import current_platform
+            from vllm.usage.usage_lib import UsageContext
+        except ImportError as error:
+            raise InputError(f"rollout.engine is vllm, which does not import ({error}); see docs/engines.md") from None
+        self.platform: str = current_platform.device_type
+        options = vllm_options(self.spec, self.folder.name, self.platform)
+        if not options["enforce_eager"]:
+            options["model"] = _lasting_folder(self.folder.name, rank, index)
+        try:
+            arguments = EngineArgs(**options)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"rollout.engine_options: {error}") from None
+        if self.platform == "cpu":
+            cpu_backend.before_start()
+        if self.platform == "npu" and self.config.shares_devices:
+            ascend_backend.check_allocator()
+        if self.platform == "npu" and expert_replicas(parallel) > 1:
+            ascend_backend.count_expert_ranks_once()
+        # For the batch sizes of offline inference. With no context, a pass has 2,048 tokens on any device.
+        self.engine = LLMEngine.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
 
     def _apply_temperature(self) -> None:
         """vLLM reports log-probs before the temperature, or after top-k and top-p too. We need them in between."""
@@ -129,13 +150,17 @@ class VllmSampler(ServedSampler):
     def _reload(self, buckets: Iterator[Bucket]) -> None:
         from vllm.config import set_current_vllm_config
 
-        with set_current_vllm_config(self.engine.vllm_config), _without_lora_wrappers(self.model):
-            self.runner.reload_weights(weights_iterator=self._own_tensors(buckets))
-            if self.device.name == "cpu":
+        with set_current_vllm_config(self.engine.vllm_config):
+            reload_weights(self.runner, self._own_tensors(buckets))
+            if self.platform == "cpu":
                 cpu_backend.after_reload(self.model)
 
     def sleep(self) -> None:
-        self.engine.sleep(level=1 if self.config.keeps_weights_asleep else 2)
+        level = 1 if self.config.keeps_weights_asleep else 2
+        self.backup.save("kv_cache")
+        if level == 2:  # at level 1, vLLM copies this whole pool to the host
+            self.backup.save("weights")
+        self.engine.sleep(level=level)
         self.sleeping = {"weights", "kv_cache"}
 
     def _wake(self, part: str) -> None:
@@ -143,6 +168,7 @@ class VllmSampler(ServedSampler):
             self.device.api.empty_cache()
             parameters = [(m, n, p) for m in self.model.modules() for n, p in m.named_parameters(recurse=False)]
             self.engine.wake_up([part])
+            self.backup.restore(part)
             # vllm-ascend turns expert weights back to their stored layout, which the reload does not take.
             for module, name, parameter in parameters:
                 setattr(module, name, parameter)
