@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import socket
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
@@ -77,6 +78,10 @@ class Worker:
             return getattr(self.engines[role] if role else self, method)(*arguments)
         finally:
             self._advance()
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a module's function on this rank, with the worker first."""
+        return function(self, *arguments)
 
     def _advance(self) -> None:
         self.progress += 1
