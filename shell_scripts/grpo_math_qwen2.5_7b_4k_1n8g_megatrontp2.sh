@@ -1,3 +1,12 @@
 #!/usr/bin/env bash
-# Arguments are overrides, such as data.train=FILE, or --rehearse.
-exec bash "$(dirname "${BASH_SOURCE[0]}")/launch_recipe.sh" grpo-math-qwen2.5-7b-4k-1n8g-megatrontp2 "$@"
+#SBATCH --nodes=1 --gpus-per-node=8 --ntasks-per-node=1 --exclusive
+# Arguments are overrides, such as data.train=FILE, after --rehearse or --doctor if you wish.
+recipe=grpo-math-qwen2.5-7b-4k-1n8g-megatrontp2
+
+# sbatch runs a copy of this file, whose own path says nothing.
+original=${SLURM_JOB_ID:+$(scontrol show job "$SLURM_JOB_ID" 2> /dev/null | sed -n 's/^ *Command=//p')}
+for root in "$(dirname "$0")/.." "${MINDRL_ROOT:-}" "${original%%/shell_scripts/*}" "${SLURM_SUBMIT_DIR:-.}"; do
+  [[ -f $root/shell_scripts/launch_recipe.sh ]] && exec bash "$root/shell_scripts/launch_recipe.sh" "$recipe" "$@"
+done
+echo "mindrl's checkout was not found: name it in MINDRL_ROOT" >&2
+exit 2
