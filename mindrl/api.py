@@ -64,6 +64,11 @@ def report(
     return page
 
 
+def _examine(recipe: str | Path, overrides: Mapping[str, Any], *options: int | None) -> bool:
+    """`mindrl doctor RECIPE`."""
+    return _run("doctor.recipe", "examine_recipe", _load(recipe, overrides, needs_environment=False), *options)
+
+
 def _load(name: str | Path, overrides: Mapping[str, Any], needs_environment: bool) -> "Recipe":
     from mindrl.config.loading import find_recipe, load_recipe
 

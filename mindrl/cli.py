@@ -12,6 +12,7 @@ from checkpoint_convert import cli as converter
 from mindrl.errors import InputError, exit_code
 
 _REHEARSE = "run a few steps with a tiny random model on CPU instead"
+_DOCTORS_TOKENS = 512
 
 
 def _overrides(args: argparse.Namespace) -> dict[str, Any]:
@@ -93,9 +94,19 @@ def _prepare(args: argparse.Namespace) -> int:
 
 
 def _doctor(args: argparse.Namespace) -> int:
+    from mindrl.api import _examine
     from mindrl.doctor.examine import examine
 
-    return 0 if examine(args.device, args.devices, args.dtype) else 1
+    for flag, least in (("devices", 1), ("step", 1), ("tokens", 8)):
+        if (value := getattr(args, flag)) is not None and value < least:
+            raise InputError(f"--{flag} must be {least} or more, not {value}")
+    if not args.recipe:
+        if args.step or args.tokens:
+            raise InputError("--step and --tokens need a RECIPE")
+        return 0 if examine(args.device or "auto", args.devices, args.dtype) else 1
+    flags = {"cluster.device": args.device, "model.dtype": args.dtype}
+    overrides = {**_overrides(args), **{key: value for key, value in flags.items() if value}}
+    return 0 if _examine(args.recipe, overrides, args.devices, args.step, args.tokens or _DOCTORS_TOKENS) else 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -141,12 +152,14 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("--baseline", metavar="FILE.json", type=Path)
         one.add_argument("--tolerance", type=float, help="relative, at each step (default: the baseline's, or 0.02)")
 
-    added = command("doctor", _doctor, "Check the install, and each kernel and collective on this machine's devices.")
-    added.add_argument(
-        "--device", default="auto", help="cpu, cuda, npu or xpu (default: an accelerator, if there is one)"
-    )
-    added.add_argument("--devices", type=int, help="how many to use (default: all; on CPU, 2 processes)")
-    added.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: the device's own")
+    added = command("doctor", _doctor, "Check the install and the devices, or a recipe against float32 on CPU.")
+    added.add_argument("recipe", metavar="RECIPE", nargs="?", help="cut it to this machine, and compare layer by layer")
+    added.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="any key of docs/recipe.md")
+    added.add_argument("--device", help="cpu, cuda, npu or xpu (default: the recipe's, or else any accelerator)")
+    added.add_argument("--devices", type=int, help="the most to use (default: all; on CPU 2, or 4 for a recipe)")
+    added.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: the recipe's or device's")
+    added.add_argument("--step", type=int, help="compare this saved step of the recipe's run, with its real weights")
+    added.add_argument("--tokens", type=int, help=f"of each sample, to replay on CPU (default: {_DOCTORS_TOKENS})")
     return parser
 
 
@@ -156,6 +169,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # argparse leaves over the positional arguments that follow an option.
     if args.action is _check and not any(item.startswith("--") for item in rest):
         args.conditions = [*args.conditions, *rest]
+    elif args.action is _doctor and rest and not args.recipe and not any(item.startswith("-") for item in rest):
+        args.recipe, *args.overrides = rest
     elif hasattr(args, "overrides") and not any(item.startswith("-") for item in rest):
         args.overrides = [*args.overrides, *rest]
     elif args.action is _report and not any(item.startswith("-") for item in rest):

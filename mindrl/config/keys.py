@@ -35,6 +35,18 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def overridden(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
+    """A new recipe, in which each of these keys or whole sections is replaced."""
+    values = recipe.model_dump()
+    for key, value in overrides.items():
+        *sections, name = key.split(".")
+        holder = values
+        for section in sections:
+            holder = holder[section]
+        holder[name] = value
+    return Recipe.model_validate(values)
+
+
 def changed_keys(recipe: Recipe) -> list[str]:
     """Keys that are not at their default. A role takes the actor's backend and, on its devices, its whole layout."""
     defaults = flatten(Recipe(model=Model(path="-")).model_dump())

@@ -1,1 +1,1 @@
-"""`mindrl doctor`: what is installed, and whether the devices compute what they should."""
+"""`mindrl doctor`: what is installed, and whether the devices compute what they should, alone and in a recipe."""

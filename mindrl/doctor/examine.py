@@ -66,8 +66,6 @@ def _examine_device(name: str, devices: int | None, dtype: str | None) -> bool:
 
 def examine(device: str, devices: int | None, dtype: str | None) -> bool:
     """Whether all is well."""
-    if devices is not None and devices < 1:
-        raise InputError(f"--devices must be 1 or more, not {devices}")
     fits, imports = _examine_packages()
     if not imports:
         return False

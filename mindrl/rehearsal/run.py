@@ -1,15 +1,13 @@
 """A rehearsal from start to verdict."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.model_config import read_model_config
-from mindrl.config.keys import flatten
+from mindrl.config.keys import flatten, overridden
 from mindrl.config.loading import refuse
 from mindrl.config.schema import Recipe
 from mindrl.errors import RunError
@@ -26,24 +24,11 @@ log = logging.getLogger("mindrl")
 _NOT_LISTED = (".path", ".config", ".tokenizer", "data.train", "data.eval", "run.dir", "run.resume")
 
 
-def _folder(recipe: Recipe) -> Path:
+def folder_beside_the_run(recipe: Recipe, name: str) -> Path:
     """Beside the real run's files and never among them, unless the real folder is on another machine."""
     real = Path(recipe.run.dir or "").expanduser()
     elsewhere = real.is_absolute() and not real.parent.is_dir()
-    return (Path("runs", recipe.provenance.name) if elsewhere else real) / "rehearsal"
-
-
-def _overridden(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-    values = recipe.model_dump()
-    for key, value in overrides.items():
-        *sections, name = key.split(".")
-        holder = values
-        for section in sections:
-            holder = holder[section]
-        holder[name] = value
-    small = Recipe.model_validate(values)
-    small.provenance.rehearses = True
-    return small
+    return (Path("runs", recipe.provenance.name) if elsewhere else real) / name
 
 
 def _say_changes(real: Recipe, small: Recipe, notes: list[str]) -> None:
@@ -64,14 +49,15 @@ def _changed_tensors(start: Path, end: Path) -> tuple[int, int]:
 
 
 def rehearse(recipe: Recipe) -> Path:
-    shapes, folder = Shapes(recipe, recipe.roles()), _folder(recipe)
+    shapes, folder = Shapes(recipe, recipe.roles()), folder_beside_the_run(recipe, "rehearsal")
     refused = [f"{key}: {reason}" for key, reason in recipe.provenance.unsupported.items()]
     refuse(
         recipe.provenance.name,
         shapes.problems + all_problems(recipe, shapes.models, recipe.cluster.device == "cpu") + refused,
     )
     stand_ins = StandIns(recipe, shapes, folder / "generated")
-    small = _overridden(recipe, {**shrinking_overrides(recipe), **stand_ins.overrides, "run.dir": str(folder)})
+    small = overridden(recipe, {**shrinking_overrides(recipe), **stand_ins.overrides, "run.dir": str(folder)})
+    small.provenance.rehearses = True
     if small.replays:
         saved = Replay(Path(small.rollout.path or "").expanduser(), stand_ins.real.shape)
         small.run.steps = min(small.run.steps or 0, len(saved.steps))

@@ -1,0 +1,36 @@
+"""What makes transformers' float32 arithmetic on CPU follow a device's: its experts, and its rounding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mindrl.doctor.taps import Exchange
+
+# A half-precision model computes each of these in float32, and rounds the result.
+_ROUNDED = frozenset({"linear", "addmm", "matmul", "mul", "add", "silu", "gelu", "scaled_dot_product_attention"})
+
+
+class AsOnDevice(TorchFunctionMode):
+    """Rounding to `dtype` shows how far a correct model in that type is from float32, on these very numbers."""
+
+    def __init__(self, dtype: torch.dtype, routes: Tensor | None = None, expert_count: int = 0) -> None:
+        """`routes` [tokens, k] replace the router's choice, which is kept as `own_routes`."""
+        super().__init__()
+        self.dtype, self.routes, self.expert_count = dtype, routes, expert_count
+        self.own_routes: Tensor | None = None
+
+    def _round(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype).float()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
+        if name == "topk" and self.routes is not None:
+            scores = args[0]
+            if scores.shape[-1] == self.expert_count and result.indices.shape == self.routes.shape:
+                self.own_routes = result.indices
+                return torch.return_types.topk((scores.gather(-1, self.routes), self.routes))
+        if name in _ROUNDED and self.dtype != torch.float32 and result.requires_grad:
+            return Exchange.apply(result, self._round, self._round)
+        return result

@@ -1,0 +1,206 @@
+"""`mindrl doctor RECIPE`: the cut recipe trains, is saved and resumed, and is compared with float32 on CPU."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from mindrl.config.keys import overridden
+from mindrl.config.placement import TRAINED
+from mindrl.config.schema import Recipe
+from mindrl.doctor import engine, switches
+from mindrl.doctor.comparison import ModuleErrors, altered_messages, compare_ends, compare_layer
+from mindrl.doctor.cutting import STEPS, Cut
+from mindrl.doctor.rank_state import Block, checksums
+from mindrl.doctor.rank_trace import LinearLoss
+from mindrl.doctor.reference import Reference
+from mindrl.doctor.report import Report, described, first_wrong
+from mindrl.doctor.saved_weights import SavedWeights
+from mindrl.doctor.session import Session, started
+from mindrl.doctor.trace import Trace, Tracer, choose_samples
+from mindrl.reporting.console import LogFile
+from mindrl.reporting.run_folder import RunFolder
+from mindrl.reporting.trackers import Trackers
+from mindrl.rollout.replay import Replay
+from mindrl.stages.generation import Generator
+from mindrl.stages.loop import Loop
+from mindrl.stages.saving import Saver
+from mindrl.training.checkpoints import complete_checkpoints
+from patches.selftest.finding import Finding
+
+log = logging.getLogger("mindrl")
+
+
+@contextmanager
+def _only_in_the_log_file() -> Iterator[None]:
+    """A random model's responses and rewards would only fill the console."""
+    levels = {handler: handler.level for handler in log.handlers if not isinstance(handler, LogFile)}
+    for handler in levels:
+        handler.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        for handler, level in levels.items():
+            handler.setLevel(level)
+
+
+class CutRun:
+    def __init__(self, cut: Cut, report: Report, logs: Path, tokens: int) -> None:
+        self.cut, self.recipe, self.report, self.logs, self.tokens = cut, cut.recipe, report, logs, tokens
+        self.folder = RunFolder(Path(self.recipe.run.dir or ""))
+        self.checkpoint: Path | None = None
+        self.saved_state: dict[str, list[dict[Block, int]]] = {}
+        self.switches_in_use: set[str] = set()
+        self.disagreements: list[engine.Agreement] = []
+        self.engines_rope: str | None = None
+        self.trainers_switch: switches.Overrides | None = None
+
+    def examine(self) -> None:
+        cut, report = self.cut, self.report
+        report.untested += cut.untested()
+        cut.write_files()
+        with report.checking("training"), started(self.recipe, self.logs) as session:
+            self._train(session)
+        if self.folder.rollouts_file(1).exists():
+            with report.checking("the comparison with CPU"):
+                self._compare_trainer()
+        else:
+            report.untested.append("the trainer's layers, since no tokens were drawn")
+        if self.disagreements:
+            with report.checking("the search for the engine's fault"):
+                self._diagnose_engine()
+
+    def _state(self, session: Session) -> dict[str, list[dict[Block, int]]]:
+        return {role: session.on_ranks(role, checksums, role) for role in TRAINED if role in session.roles}
+
+    def _train(self, session: Session) -> None:
+        inputs, roles, rollout = session.inputs, session.roles, self.recipe.rollout
+        self.folder.path.mkdir()
+        self.switches_in_use = session.on_ranks("actor", switches.switches_in_use)[0]
+        with closing(Trackers(self.recipe, self.folder.path, 0)) as trackers:
+            saver = Saver(self.folder.path, inputs, roles, session.cluster)
+            loop = Loop(inputs, roles, session.state, self.folder, saver, trackers)
+            log.info("training for %d steps", STEPS)
+            with _only_in_the_log_file():
+                loop.run()
+        self.checkpoint, self.saved_state = complete_checkpoints(self.folder.path)[-1], self._state(session)
+        done = ["sampling", *["sleep and wake"] * rollout.shares_devices, *["weight sync"] * ("sampler" in roles)]
+        self.report.findings.append(Finding("training", "ok", f"{STEPS} steps: {', '.join(done)}, updates and a save"))
+
+        log.info("comparing the %s engine with the trainer", rollout.engine)
+        cases = engine.cases(self.cut.longest, rollout.sequences_at_a_time(self.cut.on_cpu))
+        for one in engine.measure(loop.generator.engine, session.state.actor_version, cases):
+            detail = f"token_mult_prob_error {one.error:.4f} ({one.allowed:.4f})"
+            self.report.findings.append(Finding(f"{rollout.engine}, {one.case.name}", _status(one.holds), detail))
+            self.disagreements += [one] * (not one.holds)
+        for role in roles.values():
+            notices = [notice for usage in role.everywhere("take_usage").result() for notice in usage.notices]
+            self.report.untested += notices
+        if self.disagreements and rollout.uses_server:
+            self.engines_rope = engine.engines_rope(session, self.checkpoint, self.disagreements)
+
+    def _without_engine(self, overrides: switches.Overrides) -> Recipe:
+        replay = {"rollout.engine": "replay", "rollout.path": str(self.folder.rollouts_file(1))}
+        return overridden(self.recipe, {**replay, "algorithm.kl_coef": 0.0, "algorithm.kl_target": None, **overrides})
+
+    def _check_resume(self, session: Session) -> None:
+        changed = {
+            f"the {role}'s {name}"
+            for role, ranks in self._state(session).items()
+            for before, after in zip(self.saved_state[role], ranks, strict=True)
+            for (name, _), _ in before.items() ^ after.items()
+        }
+        detail = "every rank's weights and optimizer state are back, bit for bit"
+        if changed:
+            detail = f"{len(changed)} tensor(s) came back changed, such as {min(changed)}"
+            self.report.diagnoses.append(f"A checkpoint does not restore what the ranks held: {detail}")
+        self.report.findings.append(Finding("save and resume", _status(not changed), detail))
+
+    def _trace(self, session: Session) -> Trace:
+        actor, recipe = session.roles["actor"], self.recipe
+        saved = Replay(self.folder.rollouts_file(1), actor.spec.model.shape, recipe.rollout.replay_routes)
+        groups = choose_samples(saved.samples(1), self.tokens)
+        # The positions are spread out to the recipe's longest, which the CPU could not reach token by token.
+        stride = self.cut.real_longest // min(self.tokens, self.cut.longest)
+        return Tracer(actor, groups, LinearLoss(recipe.algorithm.entropy_coef), stride).trace()
+
+    def _compare(self, session: Session, trace: Trace, only: ModuleErrors | None = None) -> list[ModuleErrors]:
+        spec, initial = session.roles["actor"].spec, Path(self.recipe.model.path)
+        reference, dtype = Reference(spec.model, spec.temperature, spec.adapters), self.cut.dtype
+        weights = SavedWeights(self.checkpoint or initial, spec.model)
+        if spec.adapters:
+            weights = SavedWeights(initial, spec.model, spec.adapters, self.checkpoint)
+        read, rows = weights.reader(), []
+        for layer in [only.layer] if only else reference.outline.layers:
+            if layer:
+                log.info("replaying %s on CPU", layer)
+                rows += compare_layer(reference, layer, trace, read, dtype, spec.replays_routes)
+        if only and only.layer:
+            return rows
+        if not only and spec.role.parallel.pp > 1:
+            altered = next(altered_messages(reference, trace), None)
+            self.report.findings.append(Finding("pipeline messages", _status(not altered), altered or "bit for bit"))
+            self.report.diagnoses += [f"A message between pipeline stages changed: {altered}"] * bool(altered)
+        embedding, *rest = compare_ends(reference, trace, read, dtype)
+        return [embedding, *rows, *rest]
+
+    def _compare_trainer(self) -> None:
+        if self.recipe.actor.lora.is_on and not self.checkpoint:
+            self.report.untested.append("the trainer's layers, since no adapters were saved")
+            return
+        with started(self._without_engine({}), self.logs, self.checkpoint) as session:
+            if self.checkpoint:
+                self._check_resume(session)
+            trace = self._trace(session)
+        self.report.modules = self._compare(session, trace)
+        if not (wrong := first_wrong(self.report.modules)):
+            return
+
+        def works(overrides: switches.Overrides) -> bool:
+            with started(self._without_engine(overrides), self.logs, self.checkpoint) as session:
+                trace = self._trace(session)
+            return not any(row.wrong for row in self._compare(session, trace, wrong) if row.module == wrong.module)
+
+        options = switches.for_module(wrong, self.switches_in_use)
+        self.trainers_switch = switches.first_that_works(options, works)
+        dtype = session.roles["actor"].spec.dtype
+        self.report.diagnoses.append(f"{described(wrong, dtype)}. {switches.verdict(options, self.trainers_switch)}")
+
+    def _engine_agrees(self, overrides: switches.Overrides, sleeps: bool = True) -> bool:
+        with started(overridden(self.recipe, overrides), self.logs, self.checkpoint, engine_sleeps=sleeps) as session:
+            sampler = Generator(session.inputs, session.roles, session.cluster).engine
+            cases = [one.case for one in self.disagreements]
+            return all(one.holds for one in engine.measure(sampler, session.state.actor_version, cases))
+
+    def _engines_fault(self) -> str:
+        rollout = self.recipe.rollout
+        if self.engines_rope:
+            return (
+                f"Its rope is another than the model's: it computes as if the config had {self.engines_rope}. "
+                "rollout.engine=native avoids it"
+            )
+        if self.trainers_switch and self._engine_agrees(self.trainers_switch):
+            return f"That follows from the fault above, and {switches.spelled(self.trainers_switch)} avoids it too"
+        if rollout.shares_devices:
+            log.info("trying an engine that never sleeps")
+            if self._engine_agrees({}, sleeps=False):
+                return (
+                    "It loses state in its sleep, such as a table that is neither a weight nor a buffer: one that has "
+                    "never slept agrees. rollout.devices avoids it, since an engine with its own devices stays awake"
+                )
+        options: list[switches.Overrides] = [{"rollout.eager": True}] * (not rollout.eager and not self.cut.on_cpu)
+        if rollout.uses_server:
+            options += [{"rollout.prefix_caching": False}] * rollout.prefix_caching
+        else:
+            options += switches.for_native_sampler(self.switches_in_use)
+        return switches.verdict(options, switches.first_that_works(options, self._engine_agrees))
+
+    def _diagnose_engine(self) -> None:
+        where = ", ".join(one.case.name for one in self.disagreements)
+        fault = f"The {self.recipe.rollout.engine} engine disagrees with the trainer on {where}"
+        self.report.diagnoses.append(fault)
+        self.report.diagnoses[-1] = f"{fault}. {self._engines_fault()}"
+
+
+def _status(is_right: bool) -> str:
+    return "ok" if is_right else "FAIL"

@@ -1,0 +1,201 @@
+"""A recipe cut to this machine: its depth, batch and layout give way, and its widths, dtype and engine stay."""
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from checkpoint_convert.model_config import ModelConfig
+from mindrl.config.freezing import freeze_problems, listed_freeze_problems
+from mindrl.config.keys import overridden
+from mindrl.config.loading import refuse
+from mindrl.config.models import role_adapters
+from mindrl.config.placement import TRAINED, section
+from mindrl.config.schema import Recipe
+from mindrl.doctor import generated
+from mindrl.doctor.depth import cut_model
+from mindrl.doctor.layouts import cut_layouts, real_devices, sizes_of
+from mindrl.planning.checks import all_problems, planned_pools
+from mindrl.planning.hardware import GB, choose_hardware
+from mindrl.planning.memory import ASSUMED_PROMPT_TOKENS
+from mindrl.planning.plan import estimator_for, memory_warnings
+from mindrl.planning.shapes import Shapes
+from patches import Device
+
+log = logging.getLogger("mindrl")
+STEPS = 2
+_NEW_TOKENS = 32
+# The responses to these cross a page of the KV cache, at any usual page size. A fourth prompt is as long as any may be.
+_SHORT_PROMPTS = (115, 245, 370)
+_LONGEST_ON_CPU, _SHORTEST_WORTH_TRYING = 2048, 1024
+_LORA_RATE = 5e-3
+
+
+class Cut:
+    """`recipe` is the cut recipe, whose files are in `folder`. `untested` says what the cut has left out."""
+
+    def __init__(self, real: Recipe, device: Device, available: int, folder: Path, one_layer_at_a_time: bool) -> None:
+        self.real, self.device, self.folder, self.on_cpu = real, device, folder, device.name == "cpu"
+        self.dtype = getattr(torch, device.default_dtype if real.model.dtype == "auto" else real.model.dtype)
+        self.real_models = self._find_models()
+        self.devices = real_devices(real, self.on_cpu, available)
+        if one_layer_at_a_time:
+            self.devices = {"actor": self.devices["actor"]}
+        layouts = cut_layouts(real, self.devices, available, pipelines=not one_layer_at_a_time)
+        stages = [value["pp"] * value["vpp"] for key, value in layouts.items() if key.endswith(".parallel")]
+        # With two layers, the second's keys depend on all of the first, as they do in the real model.
+        fewest = 1 if one_layer_at_a_time else max(2, *stages)
+        self.models = {name: cut_model(model, fewest) for name, model in self.real_models.items()}
+        self.longest = self.real_longest = self._real_longest()
+        if self.on_cpu:
+            self.longest = min(self.longest, _LONGEST_ON_CPU)
+        self.recipe = overridden(real, {**layouts, **self._roles(), **self._task(), **self._running()})
+        if not one_layer_at_a_time:
+            self._fit_memory()
+
+    def _find_models(self) -> dict[str, ModelConfig]:
+        real = self.real
+        shapes = Shapes(real, real.roles())
+        unknown = shapes.warnings if shapes.models.keys() < real.roles().keys() else []
+        unsupported = [f"{key}: {reason}" for key, reason in real.provenance.unsupported.items()]
+        problems = shapes.problems + unknown + all_problems(real, shapes.models, self.on_cpu) + unsupported
+        refuse(real.provenance.name, problems)
+        for warning in shapes.warnings:
+            log.warning("%s", warning)
+        return {name: model for name, model in shapes.models.items() if name != "sampler"}
+
+    def _real_longest(self) -> int:
+        rollout = self.real.rollout
+        stated = (self.real.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS) + (rollout.max_new_tokens or _NEW_TOKENS)
+        contexts = [model.shape.context for model in self.real_models.values()]
+        return min((rollout.uses_server and rollout.max_model_len) or stated, *contexts)
+
+    @property
+    def new_tokens(self) -> int:
+        return min(self.real.rollout.max_new_tokens or _NEW_TOKENS, _NEW_TOKENS, self.longest // 2)
+
+    def _lora(self, name: str) -> dict[str, Any]:
+        """New adapters, in the places of any that the recipe loads."""
+        lora = getattr(self.real, name).lora
+        if not (lora.path and (adapters := role_adapters(self.real, name, self.real_models[name]))):
+            return lora.model_dump()
+        targets = {re.sub(r"^.*?\.\d+\.|(?<=experts)\.\d+|\.weight$", "", weight) for weight in adapters.weights}
+        return {"rank": adapters.rank, "alpha": adapters.alpha, "targets": sorted(targets - {"score"})}
+
+    def _roles(self) -> dict[str, Any]:
+        overrides: dict[str, Any] = {"model.config": None, "model.rope_scaling": None, "critic.warmup_steps": 0}
+        overrides["model.path"] = str(self.folder / "actor")
+        for name in self.models.keys() - {"actor"}:
+            has_own = getattr(self.real, name).path
+            overrides.update({f"{name}.path": has_own and str(self.folder / name), f"{name}.config": None})
+        for name in self.models.keys() & TRAINED:
+            role, model = getattr(self.real, name), self.models[name]
+            check = listed_freeze_problems if role.backend == "fsdp2" else freeze_problems
+            # At this rate each update shows in the log-probs, and so does an engine that has missed one.
+            rate = _LORA_RATE if role.lora.is_on else 0.1 / model.shape.hidden_size
+            own = {
+                "freeze": [pattern for pattern in role.freeze if not check("", [pattern], model)],
+                "lora": self._lora(name),
+                "recompute.layers": 1,
+                "moe": {},
+                "optimizer.lr": rate,
+                "optimizer.min_lr": 0.0,
+                "optimizer.schedule": "constant",
+                "optimizer.warmup_steps": 0,
+            }
+            overrides.update({f"{name}.{key}": value for key, value in own.items()})
+        return overrides
+
+    def _task(self) -> dict[str, Any]:
+        real, rollout = self.real, self.real.rollout
+        data = {"train": str(self.folder / "prompts.jsonl"), "use_chat_template": False, "shuffle": False}
+        overrides = {
+            "model.tokenizer": str(self.folder / "tokenizer"),
+            "data": {**data, "max_prompt_tokens": self.longest - self.new_tokens},
+            "eval": {},
+            "reward": {"verifiers": ["exact_match"], "vary_flat_groups": True},
+            "rollout.prompts_per_step": len(_SHORT_PROMPTS) + 1,
+            "rollout.samples_per_prompt": min(rollout.samples_per_prompt, 4),
+            "rollout.max_new_tokens": self.new_tokens,
+            "rollout.max_model_len": None,
+            "rollout.stop_token_ids": [],
+            "rollout.environment": {},
+            # The doctor measures the agreement itself, and then looks for the cause.
+            "rollout.agreement": {"warn": None, "stop": None, "probe_tolerance": 1e30},
+            "algorithm.updates_per_step": min(real.algorithm.updates_per_step, 2),
+            "algorithm.epochs": 1,
+            "algorithm.dynamic_sampling_rounds": 1,
+            "critic.updates_per_step": None,
+            "critic.epochs": None,
+        }
+        if real.replays or rollout.urls:
+            overrides.update({"rollout.engine": "native", "rollout.urls": [], "rollout.replay_routes": False})
+            overrides.update({"rollout.devices": None, "rollout.parallel": {}})
+        return overrides
+
+    def _running(self) -> dict[str, Any]:
+        hardware = "cpu" if self.on_cpu else f"{self.device.api.get_device_properties(0).total_memory / GB:.0f}"
+        cluster = {"device": self.device.name if self.real.cluster.device == "auto" else self.real.cluster.device}
+        cluster.update(devices_per_node="auto", hardware=hardware)
+        return {
+            **{f"cluster.{key}": value for key, value in cluster.items()},
+            "cluster.address": None,
+            "cluster.no_shared_storage": False,
+            "run": {"dir": str(self.folder / "run"), "steps": STEPS, "save_interval": STEPS, "save_rollouts": True},
+        }
+
+    def _fit_memory(self) -> None:
+        recipe = self.recipe
+        if not recipe.rollout.devices:
+            recipe.rollout.max_staleness = 0
+        models, pools = {**self.models, "sampler": self.models["actor"]}, planned_pools(recipe, self.on_cpu)
+        while warnings := memory_warnings(estimator_for(recipe, models, choose_hardware(recipe)), pools):
+            if self.longest <= _SHORTEST_WORTH_TRYING:
+                log.warning("even the cut recipe may not fit this machine: %s", warnings[0].partition(";")[0])
+                break
+            self.longest //= 2
+            recipe.data.max_prompt_tokens = self.longest - self.new_tokens
+
+    def write_files(self) -> None:
+        for name, model in self.models.items():
+            if name == "actor" or getattr(self.real, name).path:
+                generated.write_weights(generated.write_config(self.folder / name, model), model, self.dtype)
+        vocab_size = min(model.shape.vocab_size for model in self.models.values())
+        generated.write_tokenizer(self.folder / "tokenizer", vocab_size)
+        longest = self.longest - self.new_tokens
+        lengths = [min(length, max(longest * (index + 1) // 4, 1)) for index, length in enumerate(_SHORT_PROMPTS)]
+        generated.write_prompts(self.folder / "prompts.jsonl", [*lengths, longest], vocab_size)
+
+    def _sizes(self, recipe: Recipe, name: str, devices: int) -> dict[str, int]:
+        return sizes_of(getattr(recipe, section(name)).parallel, devices)
+
+    def smaller_layouts(self) -> Iterator[str]:
+        for name, devices in self.devices.items():
+            own_devices = getattr(self.recipe, section(name)).devices
+            if name != "actor" and getattr(self.real, section(name)).devices and not own_devices:
+                yield f"the {name}'s own devices: here it shares the actor's"
+            real = self._sizes(self.real, name, devices)
+            cut = self._sizes(self.recipe, name, own_devices or self.recipe.actor.devices or 1)
+            if smaller := [kind for kind in real if cut[kind] < real[kind]]:
+                theirs, ours = (" ".join(f"{kind}={sizes[kind]}" for kind in smaller) for sizes in (real, cut))
+                yield f"the {name} at {theirs}: here it has {ours}"
+        if self.real.cluster.address or sum(one.devices for one in planned_pools(self.real, self.on_cpu)) > 16:
+            yield "the network between nodes"
+
+    def untested(self) -> Iterator[str]:
+        real, model = self.real, self.real_models["actor"]
+        yield from self.smaller_layouts()
+        yield f"memory at the real batch, and at {model.shape.layers} layers: `mindrl plan` estimates it"
+        if self.longest < self.real_longest:
+            yield f"samples of more than {self.longest} tokens, where the recipe has up to {self.real_longest}"
+        yield "the real weights: these are random. `mindrl doctor RECIPE --step N` takes those of a run"
+        yield "the data, tokenizer, verifiers and environment: `mindrl train --rehearse` runs them"
+        if real.rollout.urls:
+            yield "the servers of rollout.urls, which hold another model than the cut one: the native sampler stands in"
+        if real.actor.moe.balance_loss_coef or real.actor.moe.bias_update_rate:
+            yield "actor.moe's load balancing, which transformers does not compute"
+        if others := sorted(self.models.keys() - {"actor"}):
+            yield f"the layers of the {' and '.join(others)}: they run, but only the actor's are compared"

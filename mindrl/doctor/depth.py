@@ -1,0 +1,48 @@
+"""A model cut to its first layers, with every kind of layer among them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+from checkpoint_convert.any_model import build_empty, describe
+from checkpoint_convert.model_config import ModelConfig, parse_model_config
+from mindrl.config.models import has_family
+from mindrl.errors import InputError
+
+_IN_A_LAYER = re.compile(r"(.*?)\.(\d+)\.(.*)")
+_LEFT_OUT = ("quantization_config", "num_nextn_predict_layers")
+
+
+def with_fields(model: ModelConfig, fields: dict[str, Any]) -> ModelConfig:
+    return parse_model_config(fields) if has_family(model) else describe(fields, vars(model)["code"])
+
+
+def _transformers_config(model: ModelConfig) -> Any:
+    return build_empty(model.fields, vars(model)["code"]).config
+
+
+def layer_kinds(model: ModelConfig) -> list[Hashable]:
+    """Layers of one kind have the same tensors, and attend in the same way."""
+    tensors = defaultdict(set)
+    for name, shape in model.tensor_shapes.items():
+        if found := _IN_A_LAYER.fullmatch(name):
+            tensors[int(found[2])].add((found[3], shape))
+    types = None if has_family(model) else getattr(_transformers_config(model), "layer_types", None)
+    return [(frozenset(tensors[layer]), types and types[layer]) for layer in range(model.shape.layers)]
+
+
+def cut_model(real: ModelConfig, fewest_layers: int) -> ModelConfig:
+    kinds = layer_kinds(real)
+    depth = min(max(fewest_layers, *(kinds.index(kind) + 1 for kind in set(kinds))), len(kinds))
+    fields = {key: value for key, value in real.fields.items() if key not in _LEFT_OUT}
+    for key, value in fields.items():
+        if key == "mlp_only_layers" and value:
+            fields[key] = [layer for layer in value if layer < depth]
+        elif isinstance(value, list) and len(value) == len(kinds) and key not in ("architectures", "eos_token_id"):
+            fields[key] = value[:depth]
+    spellings = {} if has_family(real) else _transformers_config(real).attribute_map
+    cut = with_fields(real, {**fields, spellings.get("num_hidden_layers", "num_hidden_layers"): depth})
+    if cut.shape.layers != depth:
+        raise InputError(f"{real.family.model_type} does not state its depth as num_hidden_layers, so it cannot be cut")
+    return cut

@@ -1,0 +1,67 @@
+"""What the doctor reads from and writes to a rank's weights and optimizer. Each function runs on every rank."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from checkpoint_convert.regions import Region
+from mindrl.doctor.saved_weights import SavedWeights
+from mindrl.doctor.sketches import sketch
+
+if TYPE_CHECKING:
+    from mindrl.cluster.worker import Worker
+
+Block = tuple[str, Region]
+
+
+def optimizer_blocks(engine: Any, kind: str) -> Iterator[tuple[str, Region, Tensor]]:
+    from mindrl.training import rank_files
+
+    optimizer = engine.optimizer
+    if hasattr(optimizer, "held"):
+        yield from (one[:3] for one in optimizer._blocks(optimizer.held, kind))
+        return
+    with engine._resident(), optimizer.masters.resident():
+        for shard, tensor in engine.network.all_tensors():
+            if tensor.requires_grad:
+                whole = rank_files._whole_state(optimizer, kind, shard, tensor).view(shard.shape)
+                if rank_files.holds_first_copy(engine.network):
+                    yield from ((block.name, block.region, shard.view(whole, block)) for block in shard.blocks)
+
+
+def gradient_sketches(engine: Any, prefixes: tuple[str, ...]) -> dict[Block, Tensor]:
+    """After an update without momentum, Adam's first moment is the gradient, summed over all ranks."""
+    shapes = (engine.spec.adapters or engine.spec).model.tensor_shapes
+    return {
+        (name, region): sketch(block.cpu(), region, shapes[name])
+        for name, region, block in optimizer_blocks(engine, "exp_avg")
+        if name.startswith(prefixes)
+    }
+
+
+def _all_state(engine: Any) -> Iterator[tuple[str, Region, Tensor]]:
+    with engine.blocks("adapters" if engine.adapters else "base") as weights:
+        yield from ((name, *block) for name, blocks in weights.items() for block in blocks)
+    for kind in ("exp_avg", "exp_avg_sq", "master"):
+        yield from ((f"{kind} of {name}", region, block) for name, region, block in optimizer_blocks(engine, kind))
+
+
+def checksums(worker: "Worker", role: str) -> dict[Block, int]:
+    """Of all that training changes."""
+    return {
+        (name, region): zlib.crc32(block.to("cpu", copy=True).contiguous().view(torch.uint8).numpy())
+        for name, region, block in _all_state(worker.engines[role])
+    }
+
+
+@torch.no_grad()
+def load_renamed(worker: "Worker", weights: SavedWeights, saved_names: Mapping[str, str]) -> None:
+    """Fill some of the actor's tensors from those of another model."""
+    source = weights.source()
+    with worker.engines["actor"].blocks("base") as own:
+        for name in saved_names.keys() & own.keys():
+            for region, view in own[name]:
+                source.read_into(view, saved_names[name], region)

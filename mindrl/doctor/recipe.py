@@ -1,0 +1,78 @@
+"""`mindrl doctor RECIPE`, from the command's arguments to its verdict."""
+
+import json
+import logging
+import tempfile
+import time
+from pathlib import Path
+
+from mindrl.config.schema import Recipe
+from mindrl.config.secrets import Secrets
+from mindrl.doctor import packages
+from mindrl.doctor.cut_run import CutRun
+from mindrl.doctor.cutting import Cut
+from mindrl.doctor.layouts import sizes_of
+from mindrl.doctor.report import Report
+from mindrl.doctor.saved_step import SavedStep, rollouts_of
+from mindrl.errors import InputError
+from mindrl.rehearsal.run import folder_beside_the_run
+from mindrl.reporting import console
+from patches import Device, get_device
+from patches.selftest.finding import Finding
+
+log = logging.getLogger("mindrl")
+_CPU_PROCESSES = 4
+
+
+def _available(device: Device, asked: int | None) -> int:
+    if device.name == "cpu":
+        return asked or _CPU_PROCESSES
+    if not (visible := device.count()):
+        raise InputError(f"cluster.device is {device.name}, but no such device is visible; --device cpu needs none")
+    if (asked or 0) > visible:
+        raise InputError(f"--devices is {asked}, but {visible} are visible")
+    return asked or visible
+
+
+def _new_folder(recipe: Recipe) -> Path:
+    parent = folder_beside_the_run(recipe, "doctor")
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent)).resolve()
+    except OSError as error:
+        raise InputError(f"run.dir: cannot write to {parent}: {error.strerror}") from None
+
+
+def _summary(cut: Cut, step: int | None) -> str:
+    recipe, real = cut.recipe, cut.real_models["actor"]
+    sizes = sizes_of(recipe.actor.parallel, recipe.actor.devices or 1)
+    layout = " ".join(f"{kind}={size}" for kind, size in sizes.items() if size > 1 or kind == "dp")
+    depth = f"step {step}, all" if step else f"{cut.models['actor'].shape.layers} of"
+    dtype = str(cut.dtype).removeprefix("torch.")
+    return (
+        f"{cut.real.provenance.name}: {depth} {real.shape.layers} layers of {real.family.model_type}, in {dtype} "
+        f"on {recipe.cluster.devices} {cut.device.name} ({layout})"
+    )
+
+
+def examine_recipe(recipe: Recipe, devices: int | None, step: int | None, tokens: int) -> bool:
+    """Whether all is well."""
+    device = get_device(recipe.cluster.device)
+    available = _available(device, devices)
+    if step:
+        rollouts_of(recipe, step)
+    folder, report = _new_folder(recipe), Report(recipe, device)
+    for conflict in packages.conflicts(packages.installed()):
+        report.findings.append(Finding("packages", "FAIL", conflict))
+        report.diagnoses.append(conflict)
+    # Weights and checkpoints are large, and of no use afterwards.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, console.to_file(Secrets(recipe).hidden) as log_file:
+        log_file.path = folder / "doctor.log"
+        cut = Cut(recipe, device, available, Path(scratch), one_layer_at_a_time=bool(step))
+        report.summary = _summary(cut, step)
+        log.info("examining %s", report.summary)
+        logs = folder / "logs"
+        (SavedStep(cut, report, logs, tokens, step) if step else CutRun(cut, report, logs, tokens)).examine()
+        report.write(folder / "report.txt", cut.recipe, json.dumps(dict(cut.models["actor"].fields), indent=1))
+        log.info("\n%s\n\nTo report a bug, attach %s", report.text(), folder / "report.txt")
+    return report.passed

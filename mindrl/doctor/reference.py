@@ -1,0 +1,214 @@
+"""A traced pass again, by transformers on CPU in float32, with one layer's weights in memory at a time.
+
+Every module starts from the device's own input and output gradient, so that no error is passed on to the next.
+Samples are plain padded rows here: nothing depends on mindrl's packing or attention.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import groupby
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from checkpoint_convert.adapters import AdapterSpec, factor_names
+from checkpoint_convert.any_model import build_empty, storage_map
+from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.regions import full
+from mindrl.doctor.arithmetic import AsOnDevice
+from mindrl.doctor.sketches import sketch
+from mindrl.doctor.taps import Exchange, Point, outline_of, parts_of, tapped
+from mindrl.doctor.trace import Record, Trace
+
+Read = Callable[[str], Tensor]
+
+
+class _Rows:
+    """Between the trace's stream, which has a shared prefix once, and a row for each sample."""
+
+    def __init__(self, trace: Trace) -> None:
+        shape = len(trace.paths), max(map(len, trace.paths))
+        tokens, places = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        first_copies, live = np.zeros(len(trace.copies), np.int64), []
+        for row, (sample, path) in reversed(list(enumerate(zip(trace.samples, trace.paths, strict=True)))):
+            tokens[row, : len(path)] = np.concatenate([sample.prompt_ids, sample.response_ids])[:-1]
+            places[row, : len(path)] = path
+            first_copies[path] = row * shape[1] + np.arange(len(path))
+            live.insert(0, row * shape[1] + np.arange(len(sample.prompt_ids) - 1, len(path)))
+        self.tokens, self.places, self.first_copies = map(torch.from_numpy, (tokens, places, first_copies))
+        self.live = torch.from_numpy(np.concatenate(live))
+        self.positions = (torch.arange(shape[1]) * trace.position_stride).expand(shape)
+
+    def to_stream(self, rows: Tensor) -> Tensor:
+        return rows.flatten(0, -2)[self.first_copies]
+
+    def to_rows(self, stream: Tensor) -> Tensor:
+        return stream[self.places]
+
+
+class Reference:
+    def __init__(self, model: ModelConfig, temperature: float, adapters: AdapterSpec | None = None) -> None:
+        self.model, self.temperature, self.adapters = model, temperature, adapters
+        self.module = build_empty(model.fields, getattr(model, "code", None))
+        self.module.config._experts_implementation = "eager"
+        if getattr(self.module.config.get_text_config(), "attn_logit_softcapping", None):
+            self.module.config._attn_implementation = "eager"  # SDPA leaves the cap out
+        self.outline, self.stored = outline_of(self.module), storage_map(self.module)
+        self.tensors = self.module.state_dict(keep_vars=True)
+
+    def stored_names(self, module: str) -> list[str]:
+        """A checkpoint's names for the tensors of a module."""
+        own = [one.name for name, parts in self.stored.items() if name.startswith(f"{module}.") for one in parts]
+        factors = [factor for name in own if self._is_adapted(name) for factor in factor_names(name)]
+        return own + factors
+
+    def outside_the_layers(self) -> list[str]:
+        """The names, in the running model, of the embeddings', the final norm's and the head's tensors."""
+        layers = tuple(f"{name}." for name in self.outline.layers)
+        return [name for name in self.stored if not name.startswith(layers)]
+
+    def _is_adapted(self, name: str) -> bool:
+        return bool(self.adapters and name in self.adapters.weights)
+
+    def _weight(self, name: str, leaf: Read) -> Tensor:
+        if not (self.adapters and self._is_adapted(name)):
+            return leaf(name)
+        down, up = map(leaf, factor_names(name))
+        change = self.adapters.scale * up @ down
+        return leaf(name) + (change.T if self.adapters.weights[name] else change)
+
+    @contextmanager
+    def _loaded(self, names: list[str], read: Read, trace: Trace, record: Record) -> Iterator[None]:
+        def keep_sketch(name: str, leaf: Tensor) -> None:
+            assert leaf.grad is not None
+            record.sketches[name] = sketch(leaf.grad, full(leaf.shape), tuple(leaf.shape)) / trace.loss_scale
+            leaf.grad = None
+
+        def leaf(name: str) -> Tensor:
+            tensor = read(name).detach().float()
+            if name in trace.record.sketches:
+                tensor.requires_grad_().register_post_accumulate_grad_hook(partial(keep_sketch, name))
+            return tensor
+
+        loaded: dict[int, Any] = {}
+        for name in names:
+            # Stacked experts become a list. Indexing one tensor would make a gradient of all experts for each.
+            experts = [
+                [self._weight(one.name, leaf) for one in parts]
+                for _, parts in groupby(self.stored[name], lambda one: one.expert)
+            ]
+            is_stacked = self.stored[name][0].expert is not None
+            loaded[id(self.tensors[name])] = list(map(torch.cat, experts)) if is_stacked else experts[0][0]
+        with ExitStack() as stack:
+            for slots in (slots for one in self.module.modules() for slots in (one._parameters, one._buffers)):
+                if own := {key: loaded[id(tensor)] for key, tensor in slots.items() if id(tensor) in loaded}:
+                    stack.enter_context(mock.patch.dict(slots, own))
+            yield
+
+    @contextmanager
+    def _following(self, modules: Mapping[str, Module], trace: Trace, rows: _Rows, record: Record) -> Iterator[None]:
+        """At each point, keep what the CPU has computed, and go on with what the device had."""
+        device, copies = trace.record, trace.copies[:, None]
+
+        def on_value(point: Point, value: Tensor) -> Tensor:
+            record.values[point] = value.detach()
+            return device.values[point].float()
+
+        def on_gradient(point: Point, gradient: Tensor) -> Tensor:
+            if point not in device.gradients:  # nothing before it is trained
+                return gradient
+            record.gradients[point] = gradient / copies
+            return device.gradients[point].float() * copies
+
+        def visit(point: Point, hidden: Tensor) -> Tensor:
+            if point not in device.values:
+                return hidden
+            stream = rows.to_stream(hidden)
+            stream = stream if stream.requires_grad else stream.requires_grad_()
+            exchanged = Exchange.apply(stream, partial(on_value, point), partial(on_gradient, point))
+            return rows.to_rows(exchanged).view(hidden.shape)
+
+        with tapped(modules, self.model.shape.hidden_size, visit):
+            yield
+
+    def _without_layers(self, trace: Trace, rows: _Rows, on_layer: Callable[..., None], **inputs: Any) -> Any:
+        """The model's forward pass, in which each layer is told its arguments and returns its input."""
+
+        def skip(name: str, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+            on_layer(name, args, kwargs)
+            return (hidden, *[None] * (trace.layer_outputs - 1)) if trace.layer_outputs else hidden
+
+        if trace.position_stride > 1:
+            # Without a mask, transformers takes a gap in the positions for the start of another sequence.
+            inputs.update(position_ids=rows.positions, attention_mask=torch.ones_like(rows.tokens))
+        with ExitStack() as stack:
+            for name, layer in self.outline.layers.items():
+                stack.enter_context(mock.patch.object(layer, "forward", partial(skip, name)))
+            return self.module(input_ids=rows.tokens, use_cache=False, **inputs)
+
+    def ends(self, trace: Trace, read: Read, rounding: torch.dtype) -> Record:
+        """The embedding, the final norm and the head."""
+        rows, record, layers = _Rows(trace), Record(), list(self.outline.layers.items())
+        modules = dict([layers[0], layers[-1], *self.outline.others.items()])
+        head = self.module.get_output_embeddings()
+        with (
+            self._loaded(self.outside_the_layers(), read, trace, record),
+            self._following(modules, trace, rows, record),
+            head.register_forward_pre_hook(lambda _, args: args[0].flatten(0, 1)[rows.live][None]),
+        ):
+            with AsOnDevice(rounding):
+                logits = self._without_layers(trace, rows, lambda *unused: None).logits[0]
+            logprobs = (logits / self.temperature).log_softmax(1)
+            targets = torch.from_numpy(np.concatenate([sample.response_ids for sample in trace.samples])).long()
+            outputs = {
+                "logprobs": logprobs.gather(1, targets[:, None])[:, 0],
+                "entropy": -(logprobs.exp() * logprobs).sum(1),
+            }
+            weights = torch.from_numpy(np.concatenate([sample.columns["weights"] for sample in trace.samples]))
+            weights = weights * trace.copies[rows.places.flatten()[rows.live]] * trace.loss_scale
+            trace.loss({**outputs, "weights": weights})[0].backward()
+        record.outputs = {name: output.detach() for name, output in outputs.items()}
+        return record
+
+    def _arguments(self, layer: str, trace: Trace, rows: _Rows) -> tuple[Any, dict[str, Any]]:
+        """What the model passes to a layer beside the hidden states: its mask, and the rotary tables."""
+
+        class Reached(Exception):
+            pass
+
+        def on_layer(name: str, args: Any, kwargs: dict[str, Any]) -> None:
+            if name == layer:
+                raise Reached(args, kwargs)
+
+        def zeros(name: str) -> Tensor:
+            return torch.zeros(()).expand(self.model.tensor_shapes[name])
+
+        try:
+            with torch.no_grad(), self._loaded(self.outside_the_layers(), zeros, trace, Record()):
+                self._without_layers(trace, rows, on_layer)
+        except Reached as reached:
+            return reached.args[0], reached.args[1]
+        raise ValueError(f"the model does not call {layer}")
+
+    def layer(self, name: str, trace: Trace, read: Read, rounding: torch.dtype) -> Record:
+        rows, record, layer = _Rows(trace), Record(), self.outline.layers[name]
+        modules, (args, kwargs) = {name: layer, **parts_of(name, layer)}, self._arguments(name, trace, rows)
+        arithmetic, routes = AsOnDevice(rounding), trace.record.values.get(Point(name, "routes"))
+        if routes is not None and (experts := self.model.shape.experts):
+            arithmetic = AsOnDevice(rounding, rows.to_rows(routes).flatten(0, 1).long(), experts.count)
+        with (
+            self._loaded([one for one in self.stored if one.startswith(f"{name}.")], read, trace, record),
+            self._following(modules, trace, rows, record),
+        ):
+            with arithmetic:
+                output = layer(rows.to_rows(trace.record.values[Point(name, "input")].float()), *args, **kwargs)
+            # The last tap puts the device's gradient in the place of this one.
+            (output[0] if isinstance(output, tuple) else output).sum().backward()
+        if arithmetic.own_routes is not None:
+            record.values[Point(name, "routes")] = rows.to_stream(arithmetic.own_routes)
+        return record

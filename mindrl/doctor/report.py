@@ -1,0 +1,114 @@
+"""What the doctor has found: a table on the console, and a file for a bug report."""
+
+import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mindrl.config.loading import recipe_yaml
+from mindrl.config.schema import Recipe
+from mindrl.config.secrets import Secrets
+from mindrl.doctor import packages
+from mindrl.doctor.comparison import ModuleErrors
+from mindrl.errors import InputError
+from patches import Device
+from patches.selftest.finding import Finding
+
+_KINDS = ("forward", "backward", "weights", "routes")
+_WORDS = {
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "weights": "in its weights' gradients",
+    "routes": "in its choice of experts",
+}
+# The variables that change what a device or an engine computes.
+_VARIABLES = ("ASCEND_", "HCCL_", "TASK_QUEUE", "PYTORCH_", "CUDA_", "NCCL_", "NVIDIA_TF32", "VLLM_", "SGLANG_")
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
+    ]
+
+
+def first_wrong(modules: list[ModuleErrors]) -> ModuleErrors | None:
+    """A fault in the forward pass comes before any in the backward pass."""
+    wrong = [row for row in modules if row.wrong]
+    return next((row for row in wrong if {"forward", "routes"} & set(row.wrong)), wrong[0] if wrong else None)
+
+
+def described(row: ModuleErrors, dtype: str) -> str:
+    kind = row.wrong[0]
+    error = row.errors[kind]
+    return (
+        f"{row.module} is the first module that differs from float32, {_WORDS[kind]}: "
+        f"by {error.found:.1e}, where {dtype}'s rounding allows {error.allowed:.1e}"
+    )
+
+
+@dataclass
+class Report:
+    recipe: Recipe
+    device: Device
+    summary: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    modules: list[ModuleErrors] = field(default_factory=list)
+    # Each fault's cause, with the way round it.
+    diagnoses: list[str] = field(default_factory=list)
+    untested: list[str] = field(default_factory=list)
+    # For the file alone.
+    tracebacks: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return not first_wrong(self.modules) and all(finding.status != "FAIL" for finding in self.findings)
+
+    @contextmanager
+    def checking(self, name: str) -> Iterator[None]:
+        """A crash is a finding like any other, and the checks that do not depend on this one go on."""
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # on one device, the rank is this process
+            self.findings.append(Finding(name, "FAIL", "it stopped with an error"))
+            self.diagnoses.append(f"An error stopped {name}: {error}")
+            self.tracebacks += [traceback.format_exc(), getattr(error, "details", "")]
+
+    def _module_table(self) -> list[str]:
+        kinds = [kind for kind in _KINDS if any(kind in row.errors for row in self.modules)]
+        rows = [["", "error against float32 on CPU (allowed)", *kinds]]
+        for row in self.modules:
+            cells = ["{:.1e} ({:.1e})".format(*row.errors[kind]) if kind in row.errors else "" for kind in kinds]
+            marked = [cell + " !" * (kind in row.wrong) for kind, cell in zip(kinds, cells, strict=True)]
+            rows.append(["FAIL" if row.wrong else "ok", row.module, *marked])
+        return _aligned(rows)
+
+    def text(self) -> str:
+        lines = [self.summary, *_aligned([[one.status, one.name, one.detail] for one in self.findings])]
+        if self.modules:
+            lines += ["", *self._module_table()]
+        lines += ["", "Not tested", *(f"  - {item}" for item in dict.fromkeys(self.untested))]
+        lines += ["", "All that was tested is right." if self.passed else "Faults"]
+        return Secrets(self.recipe).hidden("\n".join(lines + [f"  - {item}" for item in self.diagnoses]))
+
+    def write(self, path: Path, cut: Recipe, model_config: str) -> None:
+        """It holds no weights, prompts or responses."""
+        machine = [packages.interpreter(), *(f"{name} {version}" for name, version in packages.installed().items())]
+        machine += [
+            f"{self.device.name} {index}: {self.device.describe(index)}" for index in range(self.device.count())
+        ]
+        machine += [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)]
+        sections = {
+            "Findings": self.text(),
+            "Errors": "\n".join(self.tracebacks),
+            "Machine": "\n".join(machine),
+            "The recipe, apart from defaults": recipe_yaml(self.recipe, whole=False),
+            "The recipe as it was cut": recipe_yaml(cut, whole=False),
+            "The model as it was cut": model_config,
+        }
+        text = "".join(f"===== {title}\n{body.strip()}\n\n" for title, body in sections.items() if body)
+        path.write_text(Secrets(self.recipe).hidden(text), encoding="utf-8")

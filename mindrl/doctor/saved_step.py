@@ -1,0 +1,183 @@
+"""`mindrl doctor RECIPE --step N`: a real run's weights and tokens, a layer at a time on the device and on CPU.
+
+The device holds one layer of each kind. Each real layer is loaded into the place of its kind, and is handed the hidden
+states from the layer before it and the gradient from the layer after it.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch import Tensor
+
+from checkpoint_convert.model_files import find_model
+from mindrl.config.keys import overridden
+from mindrl.config.models import role_adapters
+from mindrl.config.schema import Recipe
+from mindrl.doctor import generated, switches
+from mindrl.doctor.comparison import ModuleErrors, compare_ends, compare_layer
+from mindrl.doctor.cutting import Cut
+from mindrl.doctor.depth import layer_kinds
+from mindrl.doctor.rank_state import load_renamed
+from mindrl.doctor.rank_trace import LinearLoss
+from mindrl.doctor.reference import Read, Reference
+from mindrl.doctor.report import Report, described, first_wrong
+from mindrl.doctor.saved_weights import SavedWeights
+from mindrl.doctor.session import Session, started
+from mindrl.doctor.taps import Point
+from mindrl.doctor.trace import Trace, Tracer, choose_samples
+from mindrl.errors import InputError
+from mindrl.reporting.run_folder import RunFolder
+from mindrl.rollout.replay import Replay
+from mindrl.training.checkpoints import checkpoint_folder, complete_checkpoints
+
+log = logging.getLogger("mindrl")
+
+
+def rollouts_of(recipe: Recipe, step: int) -> Path:
+    folder = RunFolder(Path(recipe.run.dir or "").expanduser())
+    if not folder.rollouts_file(step).exists():
+        saved = [
+            str(int(path.stem.removeprefix("step_"))) for path in sorted(folder.path.glob("rollouts/step_*.jsonl"))
+        ]
+        advice = f"its last saved steps are {', '.join(saved[-5:])}" if saved else "train with run.save_rollouts=true"
+        raise InputError(f"--step {step}: {folder.path} has no rollouts of that step; {advice}")
+    return folder.rollouts_file(step)
+
+
+class SavedStep:
+    def __init__(self, cut: Cut, report: Report, logs: Path, tokens: int, step: int) -> None:
+        self.cut, self.report, self.logs, self.tokens, self.step = cut, report, logs, tokens, step
+        self.model, self.real_model = cut.models["actor"], cut.real_models["actor"]
+        self.rollouts = rollouts_of(cut.real, step)
+        self.groups = choose_samples(Replay(self.rollouts, self.real_model.shape).samples(1), tokens)
+        if not self.groups:
+            raise InputError(f"{self.rollouts} has no response to compare")
+        self.weights = self._find_weights()
+        self.source = self.weights.source()
+        self.reference = Reference(self.model, cut.real.rollout.temperature or 1.0)
+        self.places = list(self.reference.outline.layers)
+        self.prefix = self.places[0].rpartition(".")[0]
+        kinds = layer_kinds(self.real_model)
+        self.place_of = [self.places[kinds.index(kind)] for kind in kinds]
+        # What enters each layer and the final norm, and its gradient. They are small beside a layer's weights.
+        self.hidden: dict[int, Tensor] = {}
+        self.gradients: dict[int, Tensor] = {}
+
+    def _find_weights(self) -> SavedWeights:
+        """Those from which the step began, or else the last before them."""
+        real, model = self.cut.real, self.real_model
+        run = Path(real.run.dir or "").expanduser()
+        wanted = checkpoint_folder(run, self.step - 1)
+        checkpoint = max((path for path in complete_checkpoints(run) if path <= wanted), default=None)
+        if self.step > 1 and checkpoint != wanted:
+            stand_in = checkpoint or real.model.path
+            self.report.untested.append(
+                f"the weights after step {self.step - 1}, which were not kept: {stand_in} stands in"
+            )
+        adapters = role_adapters(real, "actor", model)
+        if not adapters:
+            return SavedWeights(checkpoint or find_model(real.model.path), model)
+        self.report.untested.append("the adapters' own gradients: they are merged into the weights here")
+        factors = checkpoint or (real.actor.lora.path and Path(real.actor.lora.path).expanduser()) or None
+        return SavedWeights(find_model(real.model.path), model, adapters if factors else None, factors)
+
+    @contextmanager
+    def _started(self, overrides: switches.Overrides) -> Iterator[Session]:
+        only_the_actor = {
+            "stage": "ray_grpo",
+            "algorithm": {"entropy_coef": self.cut.real.algorithm.entropy_coef},
+            "model.tokenizer": None,
+            "rollout.engine": "replay",
+            "rollout.path": str(self.rollouts),
+            "rollout.replay_routes": False,
+            "actor.lora": {},
+            "actor.freeze": [],
+            "actor.offload.parameters": False,
+        }
+        recipe = overridden(self.cut.recipe, {**only_the_actor, **overrides})
+        with started(recipe, self.logs, loads_weights=False) as session:
+            yield session
+
+    def _load(self, session: Session, layer: int | None) -> Read:
+        """Put a real layer, or with None all that is not a layer, on the device. Returns the same for the CPU."""
+        if layer is None:
+            outside = self.reference.outside_the_layers()
+            names = {one.name: one.name for name in outside for one in self.reference.stored[name]}
+        else:
+            place = self.place_of[layer]
+            index = f".{place.rpartition('.')[2]}."
+            names = {name: name.replace(index, f".{layer}.", 1) for name in self.reference.stored_names(place)}
+        session.on_ranks("actor", load_renamed, self.weights, names)
+        return lambda name: self.source.read(names[name], self.cut.dtype)
+
+    def _trace(self, tracer: Tracer, layer: int, backward: bool) -> Trace:
+        place = self.place_of[layer]
+        values = {Point(place, "input"): self.hidden[layer]}
+        gradients = {Point(place, "output"): self.gradients[layer + 1]} if backward else {}
+        return tracer.trace((f"{place}.",), values, gradients, backward)
+
+    def _compare_layer(self, session: Session, tracer: Tracer, layer: int) -> list[ModuleErrors]:
+        log.info("replaying layer %d", layer)
+        read, place = self._load(session, layer), self.place_of[layer]
+        trace = self._trace(tracer, layer, backward=True)
+        self.gradients[layer] = trace.record.gradients[Point(place, "input")]
+        rows = compare_layer(self.reference, place, trace, read, self.cut.dtype, routes_are_given=False)
+        name = f"{self.prefix}.{layer}"
+        return [row._replace(module=row.module.replace(place, name, 1), layer=name) for row in rows]
+
+    def _trace_ends(self, session: Session, tracer: Tracer) -> tuple[Trace, Read]:
+        first, last, depth = Point(self.places[0], "input"), Point(self.places[-1], "output"), len(self.place_of)
+        read = self._load(session, None)
+        gradients = {first: self.gradients[0]} if 0 in self.gradients else {}
+        trace = tracer.trace(values={last: self.hidden[depth]}, gradients=gradients)
+        self.gradients[depth] = trace.record.gradients[last]
+        return trace, read
+
+    def _compare_ends(self, session: Session, tracer: Tracer) -> list[ModuleErrors]:
+        return compare_ends(self.reference, *self._trace_ends(session, tracer), self.cut.dtype)
+
+    def _tracer(self, session: Session) -> Tracer:
+        """It has made a pass, and so knows how the samples are packed."""
+        tracer = Tracer(session.roles["actor"], self.groups, LinearLoss(self.cut.real.algorithm.entropy_coef), 1)
+        self._load(session, None)
+        embedded = tracer.trace((f"{self.places[0]}.",), backward=False).record.values[Point(self.places[0], "input")]
+        self.hidden.setdefault(0, embedded)
+        return tracer
+
+    def _sweep(self, session: Session) -> list[ModuleErrors]:
+        tracer, layers = self._tracer(session), range(len(self.place_of))
+        for layer in layers:
+            self._load(session, layer)
+            output = Point(self.place_of[layer], "output")
+            self.hidden[layer + 1] = self._trace(tracer, layer, backward=False).record.values[output]
+        self._trace_ends(session, tracer)
+        backwards = [self._compare_layer(session, tracer, layer) for layer in reversed(layers)]
+        embedding, *rest = self._compare_ends(session, tracer)
+        return [embedding, *(row for rows in reversed(backwards) for row in rows), *rest]
+
+    def examine(self) -> None:
+        report = self.report
+        report.untested += self.cut.smaller_layouts()
+        report.untested.append(f"all but {sum(map(len, self.groups))} samples, and their tokens after {self.tokens}")
+        report.untested.append("the engine, sync, save and resume: `mindrl doctor RECIPE` without --step runs them")
+        generated.write_config(self.cut.folder / "actor", self.model)
+        with report.checking("the comparison with CPU"):
+            with self._started({}) as session:
+                in_use = session.on_ranks("actor", switches.switches_in_use)[0]
+                report.modules = self._sweep(session)
+            if wrong := first_wrong(report.modules):
+                options = switches.for_module(wrong, in_use)
+                found = switches.first_that_works(options, lambda overrides: self._is_right(wrong, overrides))
+                dtype = session.roles["actor"].spec.dtype
+                report.diagnoses.append(f"{described(wrong, dtype)}. {switches.verdict(options, found)}")
+
+    def _is_right(self, wrong: ModuleErrors, overrides: switches.Overrides) -> bool:
+        with self._started(overrides) as session:
+            tracer = self._tracer(session)
+            if wrong.layer:
+                rows = self._compare_layer(session, tracer, int(wrong.layer.rpartition(".")[2]))
+            else:
+                rows = self._compare_ends(session, tracer)
+        return not any(row.wrong for row in rows if row.module == wrong.module)

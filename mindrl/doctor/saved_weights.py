@@ -1,0 +1,39 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from checkpoint_convert.adapters import AdapterSpec, merged, read_peft
+from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.source import Source
+
+
+@dataclass(frozen=True)
+class SavedWeights:
+    """An actor's weights on disk, which the driver and each rank open for themselves."""
+
+    folder: Path
+    model: ModelConfig
+    adapters: AdapterSpec | None = None
+    # A checkpoint, or a PEFT folder.
+    adapters_folder: Path | None = None
+
+    def base(self) -> Source:
+        return open_checkpoint(self.folder, self.model)
+
+    def factors(self) -> Source:
+        assert self.adapters and self.adapters_folder
+        if (self.adapters_folder / "adapter_config.json").exists():
+            return read_peft(self.adapters_folder, self.model)[1]
+        return open_checkpoint(self.adapters_folder, self.adapters.model)
+
+    def reader(self) -> Callable[[str], torch.Tensor]:
+        """Of the base's tensors and the adapters' factors, each under its own name."""
+        base, factors = self.base(), self.factors() if self.adapters else None
+        return lambda name: (factors if factors and name in factors else base).read(name)
+
+    def source(self) -> Source:
+        """With any adapters merged in."""
+        return merged(self.base(), self.adapters, self.factors(), torch.float32) if self.adapters else self.base()

@@ -1,0 +1,76 @@
+"""Finding the switch that avoids a fault, by trying each that could."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any
+
+from mindrl.config.schema.running import NATIVE_SAMPLER_SWITCHES
+from mindrl.doctor.comparison import ModuleErrors
+from mindrl.errors import RunError
+from patches.operators.kernel import SWITCH_OF
+
+if TYPE_CHECKING:
+    from mindrl.cluster.worker import Worker
+
+log = logging.getLogger("mindrl")
+Overrides = dict[str, Any]
+
+_OVERLAPS = ("overlap_grad_reduce", "overlap_expert_all_to_all")
+_OF_WEIGHTS = ("use_fused_wgrad", "overlap_grad_reduce")
+# By a word in the module's own name. The first that fits counts.
+_OF_MODULES = {
+    "norm": ("use_fused_rmsnorm",),
+    "attn": ("use_flash_attn", "use_fused_rotary_pos_emb", "use_fused_rmsnorm", "use_mc2"),
+    "mlp": ("use_fused_swiglu", "use_fused_experts", "use_fused_moe_permute", "overlap_expert_all_to_all", "use_mc2"),
+    "head": ("use_fused_logprobs", "use_fused_wgrad"),
+}
+_OF_SAMPLING = (
+    *NATIVE_SAMPLER_SWITCHES,
+    *("use_flash_attn", "use_fused_experts", "use_fused_moe_permute", "use_fused_logprobs", "use_fused_swiglu"),
+    *("use_fused_rmsnorm", "use_fused_rotary_pos_emb"),
+)
+
+
+def switches_in_use(worker: "Worker") -> set[str]:
+    """On a rank."""
+    device = worker.device
+    overlaps = {name for name in _OVERLAPS if device.can_overlap and getattr(device.switches, name)}
+    return {SWITCH_OF[operator] for operator in device.kernels} | overlaps
+
+
+def _each_off(suspects: Iterable[str], in_use: Collection[str]) -> list[Overrides]:
+    """One at a time, and then all together, for faults in two."""
+    alone = [{f"kernels.{name}": False} for name in dict.fromkeys(suspects) if name in in_use]
+    return alone + [{key: False for one in alone for key in one}] * (len(alone) > 1)
+
+
+def for_module(row: ModuleErrors, in_use: Collection[str]) -> list[Overrides]:
+    own_name = row.module.rpartition(".")[2]
+    own = next((names for word, names in _OF_MODULES.items() if word in own_name), ("use_flash_attn",))
+    return _each_off([*_OF_WEIGHTS, *own] if row.wrong == ["weights"] else own, in_use)
+
+
+def for_native_sampler(in_use: Collection[str]) -> list[Overrides]:
+    return _each_off(_OF_SAMPLING, in_use)
+
+
+def spelled(overrides: Overrides) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in overrides.items())
+
+
+def first_that_works(options: Iterable[Overrides], works: Callable[[Overrides], bool]) -> Overrides | None:
+    for overrides in options:
+        log.info("trying %s", spelled(overrides))
+        try:
+            if works(overrides):
+                return overrides
+        except RunError as error:
+            log.info("that failed: %s", error)
+    return None
+
+
+def verdict(options: list[Overrides], found: Overrides | None) -> str:
+    if found:
+        return f"{spelled(found)} avoids it"
+    tried = ", ".join(dict.fromkeys(spelled(one) for one in options if len(one) == 1))
+    return f"No switch avoids it (tried: {tried})" if tried else "No switch has a bearing on it"
