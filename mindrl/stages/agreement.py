@@ -12,38 +12,61 @@ from mindrl.reporting.metrics import mult_prob_error
 from mindrl.rollout.engine import RolloutEngine
 from mindrl.rollout.requests import Request, SamplingSettings
 from mindrl.stages.inputs import Inputs
+from mindrl.stages.probe_prompts import ProbeRound, long_round, short_round
 
 log = logging.getLogger("mindrl")
-_PROBE_SAMPLES, _PROBE_TOKENS = 4, 16
+_WRONG_AT_ONCE = "A tensor is stale or misplaced, or the engine computes another model"
+_WRONG_WHEN_LONG = (
+    "They agree after a short prompt, so the engine's rope differs at late positions, or its path for large batches "
+    "is wrong, as when it has lost a table in sleep"
+)
 
 
-def probe(engine: RolloutEngine, inputs: Inputs) -> float:
-    """Draw a few tokens on every replica and score them with the actor. Returns the worst replica's error."""
+def _round_error(engine: RolloutEngine, asked: ProbeRound) -> float:
+    """The worst replica's."""
     actor, replicas = engine.actor, engine.replica_count
-    budget = min(_PROBE_TOKENS, inputs.sampling_context - 1)
-    prompt = inputs.example_prompt.ids[: inputs.sampling_context - budget]
-    settings = SamplingSettings(budget, frozenset(), actor.spec.temperature)
-    engine.submit([Request(-1 - r, prompt, _PROBE_SAMPLES, settings, (0, r), budget) for r in range(replicas)])
+    settings = SamplingSettings(asked.new_tokens, frozenset(), actor.spec.temperature)
+    # Groups are dealt to the replicas in turn, so each gets every prompt. The probe's count down from -1.
+    prompts = [prompt for prompt in asked.prompts for _ in range(replicas)]
+    engine.submit(
+        [
+            Request(-1 - index, prompt, asked.samples_per_prompt, settings, (0, index), asked.new_tokens)
+            for index, prompt in enumerate(prompts)
+        ]
+    )
     responses = []
     while engine.outstanding:
         responses += engine.collect()
     engine.release()
     samples = [
-        Sample(one.group, prompt, one.ids, sampler_logprobs=one.logprobs, routes=one.routes) for one in responses
+        Sample(one.group, prompts[-1 - one.group], one.ids, sampler_logprobs=one.logprobs, routes=one.routes)
+        for one in responses
     ]
-    for sample, outputs in zip(samples, actor.score(samples)(), strict=True):
+    by_replica: list[list[Sample]] = [[] for _ in range(replicas)]
+    for response, sample, outputs in zip(responses, samples, actor.score(samples)(), strict=True):
         sample.columns["old_logprobs"] = outputs["logprobs"]
-    error = max(mult_prob_error([s for s in samples if s.group == -1 - replica]) for replica in range(replicas))
+        by_replica[response.group % replicas].append(sample)
+    return float(np.max([mult_prob_error(own) for own in by_replica]))
+
+
+def probe(engine: RolloutEngine, inputs: Inputs) -> float:
+    """Draw a few tokens on every replica and score them with the actor. Returns the worst error.
+
+    An engine on shared devices has slept and woken by now. The native sampler does so between the two rounds.
+    """
     tolerance = engine.config.agreement.probe_tolerance
     if tolerance == "auto":
-        tolerance = 1.002 if actor.spec.dtype == engine.sampler.spec.dtype == "float32" else 1.1
-    if not error <= tolerance:
-        raise RunError(
-            f"after a weight sync, the {engine.config.engine} engine's log-probs differ from the trainer's: "
-            f"token_mult_prob_error is {error:.4g}, above rollout.agreement.probe_tolerance ({tolerance:g}). "
-            "A tensor is stale or misplaced, or the engine computes another model"
-        )
-    return error
+        tolerance = 1.002 if engine.actor.spec.dtype == engine.sampler.spec.dtype == "float32" else 1.1
+    errors = []
+    for asked, diagnosis in ((short_round(inputs), _WRONG_AT_ONCE), (long_round(engine, inputs), _WRONG_WHEN_LONG)):
+        errors.append(_round_error(engine, asked))
+        if not errors[-1] <= tolerance:
+            raise RunError(
+                f"after a weight sync, the {engine.config.engine} engine's log-probs differ from the trainer's: "
+                f"after {asked}, token_mult_prob_error is {errors[-1]:.4g}, above rollout.agreement.probe_tolerance "
+                f"({tolerance:g}). {diagnosis}"
+            )
+    return max(errors)
 
 
 def check_agreement(step: int, samples: Sequence[Sample], version: int, limits: Agreement) -> None:

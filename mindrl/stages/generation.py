@@ -40,6 +40,7 @@ class Generator:
         self.engine = RolloutEngine(self.config, self.actor, roles.get("sampler"), cluster)
         turns = inputs.environment and Turns(inputs.environment, self.config.environment, inputs.tokenizer, recipe.data)
         self.scheduler = Scheduler(self.engine, turns or None, self._start_scoring)
+        self.roles = roles
         self.scoring: dict[Episode, tuple[Sample, Verdicts]] = {}
         self.tickets, self.syncs = count(), 0
 
@@ -47,12 +48,21 @@ class Generator:
         """Bring the engine to the actor's weights, and prove that they arrived."""
         is_sync = version != self.engine.version and self.engine.sampler is not self.actor
         with timed(metrics, "sync"):
+            if self.engine.asleep:
+                self._empty_other_caches()
             self.scheduler.load_weights(version)
         interval = self.config.agreement.probe_interval
         if is_sync and (not self.syncs or (interval and self.syncs % interval == 0)):
             with timed(metrics, "probe"):
                 metrics["rollout/probe_error"] = probe(self.engine, self.inputs)
         self.syncs += is_sync
+
+    def _empty_other_caches(self) -> None:
+        """A role of another layout is another process on the same devices, and its cached blocks are in the way."""
+        others = {id(role.workers): role.workers for role in self.roles.values()}
+        del others[id(self.engine.sampler.workers)]
+        for call in [workers.submit(None, "free_memory", [()] * workers.size) for workers in others.values()]:
+            call.result()
 
     def settings(self, max_new_tokens: int | None, filters: Rollout | Evaluation | None) -> SamplingSettings:
         """Greedy, without `filters`."""

@@ -94,8 +94,10 @@ def _spec(inputs: Inputs, name: str, role: Role, dtype: str, training: bool) -> 
     )
 
 
-def _served_sampler(inputs: Inputs, workers: WorkerGroup, dtype: str) -> RoleHandle:
-    rollout = inputs.recipe.rollout.model_copy(update={"max_model_len": inputs.sampling_context})
+def _served_sampler(inputs: Inputs, workers: WorkerGroup, device: Device, dtype: str) -> RoleHandle:
+    rollout = inputs.recipe.rollout
+    max_sequences = rollout.sequences_at_a_time(device.name == "cpu")
+    rollout = rollout.model_copy(update={"max_model_len": inputs.sampling_context, "max_sequences": max_sequences})
     spec = _spec(inputs, "sampler", inputs.recipe.sampler, dtype if rollout.dtype == "auto" else rollout.dtype, False)
     sizes = " ".join(f"{kind}={getattr(rollout.parallel, kind)}" for kind in ("tp", "pp", "ep"))
     where = ", ".join(rollout.urls) or f"{workers.size} device(s) ({sizes})"
@@ -132,7 +134,7 @@ def start_roles(
     roles, loading = {}, []
     if recipe.rollout.uses_server and inputs.generates:
         # First, since an engine measures the free memory as it starts.
-        roles["sampler"] = _served_sampler(inputs, workers.get("sampler", workers["actor"]), dtype)
+        roles["sampler"] = _served_sampler(inputs, workers.get("sampler", workers["actor"]), device, dtype)
         loading.append(_add_engine(roles["sampler"]))
         if recipe.rollout.shares_devices:
             loading[0].result()

@@ -73,6 +73,7 @@ def _add_native_sampler(role: RoleHandle, budgets: Budgets, device: Device, stat
         captures_graphs=budgets.can_capture,
         has_turns=bool(rollout.environment.name),
     )
+    role.cache_tokens = tokens
     role.workers.submit(None, "add_native_sampler", [(role.name, spec)] * role.workers.size).result()
     log.info(
         "sampler: native, up to %d sequences at a time, with a KV cache of up to %d tokens (%.1f GB) that is %s",

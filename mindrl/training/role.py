@@ -19,6 +19,8 @@ class RoleHandle:
 
     # Whether it scores with its adapters off, as the reference.
     is_base = False
+    # Of the KV cache of a native sampler that borrows its model.
+    cache_tokens: int | None = None
 
     def __init__(self, name: str, spec: EngineSpec, workers: WorkerGroup) -> None:
         self.name, self.spec, self.workers = name, spec, workers

@@ -1,0 +1,74 @@
+"""What the probe asks each replica, so that it takes the paths that real steps take."""
+
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+
+from mindrl.data.prompts import LazyPrompts
+from mindrl.rollout.engine import RolloutEngine
+from mindrl.stages.inputs import Inputs
+
+_NEW_TOKENS = 16
+_SHORT_SAMPLES, _LONG_SAMPLES = 4, 8
+_MOST_PROMPTS_JOINED = 256
+
+
+@dataclass(frozen=True)
+class ProbeRound:
+    prompts: list[np.ndarray]
+    samples_per_prompt: int
+    new_tokens: int
+
+    def __str__(self) -> str:
+        count, length = len(self.prompts), len(self.prompts[0])
+        return f"{'a prompt' if count == 1 else f'{count} prompts'} of {length} tokens"
+
+
+def _known_prompts(inputs: Inputs) -> list[np.ndarray]:
+    training = [inputs.example_prompt] if isinstance(inputs.train_prompts, LazyPrompts) else inputs.train_prompts
+    return [prompt.ids for prompts in (training, *inputs.eval_prompts.values()) for prompt in prompts]
+
+
+def _longest_sample(engine: RolloutEngine, inputs: Inputs, prompts: list[np.ndarray]) -> int:
+    """With unbounded prompts, `sampling_context` is the model's whole context, which no step may come near."""
+    recipe = inputs.recipe
+    prompt = max(recipe.data.max_prompt_tokens or 0, *map(len, prompts))
+    response = max(recipe.rollout.max_new_tokens or 0, recipe.eval.max_new_tokens or 0, _NEW_TOKENS)
+    return min(prompt + response, inputs.sampling_context, engine.sampler.cache_tokens or inputs.sampling_context)
+
+
+def _small_batch_limit(engine: RolloutEngine) -> int:
+    """Above this many tokens, no pass of vLLM or SGLang runs as decoding does: in a graph, or through Ascend's MC2."""
+    rollout = engine.sampler.spec.rollout
+    if not rollout:
+        return 0  # the native sampler has one path for every prefill
+    return 2 * rollout.sequences_at_a_time(on_cpu=False) + rollout.parallel.tp
+
+
+def _long_prompt(prompts: list[np.ndarray], length: int, number: int, vocab_size: int) -> np.ndarray:
+    """Real prompts end to end. In random tokens, rounding would matter more than it does in a step."""
+    order = np.random.default_rng(number).permutation(len(prompts))[:_MOST_PROMPTS_JOINED]
+    text = np.concatenate([prompts[index] for index in order])
+    ids = np.tile(text, ceil(length / len(text)))[-length:]
+    # It starts as a prompt does, and then differs from the others, so that no prefix cache shortens the prefill.
+    ids[:2] = (text[0], number % vocab_size)[:length]
+    return ids
+
+
+def short_round(inputs: Inputs) -> ProbeRound:
+    new_tokens = min(_NEW_TOKENS, inputs.sampling_context - 1)
+    return ProbeRound([inputs.example_prompt.ids[: inputs.sampling_context - new_tokens]], _SHORT_SAMPLES, new_tokens)
+
+
+def long_round(engine: RolloutEngine, inputs: Inputs) -> ProbeRound:
+    """It ends at the last position of a step's longest sample, and its prefill is above the small-batch limit."""
+    known = _known_prompts(inputs)
+    longest = _longest_sample(engine, inputs, known)
+    new_tokens = min(_NEW_TOKENS, longest // 2)
+    count = _small_batch_limit(engine) // (longest - new_tokens) + 1
+    if count > _LONG_SAMPLES:  # as many tokens are drawn in all
+        new_tokens = ceil(new_tokens * _LONG_SAMPLES / count)
+    vocab_size = engine.actor.spec.model.shape.vocab_size
+    prompts = [_long_prompt(known, longest - new_tokens, number, vocab_size) for number in range(count)]
+    return ProbeRound(prompts, ceil(_LONG_SAMPLES / count), new_tokens)
