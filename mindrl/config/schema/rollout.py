@@ -91,7 +91,7 @@ class Rollout(Section):
     max_model_len: Count | None = None
     """For vLLM and SGLang: the longest prompt with its response. Unset, as long as the data needs."""
     max_batched_tokens: Count | None = None
-    """For vLLM and SGLang: tokens in one pass. Unset, the engine's default."""
+    """For vLLM and SGLang: tokens in one pass. Unset, the engine's default for offline inference."""
     eager: bool = False
     """Decodes without graphs."""
     prefix_caching: bool = True

@@ -1,5 +1,6 @@
 """A recipe's rollout section as vLLM's arguments and environment."""
 
+import os
 from typing import Any
 
 from mindrl.config.schema import Parallel
@@ -9,12 +10,6 @@ from mindrl.rollout.sync.plan import width
 from mindrl.training.spec import EngineSpec
 
 _CPU_BLOCK = 128
-# What the user's own environment may override.
-ENVIRONMENT_DEFAULTS = {
-    "VLLM_LOGGING_LEVEL": "ERROR",
-    # Its warm-up needs nvcc, and seeded requests never use it.
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-}
 
 
 def expert_replicas(parallel: Parallel) -> int:
@@ -33,6 +28,8 @@ def vllm_environment(parallel: Parallel, rank: int, index: int) -> dict[str, str
         "RANK": str(rank % (expert_replicas(parallel) * parallel.tp * parallel.pp)),
         "LOCAL_RANK": str(index),
     }
+    # Its warm-up needs nvcc, and seeded requests never use it.
+    environment["VLLM_USE_FLASHINFER_SAMPLER"] = os.environ.get("VLLM_USE_FLASHINFER_SAMPLER", "0")
     if expert_replicas(parallel) > 1:
         # The V2 runner skips the replicas' collective in a step with nothing scheduled, and the others then hang.
         environment["VLLM_USE_V2_MODEL_RUNNER"] = "0"

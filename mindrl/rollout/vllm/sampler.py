@@ -20,7 +20,7 @@ from mindrl.rollout.requests import Request, Response
 from mindrl.rollout.served import ServedSampler
 from mindrl.rollout.sync.stream import Bucket
 from mindrl.rollout.vllm import ascend_backend, cpu_backend
-from mindrl.rollout.vllm.options import ENVIRONMENT_DEFAULTS, expert_replicas, vllm_environment, vllm_options
+from mindrl.rollout.vllm.options import expert_replicas, vllm_environment, vllm_options
 from mindrl.rollout.vllm.reloading import reload_weights
 from mindrl.rollout.vllm.sleep_backup import SleepBackup
 from mindrl.text_files import write_atomically
@@ -76,8 +76,6 @@ class VllmSampler(ServedSampler):
     def _start_engine(self) -> None:
         parallel, rank, index = self.spec.role.parallel, dist.get_rank(), self.device.torch_device.index or 0
         os.environ.update(vllm_environment(parallel, rank, index))
-        for name, value in ENVIRONMENT_DEFAULTS.items():
-            os.environ.setdefault(name, value)
         try:
             from vllm import EngineArgs, LLMEngine
             from vllm.platforms import current_platform
