@@ -3,15 +3,16 @@
 import subprocess
 import sys
 from importlib.metadata import version
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from mindrl import RunError
 from mindrl.rollout.engine import RolloutEngine
+from mindrl.rollout.requests import Request, SamplingSettings
 from mindrl.rollout.vllm.sampler import VllmSampler
-from tests.support import plain_rl, runs, tiny_models
+from tests.support import plain_rl, runs, tiny_models, vllm_double
 from tests.support.stock_megatron import router_bias_and_choice
 
 
@@ -57,54 +58,41 @@ def test_the_routers_bias_reaches_a_bfloat16_sampler_unrounded(tmp_path, forked,
     assert found == [(bias.tolist(), [False, True])]
 
 
-class AscendEngine:
-    """As vllm-ascend: it computes with transposed experts, and on waking turns them again into new parameters."""
-
-    def __init__(self, shape):
-        self.model, self.resets = torch.nn.Module(), True
-        self.model.experts = torch.nn.Parameter(torch.zeros(shape).mT.contiguous())
-        self.model.experts.weight_loader = lambda parameter, tensor: parameter.data.copy_(tensor.mT)
-
-    def sleep(self, level):
-        if level == 2:
-            self.model.experts.data.fill_(torch.nan)
-
-    def wake_up(self, tags):
-        if "weights" in tags:
-            self.model.experts = torch.nn.Parameter(self.model.experts.mT)
-
-    def reset_prefix_cache(self):
-        return self.resets
-
-    def reload(self, buckets):
-        self.model.experts.weight_loader(self.model.experts, next(buckets)["experts"])
+def train_on_vllm_ascend(folder, model, settings=()):
+    """With so few sequences at a time, every prefill is above the engine's small-batch limit."""
+    rollout = {
+        "engine": "vllm",
+        "prompts_per_step": 1,
+        "samples_per_prompt": 4,
+        "max_new_tokens": 6,
+        "max_sequences": 4,
+    }
+    with vllm_double.installed():
+        run = runs.train(folder, runs.sampling_settings(model), {"rollout": rollout}, dict(settings))
+    return runs.metrics(run)
 
 
-def sampler_over(engine):
-    sampler = object.__new__(VllmSampler)
-    device, config = SimpleNamespace(api=SimpleNamespace(empty_cache=lambda: None)), SimpleNamespace()
-    vars(sampler).update(
-        engine=engine, model=engine.model, device=device, config=config, sleeping=set(), _reload=engine.reload
-    )
-    return sampler
+# With experts as wide as the model, a transposed weight still has the right shape.
+@pytest.mark.parametrize(("expert_size", "interval"), [(40, 1), (24, 1), (24, 2)])
+def test_waking_on_ascend_leaves_the_experts_and_their_table_as_they_were(tmp_path, tiny, expert_size, interval):
+    model = tiny("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=expert_size)
+    # Between syncs the engine keeps its weights, which are then the trainer's only if those stand still.
+    settings = {"rollout.sync.interval": interval, "actor.optimizer.lr": 1e-2 if interval == 1 else 1e-12}
+    rows = train_on_vllm_ascend(tmp_path, model, settings)
+    assert len(rows) == 2 and all(1 <= row["token_mult_prob_error"] < 1.0001 for row in rows)
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 3), (2, 3, 5)])
-def test_waking_on_ascend_leaves_the_experts_as_they_were(shape):
-    sampler = sampler_over(engine := AscendEngine(shape))
-    for version_number, syncs in enumerate((True, True, False)):
-        sampler.config.keeps_weights_asleep = not syncs
-        sampler.sleep()
-        if syncs:
-            sampler.load_weights(iter([{"experts": (weights := torch.randn(shape))}]), version_number, "merged")
-        sampler.wake()
-        assert torch.equal(engine.model.experts, weights.mT)
+def test_a_prefix_cache_that_cannot_be_reset_stops_the_run(tmp_path, tiny, monkeypatch):
+    """vLLM declines while any request holds a block."""
+    load_weights = VllmSampler.load_weights
 
+    def with_a_stray_request(sampler, *arguments):
+        sampler.start_sampling([Request(0, np.arange(3), 1, SamplingSettings(1, frozenset()), (0,), 1)])
+        load_weights(sampler, *arguments)
 
-def test_a_prefix_cache_that_cannot_be_reset_stops_the_run():
-    (engine := AscendEngine((1, 2, 2))).resets = False
+    monkeypatch.setattr(VllmSampler, "load_weights", with_a_stray_request)
     with pytest.raises(RunError, match="could not reset its prefix cache"):
-        sampler_over(engine).load_weights(iter([{"experts": torch.ones(1, 2, 2)}]), 1, "merged")
+        train_on_vllm_ascend(tmp_path, tiny(num_hidden_layers=1))
 
 
 @pytest.mark.skipif(not version("megatron-core").startswith("0.16"), reason="later releases import Triton")

@@ -4,11 +4,14 @@ import importlib.util
 import shutil
 
 import pytest
+import torch
+import transformers
 
 import mindrl
 from mindrl import InputError, RunError
 from mindrl.cli import main
-from tests.support import runs
+from mindrl.rollout.engine_config import engine_config
+from tests.support import ropes, runs
 from tests.support.weight_faults import withhold
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="see shell_scripts/test_vllm.sh")
@@ -38,6 +41,8 @@ def assert_agrees(run):
         ("qwen3_moe", MOE, {"cluster.devices": 2, "rollout.parallel": {"tp": 2, "ep": 2}}),
         ("qwen3_moe", MOE, {"cluster.devices": 2, "rollout.parallel.ep": 2}),
         ("qwen3_moe", MOE, {"cluster.devices": 2, "actor.backend": "fsdp2", "actor.parallel.ep": 2}),
+        ("mixtral", {**SIZES, "sliding_window": 400}, {}),
+        ("qwen2", {**SIZES, "use_sliding_window": True, "sliding_window": 400, "max_window_layers": 1}, {}),
         ("qwen3", SIZES, {"actor.lora.rank": 4, "actor.optimizer.lr": 0.01, "rollout.sync.merge_lora": False}),
     ],
 )
@@ -49,14 +54,15 @@ def test_vllm_starts_from_a_megatron_checkpoint_with_another_rope(tiny, tmp_path
     source = shutil.copytree(tiny("qwen3", **SIZES), tmp_path / "hf")
     assert main(["convert", str(source), str(tmp_path / "mcore"), "--tp", "2"]) == 0
     shutil.rmtree(source)
-    rope = {"model.rope_scaling": {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}}
+    yarn = {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 32, "attention_factor": 1.5}
+    rope = {"model.rope_scaling": yarn}
     evaluation = {"data.eval": "builtin:sums", "eval.max_prompts": 2}
     assert_agrees(runs.train(tmp_path / "run", runs.sampling_settings(tmp_path / "mcore"), VLLM, rope, evaluation))
 
 
-def test_the_probe_stops_a_run_whose_sync_withholds_a_tensor(tiny, tmp_path, monkeypatch):
+def test_a_sync_that_withholds_a_tensor_stops_the_run(tiny, tmp_path, monkeypatch):
     withhold(monkeypatch, "model.layers.1.mlp.down_proj.weight")
-    with pytest.raises(RunError, match="vllm engine's log-probs differ from the trainer's"):
+    with pytest.raises(RunError, match=r"1 of vLLM's parameters unwritten, such as model\.layers\.1\.mlp\.down_proj"):
         runs.train(tmp_path, runs.sampling_settings(tiny("llama", **SIZES)), VLLM)
     assert not list(tmp_path.glob("checkpoints/*"))
 
@@ -80,3 +86,18 @@ def test_the_real_model_learns(tmp_path):
 def test_an_unknown_option_is_named(tiny, tmp_path):
     with pytest.raises(InputError, match=r"rollout\.engine_options: .*no_such_option"):
         runs.train(tmp_path, runs.sampling_settings(tiny()), VLLM, {"rollout.engine_options": {"no_such_option": 1}})
+
+
+@pytest.mark.parametrize(("family", "rope"), ropes.ROPES)
+def test_vllms_own_rope_rotates_as_transformers_does(family, rope):
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.rotary_embedding import get_rope
+
+    fields = engine_config(ropes.model_with(family, rope), "float32", "vllm")
+    parameters = transformers.AutoConfig.for_model(**fields).rope_parameters
+    if family == "deepseek_v3":
+        parameters["rope_type"] = "deepseek_yarn"  # as its attention does
+    with set_current_vllm_config(VllmConfig()):
+        cache = get_rope(ropes.SIZE, fields["max_position_embeddings"], rope_parameters=parameters).cos_sin_cache
+    table = torch.stack(cache[: ropes.LENGTH].chunk(2, -1)).repeat(1, 1, 2)
+    torch.testing.assert_close(table, ropes.expected_table(family, rope), atol=2e-4, rtol=0)
