@@ -19,6 +19,7 @@ from checkpoint_convert.files.stored import PlannedTensor
 from checkpoint_convert.model_config import ModelConfig, read_json
 from checkpoint_convert.regions import full
 from checkpoint_convert.source import Piece, Source, name_some
+from checkpoint_convert.weights import SCALAR_HEAD
 
 PEFT_PREFIX = "base_model.model."
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -34,7 +35,6 @@ _MEGATRON_NAMES = {
     "linear_kv_down_proj": "kv_a_proj_with_mqa",
     "linear_kv_up_proj": "kv_b_proj",
 }
-SCALAR_HEAD = "score.weight"
 
 
 def is_expert(weight: str) -> bool:

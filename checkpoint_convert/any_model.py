@@ -15,6 +15,7 @@ from checkpoint_convert.family import Config, Family, decoder_shape
 from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.rope import Rope
 from checkpoint_convert.shape import Experts, ModelShape
+from checkpoint_convert.weights import SCALAR_BIAS_FIELD
 
 _UNBOUNDED = 2**24
 
@@ -94,7 +95,10 @@ def build_empty(fields: Config, code: Path | None = None) -> Any:
         else:
             config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
         with _parameters_on_meta():
-            return auto.from_config(config, dtype=torch.float32, trust_remote_code=bool(trusted)).eval()
+            model = auto.from_config(config, dtype=torch.float32, trust_remote_code=bool(trusted)).eval()
+            if scalar and fields.get(SCALAR_BIAS_FIELD):
+                model.score.bias = torch.nn.Parameter(torch.zeros(1))
+            return model
     except Exception as error:  # transformers raises many kinds
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"transformers cannot build it as {auto.__name__}: {reason}") from None

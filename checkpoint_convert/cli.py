@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 from checkpoint_convert import target_flags
 from checkpoint_convert.errors import CheckpointError, VerificationError
 from checkpoint_convert.family import add_family
-from checkpoint_convert.model_config import read_model_config
+from checkpoint_convert.model_config import ModelConfig, head_fields, parse_model_config, read_model_config
 from checkpoint_convert.model_files import find_model
+from checkpoint_convert.weights import SCALAR_BIAS_FIELD
 
 if TYPE_CHECKING:
     from checkpoint_convert.verify import MegatronLogits
@@ -58,7 +59,13 @@ def _convert(args: argparse.Namespace, megatron: MegatronLogits | None) -> None:
     from checkpoint_convert.formats.detect import open_checkpoint
     from checkpoint_convert.verify import verify_logits, verify_tensors
 
-    source = open_checkpoint(folder, model, args.drop, etp=args.source_etp)
+    source = open_checkpoint(
+        folder,
+        _with_stored_head(model, folder, args.drop),
+        args.drop,
+        etp=args.source_etp,
+        recipe_layout=target_flags.stated_source_layout(args),
+    )
     target, notes = target_flags.read_target(args, source)
     print(f"{source_name}: {model.family.model_type}, {source.description}")
     for note in source.notes + notes:
@@ -71,6 +78,18 @@ def _convert(args: argparse.Namespace, megatron: MegatronLogits | None) -> None:
 
     convert(source, model_files, destination, target, args.overwrite, verify if args.verify else None)
     print(f"wrote {destination}: {target.format}" + (f", {target.layout}" if target.format == "mp_rank" else ""))
+
+
+def _with_stored_head(model: ModelConfig, folder: Path, drop: Sequence[str]) -> ModelConfig:
+    """MindSpeed's critics and reward models have no config.json but their base model's."""
+    from checkpoint_convert.formats.stored_head import stored_head
+
+    head, fields = stored_head(folder, drop), dict(model.fields)
+    if head.scalar and not model.shape.scalar_head:
+        fields |= head_fields(model.family, scalar=True)
+    if head.bias:
+        fields[SCALAR_BIAS_FIELD] = True
+    return parse_model_config(fields)
 
 
 def _model_files(args: argparse.Namespace, folder: Path) -> Path:

@@ -17,12 +17,14 @@ from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.files.safetensors import write_safetensors
 from checkpoint_convert.files.stored import PlannedTensor
 from checkpoint_convert.formats.hf import CARRIED_FILE, write_hf
+from checkpoint_convert.formats.megatron_arguments import FILLER_BIAS, megatron_arguments
 from checkpoint_convert.formats.megatron_folder import new_iteration_folder
-from checkpoint_convert.formats.mp_rank_writer import megatron_arguments, rank_folder_name, write_rank_file
+from checkpoint_convert.formats.mp_rank_contents import rank_chunks
+from checkpoint_convert.formats.mp_rank_writer import rank_folder_name, write_rank_file
 from checkpoint_convert.formats.torch_dist import write_torch_dist
 from checkpoint_convert.model_files import write_model_files
-from checkpoint_convert.shards import Shard, cut, stage_shards
-from checkpoint_convert.source import Source
+from checkpoint_convert.shards import Shard, cut
+from checkpoint_convert.source import Source, name_some
 from checkpoint_convert.target import Target
 from checkpoint_convert.weights import plain
 
@@ -33,8 +35,14 @@ class _Planner:
     def __init__(self, source: Source, dtype: torch.dtype | None, progress: tqdm) -> None:
         self.source, self.dtype, self.progress = source, dtype, progress
         self.buffer = torch.empty(0, dtype=torch.uint8)
+        # The Hugging Face tensors that have been given a place.
+        self.placed: set[str] = set()
 
     def shard(self, shard: Shard) -> PlannedTensor:
+        names = {block.name for block in shard.blocks}
+        if missing := sorted(name for name in names if name not in self.source):
+            raise CheckpointError(f"{self.source.folder} lacks {name_some(missing)}")
+        self.placed |= names
         dtype = self.source.shard_dtype(shard, self.dtype)
         return PlannedTensor(shard.shape, dtype, partial(self._make, shard, dtype))
 
@@ -60,19 +68,20 @@ def _size(tensors: Iterable[dict[str, PlannedTensor]]) -> int:
 def _plan(source: Source, target: Target, planner: _Planner) -> tuple[int, Callable[[Path], None]]:
     """The bytes to write, and the function that writes them into a folder."""
     model, layout = source.model, target.layout
-    tensors, carried = planner.hf_tensors(model.tensor_shapes), planner.hf_tensors(source.carried)
+    tensors = planner.hf_tensors(model.tensor_shapes)
     if target.format == "hf":
-        return _size([tensors, carried]), lambda folder: write_hf(folder, tensors | carried)
+        tensors |= planner.hf_tensors(source.carried)
+        return _size([tensors]), lambda folder: write_hf(folder, tensors)
 
     layout.check(model.shape, len(target.dialect.noop_layers))
-    arguments = megatron_arguments(model.shape, layout, target.dialect)
+    arguments = megatron_arguments(model.shape, layout, target.dialect, target.tp_extends_ep)
+    if target.for_mindspeed and model.shape.scalar_head and not model.shape.head_bias:
+        arguments[FILLER_BIAS] = True
     files = {
-        rank_folder_name(layout, rank, target.tp_extends_ep): [
-            {shard.name: planner.shard(shard) for shard in stage_shards(model, layout, rank, chunk, target.dialect)}
-            for chunk in range(layout.vpp)
-        ]
+        rank_folder_name(layout, rank, target.tp_extends_ep): rank_chunks(model, target, rank, planner.shard)
         for rank in (layout.ranks() if target.format == "mp_rank" else ())
     }
+    carried = planner.hf_tensors([name for name in source.carried if name not in planner.placed])
 
     def write(folder: Path) -> None:
         iteration = new_iteration_folder(folder, 1)

@@ -27,6 +27,14 @@ class Dialect:
     vocab_multiple: int = 1
     # Numbers of empty layers that MindSpeed inserts to even out the stages.
     noop_layers: tuple[int, ...] = ()
+    # DualPipeV: the second virtual stages run back from the last rank to the first.
+    dualpipe: bool = False
+    # Multi-token prediction layers, in the last stage's files.
+    prediction_layers: int = 0
+
+    def stage(self, pp: int, rank: int, chunk: int) -> int:
+        """The place in the forward pass of a pipeline rank's virtual stage."""
+        return chunk * pp + (pp - 1 - rank if self.dualpipe and chunk else rank)
 
     def adapt(self, weights: list[Weight], shape: ModelShape) -> list[Weight]:
         if self.split_scalar_head:

@@ -12,7 +12,7 @@ from checkpoint_convert import families
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.rope import read_rope
 from checkpoint_convert.shape import ModelShape
-from checkpoint_convert.weights import Weight, standard_layer
+from checkpoint_convert.weights import SCALAR_BIAS_FIELD, Weight, standard_layer
 
 Config = Mapping[str, Any]
 
@@ -92,6 +92,7 @@ def decoder_shape(config: Config, **particulars: Any) -> ModelShape:
         "rope": read_rope(config),
         "tied": bool(config["tie_word_embeddings"]) and not scalar_head,
         "scalar_head": scalar_head,
+        "head_bias": scalar_head and bool(config.get(SCALAR_BIAS_FIELD)),
         "padding_id": config.get("pad_token_id"),
     }
     return ModelShape(**{**common, **particulars})

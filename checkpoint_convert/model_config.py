@@ -40,7 +40,7 @@ class ModelConfig:
         listed = [("", weights.embedding(shape))]
         for layer in range(shape.layers):
             listed += [(f"model.layers.{layer}.", weight) for weight in self.family.layer_weights(shape, layer)]
-        listed += [("", weights.final_norm(shape)), ("", weights.head(shape))]
+        listed += [("", weight) for weight in (weights.final_norm(shape), *weights.head(shape))]
         for prefix, weight in listed:
             for expert in range(shape.experts.count if shape.experts and weight.per_expert else 1):
                 for part in weight.parts:
@@ -108,6 +108,14 @@ def parse_model_config(fields: Config) -> ModelConfig:
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"a field has the wrong type: {error}") from None
     return ModelConfig(fields, family, shape)
+
+
+def head_fields(family: Family, scalar: bool) -> dict[str, Any]:
+    """The fields of config.json that choose a scalar head or a language head."""
+    if not scalar:
+        return {"architectures": [f"{family.class_prefix}ForCausalLM"]}
+    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    return {"architectures": [f"{family.class_prefix}ForSequenceClassification"], **labels}
 
 
 def _check_head(fields: Config, family: Family) -> None:

@@ -50,6 +50,8 @@ class ModelShape:
     qk_norm: bool = False
     experts: Experts | None = None
     latent: LatentAttention | None = None
+    # Of a scalar head. MindSpeed's have one, and transformers' do not.
+    head_bias: bool = False
 
     @property
     def context(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from checkpoint_convert import weights
+from checkpoint_convert import prediction_layers, weights
 from checkpoint_convert.dialect import Dialect
 from checkpoint_convert.layout import Layout, Rank
 from checkpoint_convert.model_config import ModelConfig
@@ -22,6 +22,7 @@ class Block(NamedTuple):
     name: str
     region: Region
     first_row: int
+    whole_shape: tuple[int, ...]
     slot: int = 0  # which of a grouped tensor's experts
 
 
@@ -71,14 +72,15 @@ def cut(weight: Weight, index: int, count: int, hf_prefix: str = "", expert: int
     blocks, start = [], 0
     for part, span in zip(weight.parts, spans, strict=True):
         if rows := span[max(kept.start - start, 0) : max(kept.stop - start, 0)]:
-            blocks.append(Block(hf_prefix + part.name.format(expert=expert), (rows, *rest), max(start - kept.start, 0)))
+            name = hf_prefix + part.name.format(expert=expert)
+            blocks.append(Block(name, (rows, *rest), max(start - kept.start, 0), part.shape))
         start += len(span)
     return Shard(weight.name, (len(kept), *map(len, rest)), tuple(blocks), weight)
 
 
 def stage_shards(model: ModelConfig, layout: Layout, rank: Rank, chunk: int, dialect: Dialect) -> list[Shard]:
     """The state dict of virtual stage `chunk` of a rank."""
-    shape, stage = model.shape, chunk * layout.pp + rank.pp
+    shape, stage = model.shape, dialect.stage(layout.pp, rank.pp, chunk)
 
     def outside_layers(*listed: Weight) -> list[Shard]:
         adapted = dialect.adapt(list(listed), shape)
@@ -88,18 +90,34 @@ def stage_shards(model: ModelConfig, layout: Layout, rank: Rank, chunk: int, dia
     for local, slot in enumerate(layout.stage_layers(shape.layers + len(dialect.noop_layers), stage)):
         if slot not in dialect.noop_layers:
             layer = slot - sum(noop < slot for noop in dialect.noop_layers)
-            for shard in _layer_shards(model, layout, rank, layer, dialect):
+            for shard in _layer_shards(model, layout, rank, layer, f"model.layers.{layer}.", dialect):
                 shards.append(replace(shard, name=f"decoder.layers.{local}.{shard.name}"))
     if stage == layout.stages - 1:
         shards += outside_layers(weights.final_norm(shape))
         # Under PP the last stage keeps its own copy of a tied embedding.
         if not shape.tied or stage > 0:
-            shards += outside_layers(weights.head(shape))
+            shards += outside_layers(*weights.head(shape))
+        shards += _prediction_shards(model, layout, rank, dialect)
     return shards
 
 
-def _layer_shards(model: ModelConfig, layout: Layout, rank: Rank, layer: int, dialect: Dialect) -> Iterator[Shard]:
-    shape, prefix = model.shape, f"model.layers.{layer}."
+def _prediction_shards(model: ModelConfig, layout: Layout, rank: Rank, dialect: Dialect) -> Iterator[Shard]:
+    shape = model.shape
+    for index in range(dialect.prediction_layers):
+        prefix, own = prediction_layers.hf_prefix(shape, index), prediction_layers.own_weights(shape, index)
+        if index == 0 and layout.stages > 1:
+            own.append(prediction_layers.embedding_copy(shape))
+        for weight in own:
+            yield cut(weight, rank.tp, layout.tp, prefix, vocab_multiple=dialect.vocab_multiple)
+        # Its transformer layer is of the same kind as the model's last.
+        for shard in _layer_shards(model, layout, rank, shape.layers - 1, prefix, dialect):
+            yield replace(shard, name=f"mtp.layers.{index}.transformer_layer.{shard.name}")
+
+
+def _layer_shards(
+    model: ModelConfig, layout: Layout, rank: Rank, layer: int, prefix: str, dialect: Dialect
+) -> Iterator[Shard]:
+    shape = model.shape
     for weight in dialect.adapt(model.family.layer_weights(shape, layer), shape):
         if not (weight.per_expert and shape.experts):
             yield cut(weight, rank.tp, layout.tp, prefix)

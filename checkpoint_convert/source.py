@@ -40,6 +40,13 @@ class Source:
     def add(self, name: str, piece: Piece) -> None:
         self._pieces[name][piece.region].append(piece)
 
+    def carry(self, name: str, shape: tuple[int, ...], pieces: Iterable[Piece]) -> None:
+        """These pieces take the place of any that the tensor had."""
+        self.carried[name] = shape
+        self._pieces.pop(name, None)
+        for piece in pieces:
+            self.add(name, piece)
+
     def __contains__(self, name: str) -> bool:
         return name in self._pieces
 

@@ -14,3 +14,8 @@ class Target:
     dialect: Dialect = field(default_factory=lambda: Dialect(grouped_experts=False))
     tp_extends_ep: bool = False
     dtype: str | None = None
+    # With the unused tensors that MindSpeed's reward model and critic want.
+    for_mindspeed: bool = False
+    # Transformer Engine's names: norms inside the layer that follows them, and with `numbered_experts`, `weightN`.
+    fused_norms: bool = False
+    numbered_experts: bool = False

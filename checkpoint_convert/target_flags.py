@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from checkpoint_convert.dialect import Dialect
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.layout import Layout
+from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.prediction_layers import declared_layers
 from checkpoint_convert.shape import ModelShape
 from checkpoint_convert.target import Target
 
@@ -20,13 +22,17 @@ _NO_EFFECT = {
     "model_type": "config.json names the model",
     "model_type_hf": "config.json names the model",
     "use_mcore_models": "every Megatron result is an mcore model",
+    "spec": "config.json names the model",
+    "save_layer_by_layer": "only one tensor is ever in memory",
+    "source_pipeline_parallel_size": "the source's stages are detected",
 }
 _LORA = ("lora_load", "lora_r", "lora_alpha", "lora_target_modules")
 _LAYOUT = (
     *("tp", "pp", "vpp", "ep", "etp", "layers", "target_expert_parallel_size", "moe_tp_extend_ep"),
-    *("num_layers_per_virtual_pipeline_stage", "noop_layers"),
+    *("num_layers_per_virtual_pipeline_stage", "noop_layers", "expert_tensor_parallel_size", "schedules_method"),
 )
-_STORAGE = ("moe_grouped_gemm", "mla_mm_split", "make_vocab_size_divisible_by")
+_SOURCE_LAYOUT = ("source_tensor_parallel_size", "source_expert_parallel_size")
+_STORAGE = ("moe_grouped_gemm", "mla_mm_split", "make_vocab_size_divisible_by", "mtp_num_layers", "transformer_impl")
 
 
 def number_list(text: str) -> tuple[int, ...]:
@@ -40,9 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-model-type", choices=("hf", "mg"))
     add("--tokenizer-model", metavar="PATH", help="its folder supplies config.json and the tokenizer if SRC has none")
     add("--target-expert-parallel-size", type=int, metavar="N", help="--ep N --etp TP, unless --moe-tp-extend-ep")
+    add("--expert-tensor-parallel-size", type=int, metavar="N", help="--etp N, with --target-expert-parallel-size")
     add("--moe-tp-extend-ep", action="store_true", help="give the TP ranks whole experts of their own")
     add("--num-layers-per-virtual-pipeline-stage", type=int, metavar="N")
     add("--noop-layers", type=number_list, metavar="61,62,63", help="numbers of empty layers that even out the stages")
+    add("--schedules-method", choices=("dualpipev",), help="two virtual stages a rank, the second in reverse order")
+    add("--mtp-num-layers", type=int, metavar="N", help="store this many prediction layers in the rank files")
+    add("--transformer-impl", choices=("local", "transformer_engine"), help="whose names the tensors get")
     add("--moe-grouped-gemm", action="store_true", help="store a layer's experts as weight1 and weight2")
     add("--mla-mm-split", action="store_true", help="store latent attention's up projections in halves")
     add(
@@ -50,11 +60,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--add-qkv-bias", action="store_true", help="checked against config.json")
     add("--orm", action="store_true", help="checked against config.json")
-    add("--use-mcore-models", action="store_true", help="no effect")
+    for name in ("num_layers", "first_k_dense_replace"):
+        add(_flag(name), type=int, metavar="N", help="checked against config.json")
+    for name in _SOURCE_LAYOUT:
+        add(_flag(name), type=int, metavar="N", help="with --moe-tp-extend-ep or without, in place of --source-etp")
+    add("--source-pipeline-parallel-size", type=int, metavar="N", help="no effect")
+    add("--spec", nargs="*", metavar="NAME", help="no effect")
+    for name in ("use_mcore_models", "save_layer_by_layer"):
+        add(_flag(name), action="store_true", help="no effect")
     for name in ("load_model_type", "model_type", "model_type_hf"):
         add(_flag(name), metavar="NAME", help="no effect")
     for name in _LORA:
         add(_flag(name), nargs="+", help=argparse.SUPPRESS)
+    add("--save-lora-to-hf", action="store_true", help=argparse.SUPPRESS)
 
 
 def _flag(name: str) -> str:
@@ -72,8 +90,29 @@ def paths(args: argparse.Namespace) -> tuple[str, Path]:
     return given[0], Path(given[1]).expanduser()
 
 
+def stated_source_layout(args: argparse.Namespace) -> Layout | None:
+    """As the older DeepSeek script is told it, since that script's files do not record it."""
+    if not _given(args, _SOURCE_LAYOUT):
+        return None
+    tp, ep = (getattr(args, name) or 1 for name in _SOURCE_LAYOUT)
+    return Layout(tp, ep=ep * tp) if args.moe_tp_extend_ep else Layout(tp, ep=ep, etp=tp)
+
+
+def _check_depth(args: argparse.Namespace, model: ModelConfig) -> None:
+    """MindSpeed's converter cuts a model down with these flags."""
+    shape, declared = model.shape, declared_layers(model)
+    # Its older script counts the no-op layers too.
+    if args.num_layers not in (None, shape.layers, shape.layers + len(args.noop_layers or ())):
+        raise CheckpointError(f"--num-layers is {args.num_layers}, but config.json has {shape.layers} layers")
+    dense = min(shape.experts.layers, default=shape.layers) if shape.experts else 0
+    if args.first_k_dense_replace not in (None, dense):
+        raise CheckpointError(f"--first-k-dense-replace is {args.first_k_dense_replace}, but config.json has {dense}")
+    if not 0 <= (args.mtp_num_layers or 0) <= declared:
+        raise CheckpointError(f"--mtp-num-layers must be from 0 to config.json's num_nextn_predict_layers ({declared})")
+
+
 def _check_against_model(args: argparse.Namespace, shape: ModelShape) -> None:
-    if lora := _given(args, _LORA):
+    if lora := _given(args, (*_LORA, "save_lora_to_hf")):
         raise CheckpointError(f"{_flag(lora[0])}: LoRA checkpoints are not supported; merge the adapter first")
     for name, needed, what in (
         ("add_qkv_bias", shape.qkv_bias, "QKV bias"),
@@ -90,11 +129,13 @@ def _check_against_model(args: argparse.Namespace, shape: ModelShape) -> None:
 
 def _layout(args: argparse.Namespace, shape: ModelShape) -> Layout:
     tp, pp, vpp, ep, etp = (getattr(args, name) or 1 for name in ("tp", "pp", "vpp", "ep", "etp"))
-    if args.target_expert_parallel_size or args.moe_tp_extend_ep:
+    if args.target_expert_parallel_size or args.moe_tp_extend_ep or args.expert_tensor_parallel_size:
         if args.ep or args.etp:
             raise CheckpointError("give either --ep and --etp, or --target-expert-parallel-size and --moe-tp-extend-ep")
-        ep = args.target_expert_parallel_size or 1
-        ep, etp = (ep * tp, 1) if args.moe_tp_extend_ep else (ep, tp if shape.experts else 1)
+        ep, etp = args.target_expert_parallel_size or 1, args.expert_tensor_parallel_size or tp
+        if args.moe_tp_extend_ep and etp != tp:
+            raise CheckpointError("give either --expert-tensor-parallel-size or --moe-tp-extend-ep")
+        ep, etp = (ep * tp, 1) if args.moe_tp_extend_ep else (ep, etp if shape.experts else 1)
     elif args.load_dir and shape.experts and not (args.ep or args.etp):
         etp = tp
     noop = args.noop_layers or ()
@@ -107,6 +148,12 @@ def _layout(args: argparse.Namespace, shape: ModelShape) -> Layout:
                 f"--num-layers-per-virtual-pipeline-stage {each} replaces --vpp, and times pp={pp} must divide {total}"
             )
         vpp = total // (pp * each)
+    if args.schedules_method:
+        if args.layers or total % (2 * pp) or (vpp != 2 and (args.vpp or each)):
+            raise CheckpointError(
+                f"--schedules-method dualpipev deals the {total} layers, no-op layers included, evenly to 2 x pp stages"
+            )
+        vpp = 2
     return Layout(tp, pp, ep, etp, vpp, args.layers)
 
 
@@ -114,23 +161,41 @@ def read_target(args: argparse.Namespace, source: Source) -> tuple[Target, list[
     """The target, and a note for each flag that has no effect on it."""
     shape = source.model.shape
     _check_against_model(args, shape)
+    _check_depth(args, source.model)
     notes = [f"{_flag(name)} has no effect: {_NO_EFFECT[name]}" for name in _given(args, _NO_EFFECT)]
     shaping = _given(args, (*_LAYOUT, *_STORAGE))
     to = args.to or {"hf": "hf", "mg": "mcore"}.get(args.save_model_type)
     if to is None:
-        to = "mcore" if shaping or args.format or source.description == "Hugging Face" else "hf"
+        # After --source-*, the other flags describe the source too.
+        shapes_result = shaping and not _given(args, _SOURCE_LAYOUT)
+        to = "mcore" if shapes_result or args.format or source.description == "Hugging Face" else "hf"
     if to == "hf" or args.format == "torch_dist":
         ignored = shaping + ["format"] * bool(to == "hf" and args.format)
         notes += [f"{_flag(name)} has no effect: the result loads under any layout" for name in ignored]
         return Target("hf" if to == "hf" else "torch_dist", dtype=args.dtype), notes
 
     # A command in MindSpeed's words gets tensors in MindSpeed's names.
-    mindspeed = args.save_model_type == "mg"
+    mindspeed = args.save_model_type == "mg" or bool(args.load_dir and not args.to)
+    engine = args.transformer_impl == "transformer_engine"
+    if engine and args.mtp_num_layers:
+        raise CheckpointError("MindSpeed has prediction layers only under --transformer-impl local")
     dialect = Dialect(
-        grouped_experts=args.moe_grouped_gemm,
+        grouped_experts=args.moe_grouped_gemm and not engine,
         latent_names="mindspeed-split" if args.mla_mm_split else "mindspeed" if mindspeed else "mcore",
         split_scalar_head=mindspeed,
         vocab_multiple=args.make_vocab_size_divisible_by or 1,
         noop_layers=args.noop_layers or (),
+        dualpipe=bool(args.schedules_method),
+        prediction_layers=args.mtp_num_layers or 0,
     )
-    return Target("mp_rank", _layout(args, shape), dialect, args.moe_tp_extend_ep, args.dtype), notes
+    target = Target(
+        "mp_rank",
+        _layout(args, shape),
+        dialect,
+        args.moe_tp_extend_ep,
+        args.dtype,
+        for_mindspeed=mindspeed,
+        fused_norms=engine,
+        numbered_experts=engine and args.moe_grouped_gemm,
+    )
+    return target, notes

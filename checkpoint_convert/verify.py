@@ -10,6 +10,7 @@ from checkpoint_convert.errors import VerificationError
 from checkpoint_convert.formats.hf import has_hf_weights
 from checkpoint_convert.regions import full, within
 from checkpoint_convert.source import Source
+from checkpoint_convert.weights import SCALAR_BIAS
 
 # Runs token ids through a checkpoint as a Megatron model, and returns fp32 logits.
 MegatronLogits = Callable[[Source, Tensor], Tensor]
@@ -58,7 +59,9 @@ def _transformers_logits(source: Source, tokens: Tensor, rounded_to: torch.dtype
         network = loader.from_pretrained(None, state_dict=tensors, **options)
     with torch.no_grad():
         hidden = network.model(tokens[None]).last_hidden_state[0]
-        return (network.score if model.shape.scalar_head else network.lm_head)(hidden)
+        outputs = (network.score if model.shape.scalar_head else network.lm_head)(hidden)
+    # transformers' scalar head has no bias.
+    return outputs + source.read(SCALAR_BIAS, rounded_to).float() if model.shape.head_bias else outputs
 
 
 def verify_logits(source: Source, result: Source, dtype: torch.dtype | None, megatron: MegatronLogits | None) -> str:

@@ -149,6 +149,10 @@ def standard_layer(shape: ModelShape, layer: int) -> list[Weight]:
 
 EMBEDDING = "model.embed_tokens.weight"
 OUTPUT_HEAD = "lm_head.weight"
+SCALAR_HEAD, SCALAR_HEAD_IN_MEGATRON = "score.weight", "rm_head.weight"
+SCALAR_BIAS, SCALAR_BIAS_IN_MEGATRON = "score.bias", "rm_head.bias"
+# Our own field of config.json, which says that the scalar head has that bias.
+SCALAR_BIAS_FIELD = "score_bias"
 
 
 def embedding(shape: ModelShape) -> Weight:
@@ -159,8 +163,9 @@ def final_norm(shape: ModelShape) -> Weight:
     return plain("decoder.final_layernorm.weight", "model.norm.weight", shape.hidden_size)
 
 
-def head(shape: ModelShape) -> Weight:
+def head(shape: ModelShape) -> list[Weight]:
     if shape.scalar_head:
-        return plain("rm_head.weight", "score.weight", 1, shape.hidden_size)
+        weight = plain(SCALAR_HEAD_IN_MEGATRON, SCALAR_HEAD, 1, shape.hidden_size)
+        return [weight, plain(SCALAR_BIAS_IN_MEGATRON, SCALAR_BIAS, 1)] if shape.head_bias else [weight]
     hf_name = EMBEDDING if shape.tied else OUTPUT_HEAD
-    return plain("output_layer.weight", hf_name, shape.vocab_size, shape.hidden_size, split=Split.VOCAB)
+    return [plain("output_layer.weight", hf_name, shape.vocab_size, shape.hidden_size, split=Split.VOCAB)]

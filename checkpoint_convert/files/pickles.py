@@ -10,6 +10,8 @@ import torch
 class Inert:
     """Stands for any class or function, and only remembers what it was given."""
 
+    # The name that it stands for, for messages.
+    origin = "an unknown object"
     arguments: tuple[Any, ...] = ()
     state: Any = None
 
@@ -32,9 +34,11 @@ class InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
+        if (module, name) == ("collections", "defaultdict"):
+            return lambda *factory: {}
         if (module, name) == ("torch", "Size"):
             return tuple
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         # A class of its own, since a pickle may set attributes on what it is handed.
-        return type("Inert", (Inert,), {})
+        return type("Inert", (Inert,), {"origin": f"{module}.{name}"})

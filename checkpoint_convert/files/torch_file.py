@@ -20,6 +20,12 @@ _STORAGES = {
     "BFloat16Storage": torch.bfloat16,
 }
 _STORAGE_NAMES = {dtype: name for name, dtype in _STORAGES.items()}
+# Each takes a storage, an offset, a shape and strides first. torch-npu 2.7.1 and 2.8 pickle NPU tensors with the last.
+_TENSOR_BUILDERS = (
+    ("torch._utils", "_rebuild_tensor_v2"),
+    ("torch._utils", "_rebuild_tensor_v3"),
+    ("torch_npu.utils.storage", "_rebuild_npu_tensor"),
+)
 _LOCAL_HEADER = 30
 _ALIGNMENT = 64
 
@@ -37,7 +43,7 @@ class _Reader(InertUnpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in _STORAGES:
             return _STORAGES[name]
-        if module == "torch._utils" and name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+        if (module, name) in _TENSOR_BUILDERS:
             return lambda *arguments: self._locate(*arguments)
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
             return lambda tensor, *ignored: tensor
@@ -51,7 +57,9 @@ class _Reader(InertUnpickler):
     def _locate(self, storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> StoredTensor | Inert:
         dtype = next((item for item in (storage.dtype, *rest) if isinstance(item, torch.dtype)), None)
         if dtype is None:  # integers, such as RNG state
-            return Inert()
+            integers = Inert()
+            integers.origin = "integers"
+            return integers
         record = self.records[f"data/{storage.key}"]
         tensor = StoredTensor(self.path, record.start + offset * dtype.itemsize, dtype, tuple(shape), tuple(strides))
         if min(offset, *shape, *strides, 0) < 0 or tensor.offset + tensor.span > record.stop:

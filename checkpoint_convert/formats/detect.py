@@ -19,12 +19,14 @@ def open_checkpoint(
     node_layout: Layout | None = None,
     etp: int | None = None,
     partial: bool = False,
+    recipe_layout: Layout | None = None,
 ) -> Source:
     """Index the weights in `folder`, whatever their format. `drop` lists patterns of tensors to leave out.
 
     A rank passes its own layout as `node_layout` when its node may hold only the files that it reads; one with
     no Megatron layout passes `partial`.
-    `etp` is the expert TP of `mp_rank_*` files that do not record it.
+    `etp` is the expert TP of `mp_rank_*` files that do not record it. Without it, `recipe_layout` settles that
+    if it fits the files.
     """
     iteration = iteration_folder(folder)
     whole = node_layout is None and not partial
@@ -34,7 +36,7 @@ def open_checkpoint(
         elif (iteration / ".metadata").exists():
             source = read_torch_dist(iteration, model, drop)
         else:
-            source = read_mp_rank(iteration, model, drop, node_layout, etp)
+            source = read_mp_rank(iteration, model, drop, node_layout, etp, recipe_layout)
         read_carried(folder, source)
     elif has_hf_weights(folder):
         source = read_hf(folder, model, drop, whole)

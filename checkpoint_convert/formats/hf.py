@@ -15,6 +15,7 @@ from checkpoint_convert.files.stored import PlannedTensor, StoredTensor
 from checkpoint_convert.files.torch_file import read_torch_file
 from checkpoint_convert.formats.leftovers import refuse_unexpected
 from checkpoint_convert.model_config import ModelConfig, read_json
+from checkpoint_convert.prediction_layers import declared_layers
 from checkpoint_convert.regions import full
 from checkpoint_convert.source import Piece, Source
 from checkpoint_convert.weights import EMBEDDING, OUTPUT_HEAD
@@ -34,7 +35,7 @@ def has_hf_weights(folder: Path) -> bool:
     return any((folder / name).exists() for name in _ENTRY_FILES)
 
 
-def _stored_tensors(folder: Path, whole: bool) -> dict[str, StoredTensor]:
+def stored_tensors(folder: Path, whole: bool) -> dict[str, StoredTensor]:
     entry = next(folder / name for name in _ENTRY_FILES if (folder / name).exists())
     paths = [entry]
     if entry.suffix == ".json":
@@ -104,7 +105,7 @@ def _named_pieces(stored: Mapping[str, StoredTensor], model: ModelConfig) -> dic
 
 
 def read_hf(folder: Path, model: ModelConfig, drop: Sequence[str], whole: bool) -> Source:
-    pieces = _named_pieces(_stored_tensors(folder, whole), model)
+    pieces = _named_pieces(stored_tensors(folder, whole), model)
     source = Source(folder, model, "Hugging Face")
     if model.shape.tied and (head := pieces.pop(OUTPUT_HEAD, None)):
         embedding = pieces.setdefault(EMBEDDING, head)
@@ -130,15 +131,13 @@ def read_hf(folder: Path, model: ModelConfig, drop: Sequence[str], whole: bool) 
 
 def _is_prediction_layer(name: str, model: ModelConfig) -> bool:
     match = re.match(r"model\.layers\.(\d+)\.", name)
-    declared = model.fields.get("num_nextn_predict_layers") or 0
-    return match is not None and 0 <= int(match[1]) - model.shape.layers < declared
+    return match is not None and 0 <= int(match[1]) - model.shape.layers < declared_layers(model)
 
 
 def read_carried(folder: Path, source: Source) -> None:
     if (folder / CARRIED_FILE).exists():
         for name, tensor in read_safetensors(folder / CARRIED_FILE).items():
-            source.carried[name] = tensor.shape
-            source.add(name, Piece(full(tensor.shape), tensor.dtype, tensor.load))
+            source.carry(name, tensor.shape, [Piece(full(tensor.shape), tensor.dtype, tensor.load)])
 
 
 def write_hf(folder: Path, tensors: Mapping[str, PlannedTensor]) -> None:

@@ -7,7 +7,7 @@ from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.source import Source, name_some
 
 _NOT_WEIGHTS = ("*._extra_state", "*.inv_freq", "*.local_tokens_per_expert")
-# Megatron's own form of DeepSeek's prediction layer, which RL does not train.
+# Prediction layers that config.json does not declare, or under other names than MindSpeed's. RL does not train them.
 _PREDICTION_LAYERS = ("mtp.*", "mtp_layers.*")
 
 

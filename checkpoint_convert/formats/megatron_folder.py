@@ -46,6 +46,8 @@ def new_iteration_folder(folder: Path, iteration: int) -> Path:
 
 def standard_name(name: str, latent: bool) -> str:
     """A stored tensor's name as Megatron's local layer spec has it."""
+    if name == "final_layernorm.weight":  # MindSpeed moves it out of the decoder when there is a prediction layer
+        return f"decoder.{name}"
     for local, fused in FUSED_NORM_NAMES.items():
         if name.endswith(fused):
             return name.removesuffix(fused) + local

@@ -44,7 +44,7 @@ class _Slice(NamedTuple):
 
 def _slices(model: ModelConfig, stacked_layers: bool) -> Iterator[_Slice]:
     shape = model.shape
-    ends = [weights.embedding(shape), weights.final_norm(shape)] + [weights.head(shape)] * (not shape.tied)
+    ends = [weights.embedding(shape), weights.final_norm(shape)] + weights.head(shape) * (not shape.tied)
     for weight in ends:
         yield _Slice(weight.name, (), (), cut(weight, 0, 1))
     for layer in range(shape.layers):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from checkpoint_convert import CheckpointError
 from checkpoint_convert.model_config import (
     ModelConfig,
+    head_fields,
     parse_model_config,
     read_json,
     read_model_config,
@@ -65,9 +66,7 @@ def has_family(model: ModelConfig) -> bool:
 
 
 def with_head(model: ModelConfig, scalar: bool) -> ModelConfig:
-    kind = "ForSequenceClassification" if scalar else "ForCausalLM"
-    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}} if scalar else {}
-    fields = {**model.fields, "architectures": [model.family.class_prefix + kind], **labels}
+    fields = {**model.fields, **head_fields(model.family, scalar)}
     if has_family(model):
         return parse_model_config(fields)
     from checkpoint_convert.any_model import describe

@@ -79,7 +79,7 @@ class PackedGPT(GPTModel):
         )
         if self.post_process and shape.scalar_head:
             del self.output_layer
-            self.rm_head = ReplicatedLinear(config, shape.hidden_size, 1, on_split_tokens=False)
+            self.rm_head = ReplicatedLinear(config, shape.hidden_size, 1, on_split_tokens=False, bias=shape.head_bias)
         for layer in self.decoder.layers:
             if isinstance(layer.mlp, ExpertLayer):
                 layer.register_forward_pre_hook(hand_routes_over, with_kwargs=True)

@@ -112,12 +112,14 @@ def empty_parameter(config: GPTConfig, *shape: int) -> torch.nn.Parameter:
 class ReplicatedLinear(torch.nn.Module):
     """Whole on every TP rank. With `on_split_tokens`, each rank sees only its share of the tokens."""
 
-    def __init__(self, config: GPTConfig, inputs: int, outputs: int, on_split_tokens: bool) -> None:
+    def __init__(self, config: GPTConfig, inputs: int, outputs: int, on_split_tokens: bool, bias: bool = False) -> None:
         super().__init__()
         self.weight = empty_parameter(config, outputs, inputs)
         self.weight.sequence_parallel = on_split_tokens  # type: ignore[attr-defined]
+        self.bias = empty_parameter(config, outputs) if bias else None
         # Megatron's linear layers store an empty entry of this name.
         self._register_load_state_dict_pre_hook(lambda state, prefix, *_: state.pop(f"{prefix}_extra_state", None))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.nn.functional.linear(inputs, self.weight.to(inputs.dtype))
+        bias = None if self.bias is None else self.bias.to(inputs.dtype)
+        return torch.nn.functional.linear(inputs, self.weight.to(inputs.dtype), bias)

@@ -68,7 +68,7 @@ class Network:
 
     def load(self, source: Source) -> None:
         for shard, tensor in self.all_tensors():
-            if shard.name == "rm_head.weight" and not source.model.shape.scalar_head:
+            if shard.name.startswith("rm_head.") and not source.model.shape.scalar_head:
                 tensor.detach().zero_()  # a critic's new head
             else:
                 source.fill(tensor, shard)

@@ -32,7 +32,7 @@ def export_policy(checkpoint: Path, run: Path, inputs: Inputs, cluster: Cluster)
             )
         target = replace(target, dtype=model.fields.get("dtype") or model.fields["torch_dtype"])
         source = merged(
-            open_checkpoint(find_model(base.location), base.model),
+            open_checkpoint(find_model(base.location), base.model, recipe_layout=base.layout),
             adapters,
             factors,
             getattr(torch, target.dtype or ""),

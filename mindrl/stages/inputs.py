@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from checkpoint_convert.formats.megatron_folder import iteration_folder
-from checkpoint_convert.formats.mp_rank_reader import stores_scalar_head
+from checkpoint_convert.formats.stored_head import StoredHead, stored_head
+from checkpoint_convert.layout import Layout
 from checkpoint_convert.model_config import ModelConfig, read_json
 from checkpoint_convert.model_files import find_model
+from checkpoint_convert.weights import SCALAR_BIAS_FIELD
 from mindrl.algorithms.names import ESTIMATORS, POLICY_LOSSES
 from mindrl.config.loading import refuse
 from mindrl.config.models import model_location, parse_role_model, role_adapters, stated_fields, with_head
@@ -36,12 +38,17 @@ from mindrl.user_code import find_function
 def _stored_model(recipe: Recipe, role: str, folder: Path) -> ModelConfig:
     """The model in a role's folder, by the recipe's description of it or else by its own."""
     stated, path = stated_fields(recipe, role), folder / "config.json"
-    own = parse_role_model(recipe, role, read_json(path), path) if path.exists() or not stated else None
+    fields = read_json(path) if path.exists() or not stated else None
+    # Only the weights tell what head a bare checkpoint has, or that a scalar head has a bias.
+    looks = fields is None or role in ("critic", "reward_model")
+    head = stored_head(folder) if looks else StoredHead(scalar=False, bias=False)
+    declared = any(config.get(SCALAR_BIAS_FIELD) for config in (fields, stated) if config)
+    bias = {SCALAR_BIAS_FIELD: True} if head.bias or declared else {}
+    own = None if fields is None else parse_role_model(recipe, role, fields | bias, path)
     if own and not stated:
         return own
-    iteration = iteration_folder(folder)
-    scalar = own.shape.scalar_head if own else stores_scalar_head(iteration) if iteration else role == "reward_model"
-    model = with_head(parse_role_model(recipe, role, stated or {}, "the recipe's model"), scalar)
+    scalar = own.shape.scalar_head if own else head.scalar if iteration_folder(folder) else role == "reward_model"
+    model = with_head(parse_role_model(recipe, role, {**(stated or {}), **bias}, "the recipe's model"), scalar)
     if own and own.tensor_shapes != model.tensor_shapes:
         key = f"{role}.config" if getattr(getattr(recipe, role, None), "config", None) else "model.config"
         raise InputError(f"the recipe describes another model than {path} does; correct it, or pass {key}=null")
@@ -96,11 +103,13 @@ class Inputs:
         self.folders: dict[str, Path] = {}
         self.weights: dict[str, Weights] = {}
         self.models: dict[str, ModelConfig] = {}
-        for name in self.roles:
+        # Files that several roles load are taken to be cut for the first of them.
+        layouts: dict[str, Layout] = {}
+        for name, role in self.roles.items():
             location = model_location(recipe, name)
             self.folders[name] = find_model(location, weights=False)
             stored = _stored_model(recipe, name, self.folders[name])
-            self.weights[name] = Weights(location, stored)
+            self.weights[name] = Weights(location, stored, layout=layouts.setdefault(location, role.parallel.layout))
             self.models[name] = with_head(stored, True) if name == "critic" and not stored.shape.scalar_head else stored
         self.tokenizer_folder = find_model(recipe.model.tokenizer or recipe.model.path, weights=False)
         problems = fit_problems(recipe, self.models, self.training) + [p for n in self.roles for p in self._problems(n)]

@@ -69,7 +69,10 @@ class Engine(ABC):
         if not (weights := self.spec.weights):
             return None
         layout = self.spec.role.parallel.layout if weights.partial and self.spec.role.backend == "megatron" else None
-        return open_checkpoint(find_model(weights.location), weights.model, node_layout=layout, partial=weights.partial)
+        folder = find_model(weights.location)
+        return open_checkpoint(
+            folder, weights.model, node_layout=layout, partial=weights.partial, recipe_layout=weights.layout
+        )
 
     def _add_adapters(self, weights: Collection[str]) -> Adapters:
         spec, location = self.spec, self.spec.adapters_location

@@ -13,8 +13,9 @@ from checkpoint_convert.destination import flush_to_disk
 from checkpoint_convert.dialect import Dialect
 from checkpoint_convert.files.stored import PlannedTensor
 from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.formats.megatron_arguments import megatron_arguments
 from checkpoint_convert.formats.megatron_folder import iteration_name
-from checkpoint_convert.formats.mp_rank_writer import megatron_arguments, rank_folder_name, write_rank_file
+from checkpoint_convert.formats.mp_rank_writer import rank_folder_name, write_rank_file
 from checkpoint_convert.shards import Shard
 from mindrl.models.network import Network
 from mindrl.training.optimizer import Optimizer

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from checkpoint_convert.layout import Layout
 from checkpoint_convert.model_config import ModelConfig
 from mindrl.config.schema import Role, Rollout
 from mindrl.planning.flops import Work
@@ -27,6 +28,8 @@ class Weights:
     model: ModelConfig
     # The worker's node may hold only the worker's own files.
     partial: bool = False
+    # The recipe's, for files that do not record how their experts are cut.
+    layout: Layout | None = None
 
 
 @dataclass(frozen=True)

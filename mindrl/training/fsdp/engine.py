@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from megatron.core import parallel_state
 
-from checkpoint_convert.adapters import SCALAR_HEAD
 from checkpoint_convert.formats.blocks import write_blocks
 from checkpoint_convert.source import Source
+from checkpoint_convert.weights import SCALAR_BIAS, SCALAR_HEAD
 from mindrl.algorithms.objectives import Objective
 from mindrl.errors import InputError
 from mindrl.rollout.sync.stream import Blocks
@@ -56,7 +56,7 @@ class FsdpEngine(Engine):
                 one.tensor.copy_(
                     torch.from_numpy(values * one.tensor.shape[-1] ** -0.5 if values.ndim > 1 else values * 0 + 1)
                 )
-            elif one.blocks and one.blocks[0][0] == SCALAR_HEAD and not source.model.shape.scalar_head:
+            elif one.blocks and one.blocks[0][0] in (SCALAR_HEAD, SCALAR_BIAS) and not source.model.shape.scalar_head:
                 one.tensor.zero_()  # a critic's new head
             else:
                 one.fill(source)
