@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 
 from mindrl.data.formats.jsonl import parse_object
 from mindrl.errors import InputError
-from mindrl.reporting.curves import LOSS, MEMORY, THROUGHPUT, Curves, memory_metric, metric_for
+from mindrl.reporting.curves import (
+    GRAD_NORM,
+    LOSS,
+    MEMORY,
+    THROUGHPUT,
+    TIME,
+    Curves,
+    memory_metric,
+    metric_for,
+    scale_for,
+    values_for,
+)
 from mindrl.text_files import read_text, write_atomically
 
 # Below this, a loss is rounding noise: GRPO's is 0 in theory whenever its advantages cancel.
@@ -17,7 +28,9 @@ NOISE_FLOOR = 1e-6
 WARM_UP_STEPS = 5
 _MOST_MIB = 16
 _MARGIN = " margin"
-_MARGINS = {THROUGHPUT: 0.05, MEMORY: 0.1}
+_MARGINS = {THROUGHPUT: 0.05, TIME: 0.05, MEMORY: 0.1, GRAD_NORM: 0.1}
+# These may differ without limit in the other direction.
+_ONE_SIDED = {THROUGHPUT: "-", TIME: "+", MEMORY: "+"}
 _MEMORY_FIELDS = ("allocated memory", "max allocated memory")
 
 
@@ -46,14 +59,14 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
-def _steps(curves: Curves, metric: str, expected: Sequence[float | None]) -> list[tuple[int, float, float]]:
+def _steps(curves: Curves, key: str, expected: Sequence[float | None]) -> list[tuple[int, float, float]]:
     """(step, found, wanted). A null in the baseline is a step without that metric, as in a critic's warm-up."""
-    if metric not in curves:
+    if not (found := values_for(key, curves)):
         raise _Differs("the run has no such curve")
     wanted = {step: value for step, value in enumerate(expected, 1) if value is not None}
-    if missing := [step for step in wanted if step not in curves[metric]]:
+    if missing := [step for step in wanted if step not in found]:
         raise _Differs(f"the run has no step {missing[0]}, and the baseline has {len(expected)} steps")
-    return [(step, curves[metric][step], value) for step, value in wanted.items()]
+    return [(step, found[step], value) for step, value in wanted.items()]
 
 
 def _allowance(wanted: float, margin: float) -> float:
@@ -67,14 +80,15 @@ def _compare_steps(steps: Sequence[tuple[int, float, float]], margin: float) -> 
     return f"{len(steps)} steps within {margin * 100:g}%"
 
 
-def _compare_throughput(steps: Sequence[tuple[int, float, float]], margin: float) -> str:
+def _compare_means(steps: Sequence[tuple[int, float, float]], margin: float, lower_is_better: bool) -> str:
     if broken := [step for step, value, _ in steps if not math.isfinite(value)]:
         raise _Differs(f"step {broken[0]} is not finite")
     if not (warm := [pair for step, *pair in steps if step > WARM_UP_STEPS]):
         raise _Differs(f"the baseline has no step after the {WARM_UP_STEPS} of warm-up")
     mean, wanted = map(fmean, zip(*warm, strict=True))
-    if mean < wanted * (1 - margin):
-        raise _Differs(f"the mean after warm-up is {mean:.6g}, more than {margin * 100:g}% below {wanted:.6g}")
+    shortfall, side = (mean - wanted, "above") if lower_is_better else (wanted - mean, "below")
+    if shortfall > wanted * margin:
+        raise _Differs(f"the mean after warm-up is {mean:.6g}, more than {margin * 100:g}% {side} {wanted:.6g}")
     return f"the mean after warm-up is {mean:.6g}, against {wanted:.6g}"
 
 
@@ -82,7 +96,7 @@ def _compare_memory(expected: Sequence[Any], curves: Curves, margin: float) -> s
     """Entries are MindSpeed's, one for each line that a rank logged; or numbers, the peak of each step."""
     limits: list[tuple[Any, ...]]
     if not isinstance(expected[0], dict):
-        limits = [(f"step {step}", *pair) for step, *pair in _steps(curves, metric_for(MEMORY, curves), expected)]
+        limits = [(f"step {step}", *pair) for step, *pair in _steps(curves, MEMORY, expected)]
     else:
         logged, limits = _logged_memory(curves), []
         for entry in expected:
@@ -110,7 +124,7 @@ def _read_baseline(path: Path) -> dict[str, Any]:
     stated = parse_object(read_text(path, _MOST_MIB), str(path), 'write such as {"lm loss": [1.5, 1.2]}', _MOST_MIB)
     # MindSpeed's own names may come in another letter case.
     baseline = {
-        key.lower() if key.lower().removesuffix(_MARGIN) in (LOSS, THROUGHPUT, MEMORY) else key: value
+        key.lower() if key.lower().removesuffix(_MARGIN) in (LOSS, *_MARGINS) else key: value
         for key, value in stated.items()
     }
     for key, expected in baseline.items():
@@ -138,8 +152,10 @@ def _compare(key: str, expected: list[Any], curves: Curves, margin: float) -> Fi
     try:
         if key == MEMORY:
             return Finding("ok", f"{label}: {_compare_memory(expected, curves, margin)}")
-        compare = _compare_throughput if key == THROUGHPUT else _compare_steps
-        return Finding("ok", f"{label}: {compare(_steps(curves, metric, expected), margin)}")
+        steps = _steps(curves, key, expected)
+        if key in (THROUGHPUT, TIME):
+            return Finding("ok", f"{label}: {_compare_means(steps, margin, lower_is_better=key == TIME)}")
+        return Finding("ok", f"{label}: {_compare_steps(steps, margin)}")
     except _Differs as difference:
         return Finding("FAIL", f"{label}: {difference}")
 
@@ -151,7 +167,7 @@ class Baseline:
         self.lists = {key: expected for key, expected in content.items() if not key.endswith(_MARGIN)}
         self.margins = {
             key: content.get(key + _MARGIN, _MARGINS.get(key, 0.02))
-            if tolerance is None or key in _MARGINS
+            if tolerance is None or key in _ONE_SIDED
             else tolerance
             for key in self.lists
         }
@@ -162,14 +178,14 @@ class Baseline:
     def bands(self, curves: Curves) -> list[Band]:
         bands = []
         for key, expected in self.lists.items():
-            if values := {step: value for step, value in enumerate(expected, 1) if _is_number(value)}:
-                margin, sign = self.margins[key], {THROUGHPUT: "-", MEMORY: "+"}.get(key, "±")
+            metric = metric_for(key, curves)
+            scale = scale_for(key, metric)
+            if values := {step: value / scale for step, value in enumerate(expected, 1) if _is_number(value)}:
+                margin, sign = self.margins[key], _ONE_SIDED.get(key, "±")
                 low = [value - _allowance(value, margin) * (sign != "+") for value in values.values()]
                 high = [value + _allowance(value, margin) * (sign != "-") for value in values.values()]
                 tolerance = f"{sign}{margin * 100:g}%"
-                bands.append(
-                    Band(key, metric_for(key, curves), tolerance, list(values), list(values.values()), low, high)
-                )
+                bands.append(Band(key, metric, tolerance, list(values), list(values.values()), low, high))
         return bands
 
 
@@ -180,7 +196,7 @@ def record_baseline(path: Path, curves: Curves) -> None:
         {LOSS: [], "actor/grad_norm": [], THROUGHPUT: [], MEMORY: []} if is_new else _read_baseline(path)
     )
     for key in (key for key, old in baseline.items() if isinstance(old, list) and (old or is_new)):
-        values = {step: value for step, value in curves.get(metric_for(key, curves), {}).items() if step > 0}
+        values = {step: value for step, value in values_for(key, curves).items() if step > 0}
         if key == MEMORY and (is_new or isinstance(baseline[key][0], dict)) and (logged := _logged_memory(curves)):
             baseline[key] = logged
         elif is_new and key != LOSS and len(values) <= WARM_UP_STEPS * (key == THROUGHPUT):

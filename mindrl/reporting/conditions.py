@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from mindrl.errors import InputError, nearest
 from mindrl.reporting.baselines import Finding
-from mindrl.reporting.curves import Curves, metric_for
+from mindrl.reporting.curves import Curves, values_for
 
 _REDUCTIONS: dict[str, Callable[[list[float]], float]] = {
     "min": min,
@@ -36,9 +36,9 @@ def _value(text: str, curves: Curves) -> float:
     reduction, key, start, stop = match.groups()
     if reduction not in _REDUCTIONS:
         raise InputError(f"unknown function {reduction!r}; {nearest(reduction, _REDUCTIONS)}")
-    if (metric := metric_for(key, curves)) not in curves:
+    if not (curve := values_for(key, curves)):
         raise _NoValue(f"the run has no {key}; {nearest(key, curves)}")
-    values = list(curves[metric].values())[int(start) if start else None : int(stop) if stop else None]
+    values = list(curve.values())[int(start) if start else None : int(stop) if stop else None]
     if not values or not all(map(math.isfinite, values)):
         raise _NoValue(f"{key} is {'not finite' if values else 'empty'} there")
     return _REDUCTIONS[reduction](values)

@@ -14,11 +14,14 @@ from mindrl.errors import InputError
 # By metric, then by step.
 Curves = dict[str, dict[int, float]]
 LOSS, THROUGHPUT, MEMORY = "lm loss", "throughput", "memo info"
+GRAD_NORM, TIME = "grad norm", "time info"
 # A baseline's names, with the metrics that they stand for, in order of preference.
 _MEANINGS = {
     LOSS: ("critic/vf_loss", "vf_loss", "actor/loss", "actor/pg_loss"),
     THROUGHPUT: ("perf/tflops", "throughput per GPU (TFLOP/s/GPU)", "e2e_tps", "tokens/p/s"),
     MEMORY: ("perf/peak_memory_mb",),
+    GRAD_NORM: ("actor/grad_norm",),
+    TIME: ("elapsed time per iteration (ms)", "time/step"),
 }
 # Ray and Python's logging put their own prefixes first. A quote would begin a sample response.
 _STEP_LINE = re.compile(r'[^"]{0,200}?\[[-\d :.,]+\] +iteration:? +(\d+) */ *\d+ *\|(.*)')
@@ -29,6 +32,17 @@ _MEMORY_LINE = re.compile(
 
 def metric_for(key: str, curves: Curves) -> str:
     return next((name for name in (key, *_MEANINGS.get(key, ())) if name in curves), key)
+
+
+def scale_for(key: str, metric: str) -> float:
+    """From the metric's unit to that of a baseline's name: `time info` is in milliseconds."""
+    return 1000.0 if (key, metric) == (TIME, "time/step") else 1.0
+
+
+def values_for(key: str, curves: Curves) -> dict[int, float]:
+    """By step, in the unit of `key`. Empty if the run has no such curve."""
+    metric = metric_for(key, curves)
+    return {step: value * scale_for(key, metric) for step, value in curves.get(metric, {}).items()}
 
 
 def memory_metric(rank: int, field: str) -> str:

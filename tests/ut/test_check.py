@@ -3,7 +3,9 @@ import json
 import pytest
 
 from mindrl.cli import main
+from mindrl.reporting.baselines import Baseline
 from mindrl.reporting.console import step_line
+from mindrl.reporting.curves import read_curves
 from tests.support import runs
 
 ROWS = [{"step": step, "actor/loss": loss, "reward/mean": step / 10} for step, loss in enumerate([1.0, 0.5, -0.25], 1)]
@@ -65,6 +67,7 @@ def test_conditions(check, condition, code):
 
 MEGATRON_LOG = "".join(
     f" [2026-01-05 10:00:0{step}] iteration {step:8d}/       7 | consumed samples: {8 * step:8d} | "
+    f"elapsed time per iteration (ms): {1000 / speed:.1f} | "
     f"throughput per GPU (TFLOP/s/GPU): {speed} | learning rate: 1.0E-06 | lm loss: {2 / step:.6E} | grad norm: 1.5 |\n"
     for step, speed in enumerate([1.0, 50.0, 50.0, 50.0, 50.0, 100.0, 110.0], 1)
 ) + "".join(
@@ -87,6 +90,10 @@ def memory(rank, allocated, peak):
         ({"throughput": [1] * 5 + [111, 111]}, 1, "more than 5% below 111"),
         ({"throughput": [1] * 8}, 1, "no step 8"),
         ({"throughput": [1] * 5}, 1, "no step after the 5 of warm-up"),
+        ({"time info": [1] * 5 + [9.2, 9.2]}, 0, "is 9.55, against 9.2"),
+        ({"time info": [1] * 5 + [9, 9]}, 1, "more than 5% above 9"),
+        ({"time info": [1] * 5 + [9, 9], "time info margin": 0.1}, 0, "against 9"),
+        ({"grad norm": [1.4, 1.65]}, 0, "2 steps within 10%"),
         ({"memo info": [memory(0, 950, 1900), memory(1, 9000, 9000)]}, 0, "4 figures"),
         ({"memo info": [memory(0, 950, 1900), memory(1, 9000, 2700)]}, 1, "rank 1's max allocated memory is 3000"),
         ({"memo info": [memory(2, 950, 1900)]}, 1, "lacks a memory line of rank 2"),
@@ -98,6 +105,18 @@ def test_a_megatron_log(tmp_path, capsys, encoding, baseline, code, message):
     (tmp_path / "baseline.json").write_text(json.dumps(baseline))
     assert main(["check", str(tmp_path / "log"), "--baseline", str(tmp_path / "baseline.json")]) == code
     assert message in "".join(capsys.readouterr())
+
+
+def test_mindspeeds_grad_norm_and_milliseconds_meet_our_metrics(check, tmp_path):
+    rows = [{"step": step, "actor/grad_norm": 2.0, "time/step": 0.5} for step in range(1, 8)]
+    baseline = {"grad norm": [2.2] * 7, "time info": [480] * 7}
+    assert check("mean(time info) == 500", rows=rows, baseline=baseline)[0] == 0
+    assert "not within 5% of 2.2" in check("--tolerance=0.05", rows=rows, baseline=baseline)[1]
+    assert "is 500, more than 5% above 470" in check(rows=rows, baseline={"time info": [470] * 7})[1]
+    (band,) = Baseline(tmp_path / "baseline.json", None).bands(read_curves(tmp_path))
+    assert (band.metric, band.low[0], band.high[0]) == ("time/step", 0.47, pytest.approx(0.4935))
+    assert check("--record", rows=rows, baseline=baseline)[0] == 0
+    assert json.loads((tmp_path / "baseline.json").read_text()) == {"grad norm": [2] * 7, "time info": [500] * 7}
 
 
 def test_a_mindspeed_log_behind_rays_prefix(tmp_path):
