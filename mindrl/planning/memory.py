@@ -15,6 +15,8 @@ from mindrl.planning.hardware import GB, Hardware
 from mindrl.planning.state_memory import Sizes, resident
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "sync_buffer")
+# The phases in which vLLM or SGLang holds memory on the actor's devices.
+ENGINE_PHASES = ("sample", "sync", "probe", "score reward_model")
 # Where the recipe sets no limit.
 ASSUMED_PROMPT_TOKENS = 512
 
@@ -152,6 +154,12 @@ class Estimator:
         if (rollout.uses_server or "sampler" in recipe.roles()) and (samples or "actor" in pool.roles):
             awake = Counter(weights=self.engine.weights if samples and rollout.uses_server else 0)
             phases["sync"] = holding("actor") + awake + self._sync()
+        if samples and rollout.shares_devices:
+            # The engine sleeps only once the samples have their rewards.
+            probing = holding("actor") + self._working("actor", budgets, ranks["actor"], training=False)
+            phases["probe"] = probing + self._sampling(budgets)
+            if "reward_model" in states:
+                phases["score reward_model"] += self._sampling(budgets)
         if samples and budgets.sampled and budgets.cache_tokens <= budgets.tokens_beside_training:
             for held in phases.values():
                 held["kv_cache"] = phases["sample"]["kv_cache"]

@@ -10,8 +10,9 @@ from mindrl.config.placement import Pool
 from mindrl.config.schema import Recipe, Role
 from mindrl.planning.checks import all_problems, planned_pools
 from mindrl.planning.flops import parameter_count
-from mindrl.planning.hardware import GB, Hardware, choose_hardware
-from mindrl.planning.memory import ASSUMED_PROMPT_TOKENS, Estimator
+from mindrl.planning.hardware import A3, GB, Hardware, choose_hardware
+from mindrl.planning.hccl_buffer import hccl_buffer_warnings
+from mindrl.planning.memory import ASSUMED_PROMPT_TOKENS, ENGINE_PHASES, Estimator
 from mindrl.planning.shapes import Shapes
 from mindrl.planning.state_memory import Sizes
 from mindrl.planning.suggest import suggest_layouts
@@ -49,13 +50,19 @@ def _nodes(pools: list[Pool], per_node: int) -> Iterator[dict[str, Any]]:
 
 
 def memory_warnings(estimator: Estimator, pools: list[Pool]) -> list[str]:
-    found = estimator.engine_warnings() if estimator.recipe.rollout.uses_server else []
+    rollout = estimator.recipe.rollout
+    found = estimator.engine_warnings() if rollout.uses_server else []
+    if estimator.hardware == A3:
+        found += hccl_buffer_warnings(estimator.recipe, estimator.sizes["actor"].shape)
     for pool in pools:
         phase, held = max(estimator.phases(pool).items(), key=lambda item: item[1]["total"])
         if held["total"] > estimator.limit(pools):
+            remedy = "`mindrl plan --suggest` lists layouts that fit"
+            if rollout.shares_devices and "actor" in pool.roles and phase in ENGINE_PHASES:
+                remedy = "the engine is awake then, so lower rollout.memory_fraction, or offload more of the roles"
             found.append(
                 f"'{phase}' needs about {held['total'] / GB:.0f} GB on a device, and {estimator.hardware.name} has "
-                f"{estimator.limit(pools) / GB:.0f}; `mindrl plan --suggest` lists layouts that fit"
+                f"{estimator.limit(pools) / GB:.0f}; {remedy}"
             )
     return found
 

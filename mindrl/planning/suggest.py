@@ -8,7 +8,7 @@ from typing import Any
 
 from mindrl.config.placement import Pool, model_problems, pool_problems
 from mindrl.config.schema import Parallel, Recompute, Role
-from mindrl.planning.memory import Estimator
+from mindrl.planning.memory import ENGINE_PHASES, Estimator
 
 _SHOWN = 8
 _RECOMPUTING = (Recompute(), Recompute(granularity="full"))
@@ -47,7 +47,7 @@ def _relative_time(estimator: Estimator, role: Role, devices: int) -> float:
 
 
 def suggest_layouts(estimator: Estimator, pools: list[Pool], per_node: int) -> list[dict[str, Any]]:
-    """An engine's phases are left out, since the actor's layout does not decide whether they fit."""
+    """The phases with an engine awake are left out, since `rollout.memory_fraction` decides whether they fit."""
     recipe, pool, shape = estimator.recipe, pools[0], estimator.sizes["actor"].shape
     candidates = []
     for parallel, recompute in product(_layouts(estimator, pool.devices, per_node), _RECOMPUTING):
@@ -69,7 +69,7 @@ def suggest_layouts(estimator: Estimator, pools: list[Pool], per_node: int) -> l
         peak = max(
             held["total"]
             for phase, held in phases.items()
-            if phase not in ("sample", "sync") or not recipe.rollout.uses_server
+            if phase not in ENGINE_PHASES or not recipe.rollout.shares_devices
         )
         if peak <= estimator.limit(pools):
             sizes = {kind: getattr(actor.parallel, kind) for kind in ("tp", "pp", "cp", "ep")}

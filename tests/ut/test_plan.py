@@ -6,6 +6,7 @@ import pytest
 
 import mindrl
 from mindrl.cli import main
+from mindrl.config.loading import find_recipe
 from tests.support import tiny_models
 
 LONG = "grpo-math-qwen3-32b-128k-4n8g-megatrontp8cp4"
@@ -88,6 +89,62 @@ def test_offloading_takes_state_out_of_the_other_phases():
     assert kept["sample"]["gradients"] == pytest.approx(16.38e9, rel=0.01) and moved["sample"]["gradients"] == 0
     assert kept["sample"]["optimizer"] == pytest.approx(12.29e9, rel=0.01) and moved["sample"]["optimizer"] == 0
     assert kept["update actor"] == moved["update actor"]
+
+
+def test_the_probe_runs_an_offloaded_actor_beside_the_awake_engine():
+    phases = mindrl.plan(LARGEST)["memory"][0]["phases"]
+    # The engine's 0.7 of 64 GB. The reference has the actor's weights, layout and token budget.
+    assert phases["sample"]["total"] == pytest.approx(44.8e9)
+    assert phases["probe"]["total"] == phases["sample"]["total"] + phases["score reference"]["total"]
+    [warning] = mindrl.plan(LARGEST, rollout={"memory_fraction": 0.9})["warnings"]
+    assert warning.startswith("'probe' needs about 66 GB") and "lower rollout.memory_fraction" in warning
+
+
+@pytest.mark.parametrize(
+    ("placement", "probes", "beside_the_reward_model"),
+    [
+        ({}, True, 48e9),
+        ({"reward_model.devices": 32, "cluster.devices": 64}, True, 0),
+        ({"rollout.devices": 8, "cluster.devices": 40}, False, 0),
+        ({"rollout.engine": "sglang", "rollout.urls": "http://127.0.0.1:1"}, False, 0),
+    ],
+)
+def test_a_reward_model_scores_beside_an_engine_on_its_devices(tiny, placement, probes, beside_the_reward_model):
+    settings = {"reward_model.path": tiny("llama", scalar_head=True), "reward_model.parallel": {"tp": 1}}
+    settings |= {"rollout.max_new_tokens": 8, "data.max_prompt_tokens": 8, "actor.offload.parameters": True}
+    pools = mindrl.plan(LONG, **settings, **placement)["memory"]
+    phases = {name: held for pool in pools for name, held in pool["phases"].items()}
+    assert ("probe" in phases) == probes
+    assert phases["score reward_model"]["total"] == pytest.approx(beside_the_reward_model, abs=0.1e9)
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "hardware", "per_node"),
+    [
+        ("grpo_qwen25_7b_A3", "auto", "Ascend A3", 16),
+        ("dapo_qwen25_32b_A3_32k", "npu", "Ascend A3", 16),
+        ("dapo_qwen3_30b_a3b_A2", "auto", "Ascend A2", 8),
+        ("dapo_qwen3_30b_A3B", "npu", "Ascend A2", 8),
+        ("grpo_qwen25_7b_A3", "cuda", "H100", 8),
+    ],
+)
+def test_a_recipes_name_says_which_atlas_it_is_for(tmp_path, name, device, hardware, per_node):
+    (path := tmp_path / f"{name}.yaml").write_text(find_recipe(LONG).read_text())
+    cluster = {"device": device, "devices_per_node": "auto"}
+    plan = mindrl.plan(path, cluster=cluster)
+    assert (plan["hardware"]["name"], len(plan["nodes"])) == (hardware, 32 // per_node)
+    assert mindrl.plan(path, cluster={**cluster, "hardware": "h200"})["hardware"]["name"] == "H200"
+
+
+@pytest.mark.parametrize(
+    ("sequences", "given", "needed"), [(96, 179, 180), (96, 180, None), (128, None, 239), (104, None, None)]
+)
+def test_hccls_buffer_must_hold_the_tokens_sent_to_experts(monkeypatch, sequences, given, needed):
+    """By CANN's own check, a rank's token takes 2 * (256 * 14,848 + 8 * 14,336) bytes, or 7.469 MiB."""
+    monkeypatch.delenv("HCCL_BUFFSIZE", raising=False)
+    environment = {"HCCL_BUFFSIZE": given} if given else {}
+    warnings = mindrl.plan(LARGEST, **{"rollout.max_sequences": sequences, "cluster.env": environment})["warnings"]
+    assert [f"HCCL_BUFFSIZE of {needed}," in warning for warning in warnings] == [True] * bool(needed)
 
 
 def test_each_suggestion_fits_when_it_is_planned_and_they_are_ranked():
