@@ -9,7 +9,10 @@ import pytest
 import mindrl
 from mindrl.cli import hydra_main, main
 from mindrl.config.loading import BUNDLED, load_recipe
-from tests.support import runs, tiny_models
+from mindrl.data import hub
+from mindrl.data.rows import read_rows
+from mindrl.rewards.math_answers import math
+from tests.support import public_sets, runs, tiny_models
 
 ST = runs.ROOT / "tests/st"
 LIBRARY = sorted(BUNDLED.glob("library/*.yaml"))
@@ -41,14 +44,33 @@ def test_a_library_recipe_is_what_its_name_says(path):
     algorithm = (
         "ppo" if recipe.stage == "ray_ppo" else "dapo" if recipe.algorithm.dynamic_sampling_rounds > 1 else "grpo"
     )
-    assert (name["algorithm"], name["backend"]) == (algorithm, recipe.actor.backend) and name[
-        "task"
-    ] in recipe.data.train
+    assert (name["algorithm"], name["backend"]) == (algorithm, recipe.actor.backend)
+    assert name["task"] in recipe.data.train.lower()
     assert int(name["context"]) * 1024 == recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens
     assert (int(name["nodes"]), int(name["each"])) == (len(plan["nodes"]), recipe.cluster.devices_per_node)
     sizes = {kind: int(size) for kind, size in re.findall(r"([a-z]+)(\d+)", name["sizes"])}
     assert all(sizes.get(kind, 1) == plan["actor"]["parallel"][kind] for kind in ("tp", "pp", "cp", "ep"))
     assert plan["parameters"] / 1e9 == pytest.approx(PARAMETERS.get(name["model"], 671), rel=0.005)
+
+
+@pytest.mark.parametrize("path", LIBRARY, ids=lambda path: path.stem)
+def test_a_library_recipe_reads_and_grades_public_data(tmp_path, monkeypatch, path):
+    monkeypatch.setattr(hub, "download", lambda name, *patterns, **options: public_sets.write(name, tmp_path))
+    recipe = load_recipe(path, {})
+    [train], [held_out] = read_rows(recipe.data.train, recipe.data), read_rows(recipe.data.eval, recipe.data, False)
+    assert (train.prompt, held_out.prompt) == (public_sets.TRAINING, public_sets.HELD_OUT)
+    assert [verifier.name for verifier in recipe.reward.verifiers] == ["math"]
+    assert "\\boxed{}" in recipe.data.prompt_template and recipe.run.eval_interval
+    for row, right in ((train, 42), (held_out, 25)):
+        assert [math(rf"So it is \boxed{{{one}}}.", row.answer, row.prompt) for one in (right, 7)] == [1, 0]
+
+
+@pytest.mark.parametrize("path", LIBRARY, ids=lambda path: path.stem)
+def test_a_library_recipe_fits_with_its_engine_awake(path):
+    plan = mindrl.plan(path)
+    [pool], engine = plan["memory"], plan["sampler"]["memory"]
+    assert pool["phases"]["probe"]["total"] > engine["allowed"] and engine["sequences"] >= 8
+    assert max(phase["total"] for phase in pool["phases"].values()) < 0.9 * plan["hardware"]["memory"]
 
 
 @pytest.mark.parametrize("path", LIBRARY, ids=lambda path: path.stem)

@@ -2,7 +2,8 @@
 model:
   path: Qwen/Qwen2.5-32B
 data:
-  train: data/math/train.jsonl
+  train: open-r1/DAPO-Math-17k-Processed:all
+  eval: HuggingFaceH4/aime_2024:train
   prompt_template: "{prompt}\nWork it out step by step, and put the final answer in \\boxed{}."
   max_prompt_tokens: 2048
   overlong_prompts: drop
@@ -16,6 +17,8 @@ rollout:
 reward:
   truncated_reward: soft
   overlong_buffer: 4096
+eval:
+  samples_per_prompt: 32
 algorithm:
   clip_high: 0.28
   updates_per_step: 16
@@ -31,3 +34,4 @@ cluster:
   devices_per_node: 8
 run:
   steps: 300
+  eval_interval: 10

@@ -2,7 +2,8 @@
 model:
   path: deepseek-ai/DeepSeek-V3
 data:
-  train: data/math/train.jsonl
+  train: open-r1/DAPO-Math-17k-Processed:en
+  eval: HuggingFaceH4/MATH-500:test
   prompt_template: "{prompt}\nWork it out step by step, and put the final answer in \\boxed{}."
   max_prompt_tokens: 8192
   overlong_prompts: drop
@@ -30,6 +31,9 @@ cluster:
   hardware: a3
   devices: 256
   devices_per_node: 16
+  # In MiB. Sending 96 sequences' tokens to their experts takes 180, and 128 take 239. The default is 200.
+  env: {HCCL_BUFFSIZE: 256}
 run:
   steps: 300
+  eval_interval: 20
   save_interval: 100

@@ -2,7 +2,8 @@
 model:
   path: Qwen/Qwen2.5-7B-Instruct
 data:
-  train: data/math/train.jsonl
+  train: open-r1/DAPO-Math-17k-Processed:en
+  eval: HuggingFaceH4/MATH-500:test
   prompt_template: "{prompt}\nWork it out step by step, and put the final answer in \\boxed{}."
   max_prompt_tokens: 1024
   overlong_prompts: drop
@@ -23,3 +24,4 @@ cluster:
   devices_per_node: 8
 run:
   steps: 300
+  eval_interval: 20

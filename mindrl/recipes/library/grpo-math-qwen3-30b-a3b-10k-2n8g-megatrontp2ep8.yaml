@@ -2,7 +2,9 @@
 model:
   path: Qwen/Qwen3-30B-A3B
 data:
-  train: data/math/train.jsonl
+  train: open-r1/DAPO-Math-17k-Processed:en
+  eval: HuggingFaceH4/aime_2024:train
+  prompt_template: "{prompt}\nWork it out step by step, and put the final answer in \\boxed{}."
   max_prompt_tokens: 2048
   overlong_prompts: drop
 rollout:
@@ -25,3 +27,4 @@ cluster:
   devices_per_node: 8
 run:
   steps: 400
+  eval_interval: 20

@@ -3,7 +3,9 @@ model:
   path: Qwen/Qwen3-32B
   rope_scaling: {rope_type: yarn, factor: 4.0, original_max_position_embeddings: 32768}
 data:
-  train: data/math/train.jsonl
+  train: open-r1/DAPO-Math-17k-Processed:en
+  eval: HuggingFaceH4/aime_2024:train
+  prompt_template: "{prompt}\nWork it out step by step, and put the final answer in \\boxed{}."
   max_prompt_tokens: 2048
   overlong_prompts: drop
 rollout:
@@ -24,3 +26,4 @@ cluster:
   devices_per_node: 8
 run:
   steps: 100
+  eval_interval: 20

@@ -3,8 +3,8 @@ stage: ray_ppo
 model:
   path: meta-llama/Llama-3.2-1B-Instruct
 data:
-  train: data/gsm8k/train.jsonl
-  eval: data/gsm8k/test.jsonl
+  train: openai/gsm8k:main:train
+  eval: openai/gsm8k:main:test
   prompt_template: "{prompt}\nWork it out step by step, and put the final answer in \\boxed{}."
   max_prompt_tokens: 1024
 rollout:
