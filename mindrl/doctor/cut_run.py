@@ -8,7 +8,7 @@ from pathlib import Path
 from mindrl.config.keys import overridden
 from mindrl.config.placement import TRAINED
 from mindrl.config.schema import Recipe
-from mindrl.doctor import engine, switches
+from mindrl.doctor import engine, ropes, switches
 from mindrl.doctor.comparison import ModuleErrors, altered_messages, compare_ends, compare_layer
 from mindrl.doctor.cutting import STEPS, Cut
 from mindrl.doctor.rank_state import Block, checksums
@@ -52,7 +52,6 @@ class CutRun:
         self.saved_state: dict[str, list[dict[Block, int]]] = {}
         self.switches_in_use: set[str] = set()
         self.disagreements: list[engine.Agreement] = []
-        self.engines_rope: str | None = None
         self.trainers_switch: switches.Overrides | None = None
 
     def examine(self) -> None:
@@ -89,15 +88,27 @@ class CutRun:
 
         log.info("comparing the %s engine with the trainer", rollout.engine)
         cases = engine.cases(self.cut.longest, rollout.sequences_at_a_time(self.cut.on_cpu))
-        for one in engine.measure(loop.generator.engine, session.state.actor_version, cases):
+        agreements = engine.measure(loop.generator.engine, session.state.actor_version, cases)
+        for one in agreements:
             detail = f"token_mult_prob_error {one.error:.4f} ({one.allowed:.4f})"
             self.report.findings.append(Finding(f"{rollout.engine}, {one.case.name}", _status(one.holds), detail))
             self.disagreements += [one] * (not one.holds)
         for role in roles.values():
             notices = [notice for usage in role.everywhere("take_usage").result() for notice in usage.notices]
             self.report.untested += notices
-        if self.disagreements and rollout.uses_server:
-            self.engines_rope = engine.engines_rope(session, self.checkpoint, self.disagreements)
+        if rollout.uses_server:
+            self._check_rope(session, agreements[-1])
+
+    def _check_rope(self, session: Session, late: engine.Agreement) -> None:
+        name, other = self.recipe.rollout.engine, ropes.engines_rope(session, late)
+        detail = f"token_mult_prob_error is {other[1]:.4f} with {other[0]}" if other else "no other setting fits better"
+        self.report.findings.append(Finding(f"{name}, rope", _status(not other), detail))
+        if other:
+            self.report.diagnoses.append(
+                f"The {name} engine's rope is not the model's: it computes as if the config had {other[0]}. "
+                "rollout.engine=native avoids it"
+            )
+            self.disagreements = []  # which that explains
 
     def _without_engine(self, overrides: switches.Overrides) -> Recipe:
         replay = {"rollout.engine": "replay", "rollout.path": str(self.folder.rollouts_file(1))}
@@ -174,11 +185,6 @@ class CutRun:
 
     def _engines_fault(self) -> str:
         rollout = self.recipe.rollout
-        if self.engines_rope:
-            return (
-                f"Its rope is another than the model's: it computes as if the config had {self.engines_rope}. "
-                "rollout.engine=native avoids it"
-            )
         if self.trainers_switch and self._engine_agrees(self.trainers_switch):
             return f"That follows from the fault above, and {switches.spelled(self.trainers_switch)} avoids it too"
         if rollout.shares_devices:

@@ -12,7 +12,7 @@ from mindrl.config.schema import Recipe
 from mindrl.config.secrets import Secrets
 from mindrl.doctor import packages
 from mindrl.doctor.comparison import ModuleErrors
-from mindrl.errors import InputError
+from mindrl.errors import InputError, Stopped
 from patches import Device
 from patches.selftest.finding import Finding
 
@@ -71,7 +71,7 @@ class Report:
         """A crash is a finding like any other, and the checks that do not depend on this one go on."""
         try:
             yield
-        except InputError:
+        except (InputError, Stopped):
             raise
         except Exception as error:  # on one device, the rank is this process
             self.findings.append(Finding(name, "FAIL", "it stopped with an error"))

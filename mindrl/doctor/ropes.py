@@ -1,0 +1,77 @@
+"""Whether an engine's tokens fit another rope than the model's.
+
+In half precision a slightly wrong rope stays within the agreement's limit. It shows all the same when the trainer
+agrees better with the engine under that rope than under its own.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from checkpoint_convert import CheckpointError
+from checkpoint_convert.any_model import build_empty
+from checkpoint_convert.model_config import ModelConfig
+from mindrl.doctor.depth import with_fields
+from mindrl.doctor.engine import Agreement, worst_error
+from mindrl.doctor.session import Session
+
+if TYPE_CHECKING:
+    from mindrl.cluster.worker import Worker
+
+# Another rope has to leave no more than this share of the disagreement. Rounding alone moves it by a tenth or two.
+_BETTER_FIT = 0.6
+# Below this, float32's own noise could pass for a better fit.
+_NEGLIGIBLE = 1.00005
+
+
+def _other_ropes(fields: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """(what an engine might take instead, the config's fields for that)"""
+    key = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
+    rope = dict(fields.get(key) or {})
+    kind, base = rope.get("rope_type", rope.get("type", "default")), {k: rope[k] for k in rope.keys() & {"rope_theta"}}
+    if kind == "yarn":
+        truncate = not rope.get("truncate", True)
+        yield f"truncate={str(truncate).lower()}", {key: {**rope, "truncate": truncate}}
+        yield "no mscale", {key: {name: value for name, value in rope.items() if not name.startswith("mscale")}}
+    for name in sorted(rope.keys() - {"rope_type", "type", "rope_theta", "factor", "truncate"}):
+        yield f"no {name}", {key: {other: value for other, value in rope.items() if other != name}}
+    if kind != "default":
+        yield f"no factor, and so no {kind} scaling", {key: {**base, "rope_type": "default"}}
+    if kind == "yarn":
+        yield "attention_factor=1", {key: {**rope, "attention_factor": 1.0}}
+    yield "rope_theta=10000", {key: {**rope, "rope_theta": 1e4}} if base else {"rope_theta": 1e4}
+    if "kv_lora_rank" in fields:
+        interleaves = not fields.get("rope_interleave", True)
+        yield f"rope_interleave={str(interleaves).lower()}", {"rope_interleave": interleaves}
+
+
+def _other_models(model: ModelConfig) -> Iterator[tuple[str, ModelConfig]]:
+    for setting, changes in _other_ropes(dict(model.fields)):
+        try:
+            yield setting, with_fields(model, {**model.fields, **changes})
+        except CheckpointError:  # that rope type needs the field
+            continue
+
+
+def _set_rope(worker: "Worker", model: ModelConfig) -> None:
+    """On a rank of the actor."""
+    engine = worker.engines["actor"]
+    engine.network.config.shape = model.shape
+    if engine.spec.role.backend == "fsdp2" and hasattr(base := engine.network.module.base_model, "rotary_emb"):
+        rotary = build_empty(model.fields, vars(model).get("code")).base_model.rotary_emb
+        base.rotary_emb = rotary.to(worker.device.torch_device)
+
+
+def engines_rope(session: Session, late: Agreement) -> tuple[str, float] | None:
+    """The setting that fits clearly best, with the `token_mult_prob_error` under it; None if that is the model's."""
+    actor, samples = session.roles["actor"], [[sample for own in late.samples for sample in own]]
+    if (own := worst_error(actor, samples)) < _NEGLIGIBLE:
+        return None
+    errors = {}
+    for setting, model in _other_models(actor.spec.model):
+        session.on_ranks("actor", _set_rope, model)
+        errors[setting] = worst_error(actor, samples)
+    session.on_ranks("actor", _set_rope, actor.spec.model)
+    best = min(errors, key=errors.__getitem__, default=None)
+    if best is None or errors[best] > min(late.allowed, 1 + _BETTER_FIT * (own - 1)):
+        return None
+    return best, errors[best]
