@@ -101,6 +101,8 @@ class Worker:
         import patches
 
         _keep_to_one_network(meeting, device.interface_variable)
+        for name, value in device.worker_environment.items():
+            os.environ.setdefault(name, value)
         self.device = device
         device.on_notice = None  # the driver says each once, for all ranks
         self.device.select(index)
@@ -153,13 +155,19 @@ class Worker:
         return self.device.free_memory()
 
     def add_engine(self, role: str, spec: EngineSpec) -> None:
+        from mindrl.cluster.communicators import open_for_engine
+
+        if not spec.rollout:
+            open_for_engine(self.device, spec)
         kind = engine_class(spec.rollout.engine if spec.rollout else spec.role.backend, self.device.name)
         self.engines[role] = kind(spec, self.device, self._advance)
 
     def add_native_sampler(self, role: str, spec: NativeSamplerSpec) -> None:
         """It samples from the model of `role`."""
+        from mindrl.cluster.communicators import open_for_native_sampler
         from mindrl.sampling.native.sampler import NativeSampler
 
+        open_for_native_sampler(self.device)
         self.engines[NATIVE_SAMPLER] = NativeSampler(self.engines[role], spec)
 
     def open_stream(
@@ -175,6 +183,7 @@ class Worker:
         import torch
         import torch.distributed as dist
 
+        from mindrl.cluster.communicators import open_group
         from mindrl.cluster.side_groups import side_group
         from mindrl.rollout.sync.stream import WeightStream
 
@@ -184,6 +193,7 @@ class Worker:
         group = (
             side_group("sync", _store(meeting, size), rank, size, backend, _COLLECTIVE_TIMEOUT) if size > 1 else None
         )
+        open_group(self.device, None if on_host else group)
         actor_rank = dist.get_rank() if "actor" in self.engines else None
         self.stream = WeightStream(plans, group, senders, actor_rank, device, self._advance)
 

@@ -60,6 +60,7 @@ def _no_limits(*arguments: object) -> tuple[()]:
 class CpuDevice(Device):
     name = "cpu"
     backend = "gloo"
+    connects_lazily = False
     default_dtype = "float32"
     interface_variable = "GLOO_SOCKET_IFNAME"
     lacks = frozenset({"average", "uneven_all_gather"})

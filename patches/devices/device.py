@@ -41,6 +41,10 @@ class Device:
     # Names the network interface on which the collective backend sets itself up.
     interface_variable: str | None = None
     deterministic_environment: Mapping[str, str] = MappingProxyType({})
+    # Defaults for a run's workers, whose driver watches for hangs, and which may share a device.
+    worker_environment: Mapping[str, str] = MappingProxyType({})
+    # Whether its backend connects a group only at the group's first use.
+    connects_lazily = True
     # What its collectives cannot do.
     lacks: frozenset[Lack] = frozenset()
     # Whether collectives can run beside computation.

@@ -23,6 +23,16 @@ class NpuDevice(Device):
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
     interface_variable = "HCCL_SOCKET_IFNAME"
     deterministic_environment = MappingProxyType({"HCCL_DETERMINISTIC": "true", "CLOSE_MATMUL_K_SHIFT": "1"})
+    worker_environment = MappingProxyType(
+        {
+            # HCCL ignores a process group's timeout. These are the longest that every Atlas takes.
+            "HCCL_CONNECT_TIMEOUT": "7200",
+            "HCCL_EXEC_TIMEOUT": "17340",
+            # With fixed ports, a second process on an NPU cannot open a communicator.
+            "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
+            "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
+        }
+    )
     # Recent releases of torch-npu emulate the first two, and older ones do not.
     lacks = frozenset({"average", "uneven_all_gather", "float64"})
 
