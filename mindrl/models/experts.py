@@ -47,7 +47,8 @@ class Router(TopKRouter):
             ranking = grouped.masked_fill(closed[..., None], -torch.inf).flatten(1)
         best = ranking.topk(experts.per_token).indices
         if routes is not None:
-            best = torch.where(routes >= 0, routes.long(), best)
+            routes = routes.long()  # Ascend compares int16 on AI CPU
+            best = torch.where(routes >= 0, routes, best)
         chosen = _marked(ranking, best)
 
         weights = scores * chosen

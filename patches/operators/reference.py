@@ -58,9 +58,11 @@ def accumulate_grouped_product(total: Tensor, inputs: Tensor, grads: Tensor, cou
 
 def permute(tokens: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
     """A copy of each token for each of its `experts` [tokens, k], sorted by expert; and the row of each copy."""
-    order = experts.flatten().float().argsort(stable=True)  # Ascend sorts integers on its slow cores
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-    return tokens.index_select(0, order // experts.shape[1]), places.view_as(experts)
+    # Ascend sorts integers on AI CPU, and scatters and divides int64 there.
+    order = experts.flatten().float().argsort(stable=True)
+    rows = torch.arange(len(order), dtype=torch.int32, device=order.device)
+    places = torch.empty_like(rows).scatter_(0, order, rows).long()
+    return tokens.index_select(0, order.int() // experts.shape[1]), places.view_as(experts)
 
 
 def unpermute(copies: Tensor, places: Tensor) -> Tensor:

@@ -56,7 +56,6 @@ class CountingAten(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
         if not (THREAD.is_in_kernel or func.is_view or func.namespace == "c10d" or name in _NO_LAUNCH):
-            is_long_sum = name == "cumsum" and (kwargs or {}).get("dtype", args[0].dtype) == torch.int64
-            LAUNCHES["cumsum of int64" if is_long_sum else name] += 1
+            LAUNCHES[name] += 1
         with torch._C.DisableTorchFunction():  # in a backward pass, the placement guard would see the call twice
             return func(*args, **kwargs or {})

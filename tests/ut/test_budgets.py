@@ -13,8 +13,6 @@ from tests.support.forked_cluster import ForkedGroup
 pytest.importorskip("triton")
 # Triton's interpreter gets bfloat16 wrong.
 DTYPES = {DoubleCuda: "float16", DoubleNpu: "bfloat16"}
-# Ascend runs these on AI CPU, or on the host.
-OFF_THE_AI_CORES = {"searchsorted", "nextafter", "index_put_", "cumsum of int64"}
 
 
 @pytest.fixture(params=DTYPES, scope="module")
@@ -30,7 +28,6 @@ def test_launches_of_a_layer_in_a_decoding_pass(double):
     a_layer = (three - one).total() / 2
     print(kind.__name__, a_layer, "a layer, and", one.total() - a_layer, "more:", three - one)
     assert 8 < a_layer <= {DoubleCuda: 12, DoubleNpu: 14}[kind] and not waits
-    assert kind is DoubleCuda or not OFF_THE_AI_CORES & three.keys()
 
 
 def test_a_pass_is_one_graph_and_the_host_waits_only_for_tokens_of_earlier_passes(double):

@@ -11,7 +11,7 @@ from mindrl.cluster import connect
 from mindrl.config.schema import Parallel
 from mindrl.rollout.requests import NATIVE_SAMPLER
 from mindrl.training.lora.adapters import Adapters
-from tests.support import device_doubles, runs
+from tests.support import device_doubles, runs, step_watch
 from tests.support.forked_cluster import ForkedCluster, ForkedGroup
 
 DENSE = {"rms_norm", "swiglu", "rotate", "tree_attention"}
@@ -26,11 +26,17 @@ SMALL_STEPS = {"actor.optimizer.lr": 1e-9, "actor.max_tokens_per_micro_batch": 4
 
 @pytest.fixture
 def used(monkeypatch, tmp_path):
-    """Runs on the doubles. It counts the kernels that the model called, after the self-test."""
+    """Runs on the doubles, under `step_watch`. It counts the kernels that the model called, after the self-test."""
     monkeypatch.syspath_prepend(device_doubles.install_as_plugins(tmp_path))
     calls, usual = Counter(), connect._cluster
 
     class Counting(ForkedCluster):
+        def start(self, pools):
+            by_role = super().start(pools)
+            for group in self.groups:
+                group.run(step_watch.watch)
+            return by_role
+
         def close(self):
             for group in self.groups:
                 if len(group.last.results) == group.size:
@@ -78,7 +84,7 @@ def test_fsdp2_and_adapters_keep_to_the_npu(tiny, rollouts, tmp_path, used):
     settings = {**runs.replay_settings(tiny("qwen3_moe"), rollouts, steps=2), **LEARNING, **SMALL_STEPS}
     layout = {"cluster.device": "lenient", "cluster.devices": 2, "actor.parallel.ep": 2}
     compare(tmp_path, settings, {**layout, "actor.backend": "fsdp2", "cluster.device": "host"})
-    assert set(used) == {"tree_attention", "permute", "unpermute"}
+    assert set(used) == {"tree_attention", "permute", "unpermute", "grouped_matmul"}
     adapted = runs.train(tmp_path / "lora", settings, layout, {"actor.lora.rank": 2, "model.dtype": "float32"})
     assert runs.metrics(adapted)[1]["actor/grad_norm"] > 0
 

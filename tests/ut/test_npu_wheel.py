@@ -5,10 +5,12 @@ import zipfile
 from contextlib import closing
 
 import pytest
+import torch
+import yaml
 
 from mindrl.config.schema import Parallel
 from patches import Switches
-from tests.support import runs, torch_npu_double
+from tests.support import ai_cores, runs, torch_npu_double
 from tests.support.device_doubles import DoubleNpu
 from tests.support.forked_cluster import ForkedGroup
 from tests.support.npu_schemas import self_test_through
@@ -31,6 +33,27 @@ def test_every_call_binds_to_the_wheels_schema(wheel):
         findings, calls, refusal = ranks.run(self_test_through, schemas)[0]
     assert [finding for finding in findings if finding.status != "ok"] == []
     assert set(calls) == called == set(torch_npu_double.OPERATORS) and "eps" in refusal
+
+
+def test_the_table_of_operators_agrees_with_the_wheel_on_what_falls_to_the_host(wheel):
+    """An operator does, unless torch-npu has a kernel for it or torch makes it of other operators."""
+    entries = [
+        entry["func"] if isinstance(entry, dict) else entry
+        for name in ("npu_native_functions", "npu_native_functions_by_codegen")
+        for entry in yaml.load(wheel(f"csrc/aten/{name}.yaml"), yaml.CSafeLoader)["supported"]
+    ]
+    with_kernel = {re.match(r"\w+", entry)[0].removesuffix("_") for entry in entries}
+
+    def falls(name):
+        packet = getattr(torch.ops.aten, name, None) or getattr(torch.ops.aten, f"{name}_")
+        operator = getattr(packet, packet.overloads()[0]).name()
+        # A structured operator's functional form only calls its `out` form.
+        keys = ["CompositeExplicitAutograd"] + ["CompositeExplicitAutogradNonFunctional"] * name.endswith("_backward")
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        return name not in with_kernel and not any(has_kernel(operator, key) for key in keys)
+
+    assert [name for name in ai_cores.ON_AI_CORES if falls(name)] == []
+    assert [name for name in ai_cores.ON_THE_HOST if not falls(name)] == []
 
 
 def test_the_wheel_has_the_rest_of_what_we_use(wheel):
