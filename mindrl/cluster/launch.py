@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -39,7 +40,7 @@ def _require_token() -> None:
 
 def _lead(args: argparse.Namespace) -> int:
     address = f"{args.host}:{args.port}"
-    with ray_node(args.host, args.port, is_head=True, cpus=args.cpus):
+    with ray_node(args.host, args.port, is_head=True, cpus=args.cpus, is_alone=args.nodes == 1):
         with attach_to_ray(address):
             _wait(lambda: count_nodes() >= args.nodes, args.timeout, f"all {args.nodes} nodes to join {address}")
         command = [sys.executable, "-m", "mindrl", *args.command, f"cluster.address={address}"]
@@ -50,16 +51,31 @@ def _lead(args: argparse.Namespace) -> int:
         return run.wait()
 
 
+def _outlive(host: str, port: int) -> None:
+    misses = 0
+    while misses < 3:
+        misses = 0 if _answers(host, port) else misses + 1
+        time.sleep(0.5)
+
+
+def _exit_if_abandoned(host: str, port: int, joined: threading.Event) -> None:
+    """Ray would retry for many minutes, deaf to signals, while the job holds its nodes."""
+    _outlive(host, port)
+    if not joined.is_set():
+        print(f"error: node 0 at {host}:{port} stopped before this node had joined; see its output", file=sys.stderr)
+        os._exit(1)
+
+
 def _follow(args: argparse.Namespace) -> int:
     _wait(lambda: _answers(args.host, args.port), args.timeout, f"node 0 at {args.host}:{args.port}")
+    joined = threading.Event()
+    threading.Thread(target=_exit_if_abandoned, args=(args.host, args.port, joined), daemon=True).start()
     with ray_node(args.host, args.port, is_head=False, cpus=args.cpus):
+        joined.set()
         # A scheduler signals every node at once, and the run needs this one until it has saved.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda received, frame: signal.signal(received, signal.default_int_handler))
-        misses = 0
-        while misses < 3:
-            misses = 0 if _answers(args.host, args.port) else misses + 1
-            time.sleep(0.5)
+        _outlive(args.host, args.port)
     return 0
 
 

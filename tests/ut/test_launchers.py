@@ -5,6 +5,7 @@ import platform
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ import pytest
 
 from mindrl.config.loading import BUNDLED, load_recipe, parse_overrides
 from tests.support.fresh_checkout import ROOT, FreshCheckout
-from tests.support.processes import wait_until
+from tests.support.processes import Command, wait_until
 
 LIBRARY = {path.stem: path for path in sorted(BUNDLED.glob("library/*.yaml"))}
 VLLM = "grpo-math-qwen2.5-7b-4k-1n8g-megatrontp2"
@@ -202,3 +203,18 @@ def test_a_copy_finds_the_checkout_or_says_how_to_name_it(checkout, variable):
     assert "MINDRL_ROOT" in checkout.run(copy, code=2, **job)
     checkout.run(copy, **job, **{variable: checkout.root})
     assert checkout.arguments("mindrl") == [["train", VLLM]]
+
+
+def test_a_node_leaves_when_the_head_stops_while_it_joins(tmp_path):
+    head = socket.create_server(("127.0.0.1", 0))
+    head.settimeout(240)
+    place = ["--nodes=2", "--node-rank=1", "--host=127.0.0.1", f"--port={head.getsockname()[1]}", "--cpus=1"]
+    command = [sys.executable, "-m", "mindrl.cluster.launch", *place, "train"]
+    with head, Command(*command, folder=tmp_path, RAY_AUTH_TOKEN="0" * 64) as node:
+        greeting = b""
+        while not greeting:  # the launcher's own connections say nothing, and Ray's do
+            with head.accept()[0] as connection:
+                greeting = connection.recv(1)
+        head.close()
+        node.finish(code=1)
+    assert "stopped before this node had joined" in node.output
