@@ -155,7 +155,7 @@ def _is_ours(key: str) -> bool:
 
 
 def _translated(
-    dialect: Dialect, config: DictConfig, overrides: Mapping[str, Any], unset: dict[str, str] | None
+    dialect: Dialect, config: DictConfig, overrides: Mapping[str, Any], unset: dict[str, str] | None, folder: Path
 ) -> tuple[dict[str, Any], Provenance]:
     """An override names one of the file's keys or one of ours. Where both have the name, it is the file's."""
     theirs = {
@@ -168,7 +168,7 @@ def _translated(
         )
     }
     ours = {key: value for key, value in overrides.items() if key not in theirs}
-    reader = dialect.translate(_resolved(config, theirs, unset))
+    reader = dialect.translate(_resolved(config, theirs, unset), folder)
     provenance = reader.provenance
     for key in (key for key in list(provenance.origins) if any(f"{key}.".startswith(f"{own}.") for own in ours)):
         del provenance.origins[key]
@@ -188,7 +188,7 @@ def load_recipe(path: Path, overrides: Mapping[str, Any], needs_environment: boo
     dialect, unset = recognise(set(map(str, config))), None if needs_environment else dict[str, str]()
     try:
         values, provenance = (
-            _translated(dialect, config, overrides, unset)
+            _translated(dialect, config, overrides, unset, path.parent)
             if dialect
             else (_resolved(config, overrides, unset), Provenance())
         )

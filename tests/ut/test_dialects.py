@@ -344,6 +344,38 @@ def test_what_is_refused(recipes, capsys, name, override, plan_code, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("stage", ["ray_grpo", "ray_ppo"])
+def test_keys_that_mindspeed_rl_does_not_read_change_nothing(recipes, stage):
+    usual = [f"megatron_training.stage={stage}"]
+    changed = [*usual, "rl_config.advantage_whiten=false", "rl_config.token_level_loss=false"]
+    assert values(recipes / "rl.yaml", *changed) == values(recipes / "rl.yaml", *usual)
+    reported = load_recipe(recipes / "rl.yaml", parse_overrides(changed)).provenance.no_effect
+    assert {"rl_config.advantage_whiten", "rl_config.token_level_loss"} <= reported.keys()
+
+
+def test_mindspeed_rls_default_file_of_environment_variables(recipes, tmp_path):
+    path = shutil.copytree(recipes, tmp_path / "configs") / "rl.yaml"
+    assert load_recipe(path, {}).cluster.env == {}
+    (file := tmp_path / "configs/envs/runtime_env.yaml").parent.mkdir()
+    variables = {"HCCL_EXEC_TIMEOUT": "3600", "HCCL_BUFFSIZE": "1", "VLLM_VERSION": "0.11.0", "TASK_QUEUE_ENABLE": "2"}
+    allocator = {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True,garbage_collection_threshold:0.9"}
+    file.write_text(yaml.safe_dump({"env_vars": variables | allocator}))
+    recipe = load_recipe(path, {})
+    assert recipe.cluster.env == {
+        "HCCL_EXEC_TIMEOUT": "3600",
+        "HCCL_BUFFSIZE": "256",
+        "TASK_QUEUE_ENABLE": "2",
+        "PYTORCH_NPU_ALLOC_CONF": "garbage_collection_threshold:0.9",
+    }
+    left_out = {key.split(": ")[1] for key in recipe.provenance.no_effect if key.startswith(file.name)}
+    assert left_out == {"VLLM_VERSION", "HCCL_BUFFSIZE", "expandable_segments:True"}
+    assert load_recipe(path, {"rl_config.hccl_buffersize": 400}).cluster.env["HCCL_BUFFSIZE"] == "400"
+    assert "TASK_QUEUE_ENABLE" not in load_recipe(path, {"generate_config.enforce_eager": False}).cluster.env
+    assert "does not exist" in str(load_recipe(path, {"rl_config.runtime_env_path": "no.yaml"}).provenance.unsupported)
+    file.write_text("env_vars: [a]")
+    assert "must be a YAML file with a mapping env_vars" in load_recipe(path, {}).provenance.problems[0]
+
+
 def bare_checkpoint(model, folder, *flags):
     """As MindSpeed leaves one: no config.json and no tokenizer."""
     assert convert([str(model), str(folder), *flags]) == 0

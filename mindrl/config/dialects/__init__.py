@@ -1,6 +1,7 @@
 """Other projects' recipes, as values of our schema."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mindrl.config.dialects import megatron_flags, mindspeed_llm, mindspeed_rl, unirl
@@ -14,8 +15,8 @@ class Dialect(NamedTuple):
     read: Callable[[Reader], None]
     hardware: str
 
-    def translate(self, values: Mapping[str, Any]) -> Reader:
-        reader = Reader(values)
+    def translate(self, values: Mapping[str, Any], folder: Path | None = None) -> Reader:
+        reader = Reader(values, folder)
         reader.provenance.dialect, reader.provenance.hardware = self.name, self.hardware
         self.read(reader)
         reader.finish()

@@ -1,11 +1,8 @@
 """MindSpeed-RL: `megatron_training`, a `*_config` for each role, `rl_config` and `generate_config`."""
 
-from pathlib import Path
-
-import yaml
-
 from mindrl.config.dialects import megatron_arguments as megatron
-from mindrl.config.dialects.reader import Reader, Section, Value
+from mindrl.config.dialects.mindspeed_rl_environment import read_environment
+from mindrl.config.dialects.reader import Reader, Section
 
 # Where MindSpeed-RL would go on drawing for ever.
 _UNBOUNDED_ROUNDS = 20
@@ -15,7 +12,6 @@ _RL = {
     "entropy_coeff": "algorithm.entropy_coef",
     "gamma": "algorithm.gamma",
     "lam": "algorithm.lam",
-    "advantage_whiten": "algorithm.whiten_advantages",
     "cliprange_value": ("critic.value_clip", 0.5),
     "verifier_timeout": ("reward.timeout", 30),
     "verifier_parallel": "reward.workers",
@@ -41,6 +37,8 @@ _RL_IDLE = {
     "this stage has no KL term": "init_kl_coef kl_penalty kl_ctrl_type",
     "the KL controller is not adaptive": "kl_target kl_horizon",
     "only ray_ppo reads it": "use_kl_in_reward",
+    "only ray_dapo reads it": "token_level_loss",
+    "MindSpeed-RL never reads it, and always whitens GAE's advantages": "advantage_whiten",
     "clip_higher_enable is on": "clip_ratio",
     "clip_higher_enable is off": "clip_ratio_low clip_ratio_high",
     "overlong_buffer_enable is off": "overlong_buffer overlong_buffer_penalty_factor rollout_max_tokens",
@@ -158,8 +156,9 @@ def _read_loss(rl: Section, stage: str) -> None:
     for bound in ("low", "high"):
         clip = rl.get(f"clip_ratio_{bound}", 0.1) if higher.value else rl.get("clip_ratio")
         reader.put(f"algorithm.clip_{bound}", clip)
-    aggregations = {True: "token-mean", False: "seq-mean-token-mean"}
-    reader.put("algorithm.loss_aggregation", rl.choice("token_level_loss", aggregations))
+    if stage == "ray_dapo":
+        aggregations = {True: "token-mean", False: "seq-mean-token-mean"}
+        reader.put("algorithm.loss_aggregation", rl.choice("token_level_loss", aggregations))
     if stage == "ray_grpo" or (stage == "ray_ppo" and rl.switch("use_kl_in_reward").value):
         rl.copy({"init_kl_coef": ("algorithm.kl_coef", 0.01)})
         reader.put("algorithm.kl_estimator", rl.choice("kl_penalty", megatron.KL_ESTIMATORS, "low_var_kl"))
@@ -205,16 +204,6 @@ def _read_roles(rl: Section, actor: Section, is_ppo: bool) -> dict[str, Section]
     return roles
 
 
-def _read_environment(path: Value, reader: Reader) -> None:
-    try:
-        variables = yaml.safe_load(Path(path.value).read_bytes())["env_vars"]
-        reader.values.update({f"cluster.env.{name}": value for name, value in variables.items()})
-    except FileNotFoundError:
-        reader.refuse(path, f"the file {path.value} does not exist")
-    except (OSError, yaml.YAMLError, TypeError, KeyError, AttributeError):
-        reader.problem(f"{path.keys[0]}: {path.value} must be a YAML file with a mapping env_vars")
-
-
 def _read_trackers(rl: Section) -> None:
     switches = {name: rl.switch(f"use_{name}") for name in ("tensorboard", "wandb")}
     rl.reader.set("run.trackers", [name for name, on in switches.items() if on.value], *switches.values())
@@ -228,10 +217,9 @@ def read(reader: Reader) -> None:
     reader.set("stage", "ray_ppo" if stage.value == "ray_ppo" else "ray_grpo", stage)
     megatron.read_run(actor, bf16_by_default=True)
     megatron.read_role(actor, "actor")
-    if (environment := rl.get("runtime_env_path")).keys:
-        _read_environment(environment, reader)
     rl.copy(_RL)
     _read_generation(reader.section("generate_config"))
+    read_environment(rl)
     _read_batches(rl, actor)
     _read_micro_batches(rl, _read_roles(rl, actor, stage.value == "ray_ppo"))
     _read_loss(rl, stage.value)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mindrl.config.provenance import Provenance
@@ -23,8 +24,10 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 class Reader:
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], folder: Path | None = None) -> None:
         self.given = dict(_flatten(values))
+        # Of the recipe's file.
+        self.folder = folder
         self.values: dict[str, Any] = {}
         self.provenance = Provenance()
         # Every key that a table asked for, whether or not the file has it.
