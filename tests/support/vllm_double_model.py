@@ -140,7 +140,7 @@ class Model(nn.Module):
         return self.lm_head(hidden)
 
     def load_weights(self, weights):
-        parameters, loaded = dict(self.named_parameters()), set()
+        parameters = dict(self.named_parameters())
         for name, tensor in weights:
             name = name.replace(".block_sparse_moe.", ".mlp.")
             if found := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name):
@@ -153,8 +153,6 @@ class Model(nn.Module):
                 block.copy_(tensor)
             else:
                 parameters[name].copy_(tensor)
-            loaded.add(name)
-        return loaded
 
     def finish_loading(self, expert_group):
         for name in sorted(self.staged):

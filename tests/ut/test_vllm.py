@@ -18,6 +18,9 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="se
 # vLLM's attention has kernels for some head sizes only.
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "num_hidden_layers": 2, "vocab_size": 64}
 MOE = {**SIZES, "moe_intermediate_size": 64}
+LATENT = {key: value for key, value in MOE.items() if key != "head_dim"} | {"v_head_dim": 64, "rms_norm_eps": 1e-6}
+LATENT |= dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"), 32)
+PARTLY_WINDOWED = {"use_sliding_window": True, "sliding_window": 400, "max_window_layers": 1}
 VLLM = {"rollout.engine": "vllm", "rollout.agreement.probe_interval": 1, "rollout.sync.bucket_mb": 0.05}
 
 
@@ -41,8 +44,10 @@ def assert_agrees(run):
         ("qwen3_moe", MOE, {"cluster.devices": 2, "rollout.parallel": {"tp": 2, "ep": 2}}),
         ("qwen3_moe", MOE, {"cluster.devices": 2, "rollout.parallel.ep": 2}),
         ("qwen3_moe", MOE, {"cluster.devices": 2, "actor.backend": "fsdp2", "actor.parallel.ep": 2}),
+        # The CPU backend has no kernel for MLA, so it expands the keys and values.
+        ("deepseek_v3", LATENT, {"cluster.env": {"VLLM_MLA_DISABLE": "1"}}),
         ("mixtral", {**SIZES, "sliding_window": 400}, {}),
-        ("qwen2", {**SIZES, "use_sliding_window": True, "sliding_window": 400, "max_window_layers": 1}, {}),
+        ("qwen2", {**SIZES, **PARTLY_WINDOWED, "hidden_size": 128}, {}),
         ("qwen3", SIZES, {"actor.lora.rank": 4, "actor.optimizer.lr": 0.01, "rollout.sync.merge_lora": False}),
     ],
 )
@@ -60,9 +65,17 @@ def test_vllm_starts_from_a_megatron_checkpoint_with_another_rope(tiny, tmp_path
     assert_agrees(runs.train(tmp_path / "run", runs.sampling_settings(tmp_path / "mcore"), VLLM, rope, evaluation))
 
 
-def test_a_sync_that_withholds_a_tensor_stops_the_run(tiny, tmp_path, monkeypatch):
-    withhold(monkeypatch, "model.layers.1.mlp.down_proj.weight")
-    with pytest.raises(RunError, match=r"1 of vLLM's parameters unwritten, such as model\.layers\.1\.mlp\.down_proj"):
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("model.layers.1.input_layernorm.weight", r"1 of vLLM's parameters unwritten, such as model\.layers\.1\.input"),
+        # The CPU backend packs this one and empties its parameter, so it is left to the probe.
+        ("model.layers.1.mlp.down_proj.weight", "vllm engine's log-probs differ from the trainer's"),
+    ],
+)
+def test_a_sync_that_withholds_a_tensor_stops_the_run(tiny, tmp_path, monkeypatch, name, message):
+    withhold(monkeypatch, name)
+    with pytest.raises(RunError, match=message):
         runs.train(tmp_path, runs.sampling_settings(tiny("llama", **SIZES)), VLLM)
     assert not list(tmp_path.glob("checkpoints/*"))
 

@@ -1,7 +1,8 @@
 """New weights into vLLM's model, through its own reload."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import compress
 from typing import Any
 
 import torch
@@ -25,28 +26,26 @@ def _without_lora_wrappers(model: torch.nn.Module) -> Iterator[None]:
             module._modules[name] = wrapper
 
 
+def _first_elements(model: torch.nn.Module) -> dict[str, Tensor]:
+    return {
+        name: parameter.data[(0,) * parameter.ndim]
+        for name, parameter in model.named_parameters()
+        if parameter.is_floating_point() and parameter.numel()
+    }
+
+
 @contextmanager
-def _requiring_every_parameter(model: Any) -> Iterator[None]:
-    """vLLM only warns of a parameter that got nothing, though after sleep it holds garbage."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    load_weights, missing = model.load_weights, list[str]()
+def _requiring_every_parameter(model: torch.nn.Module) -> Iterator[None]:
+    """After sleep, a parameter that gets no tensor holds garbage. It is found by a NaN that nothing overwrites.
 
-    def load_and_count(weights: Iterator[tuple[str, Tensor]]) -> set[str] | None:
-        # Parameters that vLLM derives from others, such as MLA's W_UV, are off the model while it loads.
-        expected = [name for name, _ in model.named_parameters() if name in parameters]
-        loaded = load_weights(weights)
-        if loaded is not None:
-            # A tied parameter is loaded under one of its names.
-            written = {id(parameters[name]) for name in loaded if name in parameters}
-            missing.extend(name for name in expected if id(parameters[name]) not in written)
-        return loaded
-
-    model.load_weights = load_and_count
-    try:
-        yield
-    finally:
-        del model.load_weights
-    if missing:
+    vLLM's own warning goes by names, and also lists experts and MLA's derived weights that it did write.
+    """
+    for element in _first_elements(model).values():
+        element.fill_(torch.nan)
+    yield
+    elements = _first_elements(model)
+    is_unwritten = torch.stack([element.isnan() for element in elements.values()]).tolist()
+    if missing := list(compress(elements, is_unwritten)):
         raise RunError(
             f"the weight sync left {len(missing)} of vLLM's parameters unwritten, such as {', '.join(missing[:3])}: "
             "vLLM builds another model from this config than the trainer does"
@@ -55,9 +54,7 @@ def _requiring_every_parameter(model: Any) -> Iterator[None]:
 
 def reload_weights(runner: Any, tensors: Iterator[tuple[str, Tensor]]) -> None:
     model = runner.get_model()
-    with _without_lora_wrappers(model):
-        if runner.model_config.quantization:  # its scales are computed, not loaded
-            runner.reload_weights(weights_iterator=tensors)
-            return
-        with _requiring_every_parameter(model):
-            runner.reload_weights(weights_iterator=tensors)
+    # A quantized model has scales that no checkpoint holds.
+    checking = nullcontext() if runner.model_config.quantization else _requiring_every_parameter(model)
+    with _without_lora_wrappers(model), checking:
+        runner.reload_weights(weights_iterator=tensors)

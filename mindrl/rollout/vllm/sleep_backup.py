@@ -8,7 +8,8 @@ attention backend. They are found here by their addresses, so none has to be kno
 import gc
 import importlib
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,15 +24,16 @@ _ALLOCATORS = {
 }
 
 
-def _storages(objects: Iterable[Any]) -> Iterator[tuple[int, UntypedStorage]]:
+def _storages(objects: Iterable[Any]) -> dict[tuple[int, int], UntypedStorage]:
+    """Those of the tensors among `objects`, by address and size."""
+    found = {}
     for one in objects:
         # By type, since `isinstance` would wake lazy modules and dead weak proxies.
         if type(one) is Tensor or issubclass(type(one), torch.nn.Parameter):
-            try:
+            with suppress(RuntimeError, ValueError):  # it has no memory, as those that torch.compile leaves behind
                 storage = one.untyped_storage()
-                yield storage.data_ptr(), storage
-            except (RuntimeError, ValueError):  # it has no memory, as those that torch.compile leaves behind
-                continue
+                found[storage.data_ptr(), storage.nbytes()] = storage
+    return found
 
 
 def _all_objects() -> list[Any]:
@@ -53,10 +55,10 @@ class SleepBackup:
         allocations = getattr(importlib.import_module(module), name).get_instance().pointer_to_data
         starts, model = sorted(allocations), runner.get_model()
         # The reload writes the parameters, vLLM restores the buffers, and the cache starts empty.
-        handled = dict(_storages([*model.parameters(), *model.buffers(), *tree_leaves(runner.kv_caches)]))
-        for address, storage in dict(_storages(_all_objects())).items():
+        handled = _storages([*model.parameters(), *model.buffers(), *tree_leaves(runner.kv_caches)])
+        for (address, length), storage in _storages(_all_objects()).items():
             index = bisect_right(starts, address) - 1
-            if index < 0 or address in handled:
+            if index < 0 or (address, length) in handled:
                 continue
             allocation = allocations[starts[index]]
             _, size, start, _ = allocation.handle
