@@ -256,7 +256,7 @@ def test_a_bias_that_config_json_does_not_declare(tmp_path, tiny):
     assert_bit_equal(read_back(source, origin, "--to=hf", "--overwrite", "--drop=score.bias"), tensors)
 
 
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(2)
 @pytest.mark.skipif(not REAL.exists(), reason="../shared is absent")
 @pytest.mark.parametrize(
     "name",
