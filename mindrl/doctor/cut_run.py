@@ -11,7 +11,7 @@ from mindrl.config.schema import Recipe
 from mindrl.doctor import engine, ropes, switches
 from mindrl.doctor.comparison import ModuleErrors, altered_messages, compare_ends, compare_layer
 from mindrl.doctor.cutting import STEPS, Cut
-from mindrl.doctor.rank_state import Block, checksums
+from mindrl.doctor.rank_state import Block, checksums, stale_weights
 from mindrl.doctor.rank_trace import LinearLoss
 from mindrl.doctor.reference import Reference
 from mindrl.doctor.report import Report, described, first_wrong
@@ -26,7 +26,6 @@ from mindrl.stages.generation import Generator
 from mindrl.stages.loop import Loop
 from mindrl.stages.saving import Saver
 from mindrl.training.checkpoints import complete_checkpoints
-from patches.selftest.finding import Finding
 
 log = logging.getLogger("mindrl")
 
@@ -84,14 +83,15 @@ class CutRun:
                 loop.run()
         self.checkpoint, self.saved_state = complete_checkpoints(self.folder.path)[-1], self._state(session)
         done = ["sampling", *["sleep and wake"] * rollout.shares_devices, *["weight sync"] * ("sampler" in roles)]
-        self.report.findings.append(Finding("training", "ok", f"{STEPS} steps: {', '.join(done)}, updates and a save"))
+        self.report.add("training", True, f"{STEPS} steps: {', '.join(done)}, updates and a save")
+        self._check_weights(session)
 
         log.info("comparing the %s engine with the trainer", rollout.engine)
         cases = engine.cases(self.cut.longest, rollout.sequences_at_a_time(self.cut.on_cpu))
         agreements = engine.measure(loop.generator.engine, session.state.actor_version, cases)
         for one in agreements:
             detail = f"token_mult_prob_error {one.error:.4f} ({one.allowed:.4f})"
-            self.report.findings.append(Finding(f"{rollout.engine}, {one.case.name}", _status(one.holds), detail))
+            self.report.add(f"{rollout.engine}, {one.case.name}", one.holds, detail)
             self.disagreements += [one] * (not one.holds)
         for role in roles.values():
             notices = [notice for usage in role.everywhere("take_usage").result() for notice in usage.notices]
@@ -99,10 +99,18 @@ class CutRun:
         if rollout.uses_server:
             self._check_rope(session, agreements[-1])
 
+    def _check_weights(self, session: Session) -> None:
+        by_rank = [names for role in self.saved_state for names in session.on_ranks(role, stale_weights, role)]
+        stale = next((name for names in by_rank for name in names), None)
+        self.report.add(
+            "updated weights", not stale, f"{stale} is stale" if stale else "every rank has the optimizer's"
+        )
+        self.report.diagnoses += [f"After an update, a rank's {stale} is not the optimizer's own copy"] * bool(stale)
+
     def _check_rope(self, session: Session, late: engine.Agreement) -> None:
         name, other = self.recipe.rollout.engine, ropes.engines_rope(session, late)
         detail = f"token_mult_prob_error is {other[1]:.4f} with {other[0]}" if other else "no other setting fits better"
-        self.report.findings.append(Finding(f"{name}, rope", _status(not other), detail))
+        self.report.add(f"{name}, rope", not other, detail)
         if other:
             self.report.diagnoses.append(
                 f"The {name} engine's rope is not the model's: it computes as if the config had {other[0]}. "
@@ -125,7 +133,7 @@ class CutRun:
         if changed:
             detail = f"{len(changed)} tensor(s) came back changed, such as {min(changed)}"
             self.report.diagnoses.append(f"A checkpoint does not restore what the ranks held: {detail}")
-        self.report.findings.append(Finding("save and resume", _status(not changed), detail))
+        self.report.add("save and resume", not changed, detail)
 
     def _trace(self, session: Session) -> Trace:
         actor, recipe = session.roles["actor"], self.recipe
@@ -150,7 +158,7 @@ class CutRun:
             return rows
         if not only and spec.role.parallel.pp > 1:
             altered = next(altered_messages(reference, trace), None)
-            self.report.findings.append(Finding("pipeline messages", _status(not altered), altered or "bit for bit"))
+            self.report.add("pipeline messages", not altered, altered or "bit for bit")
             self.report.diagnoses += [f"A message between pipeline stages changed: {altered}"] * bool(altered)
         embedding, *rest = compare_ends(reference, trace, read, dtype)
         return [embedding, *rows, *rest]
@@ -206,7 +214,3 @@ class CutRun:
         fault = f"The {self.recipe.rollout.engine} engine disagrees with the trainer on {where}"
         self.report.diagnoses.append(fault)
         self.report.diagnoses[-1] = f"{fault}. {self._engines_fault()}"
-
-
-def _status(is_right: bool) -> str:
-    return "ok" if is_right else "FAIL"

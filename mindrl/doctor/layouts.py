@@ -21,7 +21,7 @@ def _layouts(real: Parallel, devices: int, pipelines: bool) -> Iterator[Parallel
     stages = range(1, (min(real.pp, _MOST_STAGES) if pipelines else 1) + 1)
     for pp, tp, cp, ep, etp in product(stages, *map(_divisors, (real.tp, real.cp, real.ep, real.etp))):
         sizes = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "etp": etp, "vpp": min(real.vpp, pp)}
-        parallel = Parallel(**sizes, sequence_parallel=real.sequence_parallel)
+        parallel = real.model_copy(update={**sizes, "layers": None})
         if not (devices % parallel.replica_size or devices % parallel.expert_span or tp % etp):
             yield parallel
 

@@ -17,27 +17,12 @@ if TYPE_CHECKING:
 Block = tuple[str, Region]
 
 
-def optimizer_blocks(engine: Any, kind: str) -> Iterator[tuple[str, Region, Tensor]]:
-    from mindrl.training import rank_files
-
-    optimizer = engine.optimizer
-    if hasattr(optimizer, "held"):
-        yield from (one[:3] for one in optimizer._blocks(optimizer.held, kind))
-        return
-    with engine._resident(), optimizer.masters.resident():
-        for shard, tensor in engine.network.all_tensors():
-            if tensor.requires_grad:
-                whole = rank_files._whole_state(optimizer, kind, shard, tensor).view(shard.shape)
-                if rank_files.holds_first_copy(engine.network):
-                    yield from ((block.name, block.region, shard.view(whole, block)) for block in shard.blocks)
-
-
 def gradient_sketches(engine: Any, prefixes: tuple[str, ...]) -> dict[Block, Tensor]:
     """After an update without momentum, Adam's first moment is the gradient, summed over all ranks."""
     shapes = (engine.spec.adapters or engine.spec).model.tensor_shapes
     return {
         (name, region): sketch(block.cpu(), region, shapes[name])
-        for name, region, block in optimizer_blocks(engine, "exp_avg")
+        for name, region, block in engine.optimizer_blocks("exp_avg")
         if name.startswith(prefixes)
     }
 
@@ -46,15 +31,27 @@ def _all_state(engine: Any) -> Iterator[tuple[str, Region, Tensor]]:
     with engine.blocks("adapters" if engine.adapters else "base") as weights:
         yield from ((name, *block) for name, blocks in weights.items() for block in blocks)
     for kind in ("exp_avg", "exp_avg_sq", "master"):
-        yield from ((f"{kind} of {name}", region, block) for name, region, block in optimizer_blocks(engine, kind))
+        yield from ((f"{kind} of {name}", region, block) for name, region, block in engine.optimizer_blocks(kind))
 
 
 def checksums(worker: "Worker", role: str) -> dict[Block, int]:
     """Of all that training changes."""
     return {
-        (name, region): zlib.crc32(block.to("cpu", copy=True).contiguous().view(torch.uint8).numpy())
+        (name, region): zlib.crc32(block.to("cpu", copy=True).contiguous().view(torch.uint8).numpy().data)
         for name, region, block in _all_state(worker.engines[role])
     }
+
+
+def stale_weights(worker: "Worker", role: str) -> list[str]:
+    """Those that are not what the optimizer has made of them, as after a failed all-gather."""
+    engine = worker.engines[role]
+    with engine.blocks("adapters" if engine.adapters else "base") as weights:
+        own = {(name, region): view for name, blocks in weights.items() for region, view in blocks}
+        return [
+            name
+            for name, region, master in engine.optimizer_blocks("master")
+            if not torch.equal(master.to(own[name, region].dtype).cpu(), own[name, region].cpu())
+        ]
 
 
 @torch.no_grad()

@@ -18,7 +18,6 @@ from mindrl.errors import InputError
 from mindrl.rehearsal.run import folder_beside_the_run
 from mindrl.reporting import console
 from patches import Device, get_device
-from patches.selftest.finding import Finding
 
 log = logging.getLogger("mindrl")
 _CPU_PROCESSES = 4
@@ -63,7 +62,7 @@ def examine_recipe(recipe: Recipe, devices: int | None, step: int | None, tokens
         rollouts_of(recipe, step)
     folder, report = _new_folder(recipe), Report(recipe, device)
     for conflict in packages.conflicts(packages.installed()):
-        report.findings.append(Finding("packages", "FAIL", conflict))
+        report.add("packages", False, conflict)
         report.diagnoses.append(conflict)
     # Weights and checkpoints are large, and of no use afterwards.
     with tempfile.TemporaryDirectory(dir=folder) as scratch, console.to_file(Secrets(recipe).hidden) as log_file:

@@ -34,7 +34,7 @@ class _Rows:
     def __init__(self, trace: Trace) -> None:
         shape = len(trace.paths), max(map(len, trace.paths))
         tokens, places = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-        first_copies, live = np.zeros(len(trace.copies), np.int64), []
+        first_copies, live = np.zeros(len(trace.copies), np.int64), list[np.ndarray]()
         for row, (sample, path) in reversed(list(enumerate(zip(trace.samples, trace.paths, strict=True)))):
             tokens[row, : len(path)] = np.concatenate([sample.prompt_ids, sample.response_ids])[:-1]
             places[row, : len(path)] = path

@@ -66,6 +66,9 @@ class Report:
     def passed(self) -> bool:
         return not first_wrong(self.modules) and all(finding.status != "FAIL" for finding in self.findings)
 
+    def add(self, name: str, is_right: bool, detail: str) -> None:
+        self.findings.append(Finding(name, "ok" if is_right else "FAIL", detail))
+
     @contextmanager
     def checking(self, name: str) -> Iterator[None]:
         """A crash is a finding like any other, and the checks that do not depend on this one go on."""
@@ -74,7 +77,7 @@ class Report:
         except (InputError, Stopped):
             raise
         except Exception as error:  # on one device, the rank is this process
-            self.findings.append(Finding(name, "FAIL", "it stopped with an error"))
+            self.add(name, False, "it stopped with an error")
             self.diagnoses.append(f"An error stopped {name}: {error}")
             self.tracebacks += [traceback.format_exc(), getattr(error, "details", "")]
 

@@ -85,7 +85,7 @@ class SavedStep:
 
     @contextmanager
     def _started(self, overrides: switches.Overrides) -> Iterator[Session]:
-        only_the_actor = {
+        only_the_actor: switches.Overrides = {
             "stage": "ray_grpo",
             "algorithm": {"entropy_coef": self.cut.real.algorithm.entropy_coef},
             "model.tokenizer": None,

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from checkpoint_convert.adapters import read_peft
 from checkpoint_convert.formats.blocks import write_blocks
@@ -121,6 +122,10 @@ class Engine(ABC):
             return
         with self._stored_blocks() as stored:
             yield MergedBlocks(stored, self.adapters) if self.adapters and payload == "merged" else stored
+
+    def optimizer_blocks(self, kind: str) -> Iterator[tuple[str, Region, Tensor]]:
+        """The `exp_avg`, `exp_avg_sq` or `master` of this rank's trained weights. All ranks take all of them."""
+        return (block[:3] for block in self.optimizer.blocks(self.optimizer.held, kind))
 
     def offered_blocks(self, payload: Payload) -> list[tuple[str, Region]]:
         with self.blocks("base" if payload == "merged" else payload) as own:

@@ -109,6 +109,16 @@ class MegatronEngine(Engine):
                     found[block.name].append((block.region, shard.view(tensor.detach(), block)))
             yield found
 
+    def optimizer_blocks(self, kind: str) -> Iterator[tuple[str, Region, Tensor]]:
+        if self.adapters:
+            yield from super().optimizer_blocks(kind)
+            return
+        with self.parameters.resident(), self.optimizer.masters.resident():
+            for shard, tensor in self.network.all_tensors():
+                if tensor.requires_grad:
+                    whole = rank_files.whole_state(self.optimizer, kind, shard, tensor).view(shard.shape)
+                    yield from ((block.name, block.region, shard.view(whole, block)) for block in shard.blocks)
+
     def offered_blocks(self, payload: Payload) -> list[tuple[str, Region]]:
         return super().offered_blocks(payload) if rank_files.holds_first_copy(self.network) else []
 

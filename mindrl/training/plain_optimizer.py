@@ -92,7 +92,7 @@ class PlainOptimizer:
             # An offloaded moment is gone again by the time that its file is written.
             yield state if changing or not self.adam.on_host else state.to("cpu", copy=True)
 
-    def _blocks(self, tensors: Sequence[Held], kind: str) -> Iterator[tuple[str, Region, Tensor, torch.dtype]]:
+    def blocks(self, tensors: Sequence[Held], kind: str) -> Iterator[tuple[str, Region, Tensor, torch.dtype]]:
         for one in (one for one in tensors if one.is_first):
             with self._state(one, kind) as state:
                 yield from ((*block, torch.float32) for block in one.views(state))
@@ -100,7 +100,7 @@ class PlainOptimizer:
     def save(self, folder: Path, step: int, tensors: Sequence[Held], with_masters: bool) -> None:
         """As Megatron's engine does, with zeros for those of `tensors` that do not train."""
         for kind in ("exp_avg", "exp_avg_sq", *["master"] * with_masters):
-            write_blocks(rank_folder(folder / "optimizer" / kind, step), self._blocks(tensors, kind))
+            write_blocks(rank_folder(folder / "optimizer" / kind, step), self.blocks(tensors, kind))
 
     def load(self, folder: Path, step: int, model: ModelConfig, updates: int, partial: bool) -> None:
         for kind in ("exp_avg", "exp_avg_sq", "master"):

@@ -31,7 +31,7 @@ def _states(network: Network) -> list[str]:
     return ["exp_avg", "exp_avg_sq"] + ["master"] * (network.config.params_dtype != torch.float32)
 
 
-def _whole_state(optimizer: Optimizer, kind: str, shard: Shard, tensor: Tensor) -> Tensor:
+def whole_state(optimizer: Optimizer, kind: str, shard: Shard, tensor: Tensor) -> Tensor:
     if not tensor.requires_grad:
         return tensor.float() if kind == "master" else torch.zeros_like(tensor, dtype=torch.float32)
     whole = torch.zeros(tensor.numel(), device=tensor.device)
@@ -73,7 +73,7 @@ def save_rank(network: Network, optimizer: Optimizer, folder: Path, step: int) -
     _write(network, folder, step, lambda shard, tensor: tensor, as_fp32=False)
     with optimizer.masters.resident():
         for kind in _states(network):
-            _write(network, folder / "optimizer" / kind, step, partial(_whole_state, optimizer, kind), as_fp32=True)
+            _write(network, folder / "optimizer" / kind, step, partial(whole_state, optimizer, kind), as_fp32=True)
 
 
 def load_optimizer_state(network: Network, optimizer: Optimizer, folder: Path, step: int, own_files_only: bool) -> None:

@@ -179,6 +179,14 @@ def test_state_that_a_checkpoint_loses_is_named(doctor, tiny, monkeypatch):
     assert verdict.rows("FAIL").keys() == {"save and resume"} and "the actor's exp_avg_sq of" in verdict.faults
 
 
+def test_weights_that_miss_their_update_are_named(doctor, tiny, monkeypatch):
+    from megatron.core.optimizer import Float16OptimizerWithFloat16Params
+
+    monkeypatch.setattr(Float16OptimizerWithFloat16Params, "_copy_main_params_to_model_params", lambda self: None)
+    verdict = doctor(tiny(), {"model.dtype": "bfloat16"})
+    assert verdict.code == 1 and "model.embed_tokens.weight is stale" in verdict.rows("FAIL")["updated weights"]
+
+
 @pytest.fixture
 def trained(tiny, tmp_path):
     def train(model, *settings):
