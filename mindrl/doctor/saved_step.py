@@ -76,12 +76,12 @@ class SavedStep:
             self.report.untested.append(
                 f"the weights after step {self.step - 1}, which were not kept: {stand_in} stands in"
             )
-        adapters = role_adapters(real, "actor", model)
+        adapters, layout = role_adapters(real, "actor", model), real.actor.parallel.layout
         if not adapters:
-            return SavedWeights(checkpoint or find_model(real.model.path), model)
+            return SavedWeights(checkpoint or find_model(real.model.path), model, layout=layout)
         self.report.untested.append("the adapters' own gradients: they are merged into the weights here")
         factors = checkpoint or (real.actor.lora.path and Path(real.actor.lora.path).expanduser()) or None
-        return SavedWeights(find_model(real.model.path), model, adapters if factors else None, factors)
+        return SavedWeights(find_model(real.model.path), model, adapters if factors else None, factors, layout)
 
     @contextmanager
     def _started(self, overrides: switches.Overrides) -> Iterator[Session]:

@@ -6,6 +6,7 @@ import torch
 
 from checkpoint_convert.adapters import AdapterSpec, merged, read_peft
 from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.layout import Layout
 from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.source import Source
 
@@ -19,9 +20,11 @@ class SavedWeights:
     adapters: AdapterSpec | None = None
     # A checkpoint, or a PEFT folder.
     adapters_folder: Path | None = None
+    # The recipe's, for files that do not record how their experts are cut.
+    layout: Layout | None = None
 
     def base(self) -> Source:
-        return open_checkpoint(self.folder, self.model)
+        return open_checkpoint(self.folder, self.model, recipe_layout=self.layout)
 
     def factors(self) -> Source:
         assert self.adapters and self.adapters_folder

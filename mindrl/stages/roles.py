@@ -32,7 +32,7 @@ def _locate(weights: Weights, cluster: Cluster, remote: bool) -> Weights:
     if not cluster.shares_storage:
         return replace(weights, partial=True)
     folder = find_model(weights.location)
-    source = open_checkpoint(folder, weights.model)
+    source = open_checkpoint(folder, weights.model, recipe_layout=weights.layout)
     for note in source.notes + ["its prediction layer is not trained, and will not be exported"] * bool(source.carried):
         log.warning("%s: %s", weights.location, note)
     return replace(weights, location=str(folder.resolve()))
