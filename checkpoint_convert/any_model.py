@@ -134,6 +134,12 @@ def storage_map(model: Any) -> dict[str, list[Stored]]:
     return found
 
 
+def blocks_of(model: Any) -> list[torch.nn.Module]:
+    """The layers of the model's longest list of layers."""
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList) and len(module)]
+    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+
+
 def stacked_experts(model: Any) -> dict[str, Any]:
     """The modules that hold all of a layer's experts in tensors of their own."""
     modules = model.named_modules()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.model_files import find_model
 from mindrl.config.freezing import freeze_problems, listed_freeze_problems
 from mindrl.config.keys import overridden
 from mindrl.config.loading import refuse
@@ -59,9 +60,15 @@ class Cut:
     def _find_models(self) -> dict[str, ModelConfig]:
         real = self.real
         shapes = Shapes(real, real.roles())
-        unknown = shapes.warnings if shapes.models.keys() < real.roles().keys() else []
+        if unknown := real.roles().keys() - shapes.models.keys() - {"sampler"}:
+            # A plan waits only a moment for the Hub.
+            sections = ["model" if name == "actor" else name for name in unknown]
+            paths = {f"{name}.path": getattr(real, name).path for name in sections}
+            fetched = {key: str(find_model(path, weights=False)) for key, path in paths.items() if path}
+            shapes = Shapes(overridden(real, fetched), real.roles())
+        missing = shapes.warnings if shapes.models.keys() < real.roles().keys() else []
         unsupported = [f"{key}: {reason}" for key, reason in real.provenance.unsupported.items()]
-        problems = shapes.problems + unknown + all_problems(real, shapes.models, self.on_cpu) + unsupported
+        problems = shapes.problems + missing + all_problems(real, shapes.models, self.on_cpu) + unsupported
         refuse(real.provenance.name, problems)
         for warning in shapes.warnings:
             log.warning("%s", warning)

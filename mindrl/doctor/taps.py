@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from checkpoint_convert.any_model import blocks_of
+
 
 class Point(NamedTuple):
     module: str
@@ -33,8 +35,6 @@ def parts_of(name: str, layer: Module) -> dict[str, Module]:
 
 
 def outline_of(model: Any) -> Outline:
-    from mindrl.training.fsdp.sharding import blocks_of
-
     names, layers = {module: name for name, module in model.named_modules()}, blocks_of(model)
     holder = names[layers[0]].rpartition(".")[0].rpartition(".")[0]
     others = {

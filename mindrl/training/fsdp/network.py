@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from checkpoint_convert.any_model import Stored, build_empty, stacked_experts, storage_map
+from checkpoint_convert.any_model import Stored, blocks_of, build_empty, stacked_experts, storage_map
 from checkpoint_convert.layout import Rank
 from checkpoint_convert.regions import full, share
 from checkpoint_convert.shape import ModelShape
@@ -25,7 +25,7 @@ from mindrl.models.stream import Stream, TreeStream, length_multiple
 from mindrl.planning.flops import Work
 from mindrl.training.fsdp import attention
 from mindrl.training.fsdp.experts import keep_own_experts
-from mindrl.training.fsdp.sharding import blocks_of, recompute_blocks, shard
+from mindrl.training.fsdp.sharding import recompute_blocks, shard
 from mindrl.training.plain_optimizer import Held
 from mindrl.training.spec import EngineSpec
 from patches import Device

@@ -10,18 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from checkpoint_convert.any_model import stacked_experts
+from checkpoint_convert.any_model import blocks_of, stacked_experts
 from mindrl.config.schema import Recompute, Role
 from mindrl.errors import InputError
 from patches import Device
 
 _SUMMING = {"set_force_sum_reduction_for_comms": True, "set_gradient_divide_factor": 1.0}
-
-
-def blocks_of(model: Any) -> list[torch.nn.Module]:
-    """The layers of the model's longest list of layers."""
-    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList) and len(module)]
-    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
 
 
 def recompute_blocks(model: Any, recompute: Recompute) -> None:

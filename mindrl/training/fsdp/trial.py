@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from checkpoint_convert.any_model import blocks_of
 from mindrl.models.stream import TreeStream
 from mindrl.training.fsdp import attention
 from mindrl.training.fsdp.network import TransformersNetwork
-from mindrl.training.fsdp.sharding import blocks_of
 
 # Two that branch, and one on its own, whose positions start again.
 _SEQUENCES = [np.array(ids) for ids in ([5, 9, 4, 7, 11, 6], [5, 9, 4, 12, 8, 10, 13], [14, 8, 6, 15, 9])]
