@@ -55,7 +55,7 @@ _TABLE = {
 }
 ON_AI_CORES = {name: _types(types) for names, types in _TABLE.items() for name in names.split()}
 # torch-npu has no kernel for these, so its fallback copies their tensors to the host and back.
-ON_THE_HOST = ("nextafter", "frexp", "lgamma", "digamma", "mode", "_logcumsumexp", "heaviside")
+ON_THE_HOST = ("nextafter", "lgamma", "digamma", "mode", "_logcumsumexp", "heaviside")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # By source: the casts between these types that are not in cast.cpp's list.
 _SLOW_CASTS = {
