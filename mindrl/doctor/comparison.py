@@ -28,6 +28,8 @@ class Error(NamedTuple):
 
     @property
     def excess(self) -> float:
+        if not math.isfinite(self.allowed):  # the CPU's result is not finite either, so the cause lies elsewhere
+            return 0.0
         return math.inf if math.isnan(self.found) else self.found / self.allowed
 
 

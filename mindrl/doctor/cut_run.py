@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from mindrl.config.keys import overridden
@@ -57,7 +58,7 @@ class CutRun:
         cut, report = self.cut, self.report
         report.untested += cut.untested()
         cut.write_files()
-        with report.checking("training"), started(self.recipe, self.logs) as session:
+        with report.checking("training", tries_the_recipe=True), started(self.recipe, self.logs) as session:
             self._train(session)
         if self.folder.rollouts_file(1).exists():
             with report.checking("the comparison with CPU"):
@@ -89,8 +90,9 @@ class CutRun:
         log.info("comparing the %s engine with the trainer", rollout.engine)
         cases = engine.cases(self.cut.longest, rollout.sequences_at_a_time(self.cut.on_cpu))
         agreements = engine.measure(loop.generator.engine, session.state.actor_version, cases)
+        measure = "median probability ratio" if engine.routes_may_differ(roles["actor"]) else "token_mult_prob_error"
         for one in agreements:
-            detail = f"token_mult_prob_error {one.error:.4f} ({one.allowed:.4f})"
+            detail = f"{measure} {one.error:.4f} ({one.allowed:.4f})"
             self.report.add(f"{rollout.engine}, {one.case.name}", one.holds, detail)
             self.disagreements += [one] * (not one.holds)
         for role in roles.values():
@@ -109,7 +111,7 @@ class CutRun:
 
     def _check_rope(self, session: Session, late: engine.Agreement) -> None:
         name, other = self.recipe.rollout.engine, ropes.engines_rope(session, late)
-        detail = f"token_mult_prob_error is {other[1]:.4f} with {other[0]}" if other else "no other setting fits better"
+        detail = f"the error is {other[1]:.4f} with {other[0]}" if other else "no other setting fits better"
         self.report.add(f"{name}, rope", not other, detail)
         if other:
             self.report.diagnoses.append(
@@ -171,7 +173,7 @@ class CutRun:
             if self.checkpoint:
                 self._check_resume(session)
             trace = self._trace(session)
-        self.report.modules = self._compare(session, trace)
+        self.report.add_modules(self._compare(session, trace))
         if not (wrong := first_wrong(self.report.modules)):
             return
 
@@ -193,11 +195,16 @@ class CutRun:
 
     def _engines_fault(self) -> str:
         rollout = self.recipe.rollout
+        log.info("starting the engine again, unchanged")
+        if self._engine_agrees({}):
+            return "A new engine agrees, so the fault comes with a later sync or sleep: look for stale weights or keys"
         if self.trainers_switch and self._engine_agrees(self.trainers_switch):
             return f"That follows from the fault above, and {switches.spelled(self.trainers_switch)} avoids it too"
         if rollout.shares_devices:
             log.info("trying an engine that never sleeps")
-            if self._engine_agrees({}, sleeps=False):
+            # It has to leave room for the actor's state.
+            smaller = [{"rollout.memory_fraction": rollout.memory_fraction / 2}]
+            if switches.first_that_works(smaller, partial(self._engine_agrees, sleeps=False)):
                 return (
                     "It loses state in its sleep, such as a table that is neither a weight nor a buffer: one that has "
                     "never slept agrees. rollout.devices avoids it, since an engine with its own devices stays awake"

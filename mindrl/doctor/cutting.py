@@ -9,21 +9,18 @@ from typing import Any
 import torch
 
 from checkpoint_convert.model_config import ModelConfig
-from checkpoint_convert.model_files import find_model
 from mindrl.config.freezing import freeze_problems, listed_freeze_problems
 from mindrl.config.keys import overridden
-from mindrl.config.loading import refuse
 from mindrl.config.models import role_adapters
 from mindrl.config.placement import TRAINED, section
 from mindrl.config.schema import Recipe
 from mindrl.doctor import generated
 from mindrl.doctor.depth import cut_model
 from mindrl.doctor.layouts import cut_layouts, real_devices, sizes_of
-from mindrl.planning.checks import all_problems, planned_pools
+from mindrl.planning.checks import planned_pools
 from mindrl.planning.hardware import GB, choose_hardware
 from mindrl.planning.memory import ASSUMED_PROMPT_TOKENS
 from mindrl.planning.plan import estimator_for, memory_warnings
-from mindrl.planning.shapes import Shapes
 from patches import Device
 
 log = logging.getLogger("mindrl")
@@ -38,10 +35,18 @@ _LORA_RATE = 5e-3
 class Cut:
     """`recipe` is the cut recipe, whose files are in `folder`. `untested` says what the cut has left out."""
 
-    def __init__(self, real: Recipe, device: Device, available: int, folder: Path, one_layer_at_a_time: bool) -> None:
+    def __init__(
+        self,
+        real: Recipe,
+        models: dict[str, ModelConfig],
+        device: Device,
+        available: int,
+        folder: Path,
+        one_layer_at_a_time: bool,
+    ) -> None:
         self.real, self.device, self.folder, self.on_cpu = real, device, folder, device.name == "cpu"
         self.dtype = getattr(torch, device.default_dtype if real.model.dtype == "auto" else real.model.dtype)
-        self.real_models = self._find_models()
+        self.real_models = models
         self.devices = real_devices(real, self.on_cpu, available)
         if one_layer_at_a_time:
             self.devices = {"actor": self.devices["actor"]}
@@ -56,23 +61,6 @@ class Cut:
         self.recipe = overridden(real, {**layouts, **self._roles(), **self._task(), **self._running()})
         if not one_layer_at_a_time:
             self._fit_memory()
-
-    def _find_models(self) -> dict[str, ModelConfig]:
-        real = self.real
-        shapes = Shapes(real, real.roles())
-        if unknown := real.roles().keys() - shapes.models.keys() - {"sampler"}:
-            # A plan waits only a moment for the Hub.
-            sections = ["model" if name == "actor" else name for name in unknown]
-            paths = {f"{name}.path": getattr(real, name).path for name in sections}
-            fetched = {key: str(find_model(path, weights=False)) for key, path in paths.items() if path}
-            shapes = Shapes(overridden(real, fetched), real.roles())
-        missing = shapes.warnings if shapes.models.keys() < real.roles().keys() else []
-        unsupported = [f"{key}: {reason}" for key, reason in real.provenance.unsupported.items()]
-        problems = shapes.problems + missing + all_problems(real, shapes.models, self.on_cpu) + unsupported
-        refuse(real.provenance.name, problems)
-        for warning in shapes.warnings:
-            log.warning("%s", warning)
-        return {name: model for name, model in shapes.models.items() if name != "sampler"}
 
     def _real_longest(self) -> int:
         rollout = self.real.rollout

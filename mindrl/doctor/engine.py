@@ -11,7 +11,7 @@ from mindrl.rollout.engine import RolloutEngine
 from mindrl.rollout.requests import Request, SamplingSettings
 from mindrl.training.role import RoleHandle
 
-# Of `token_mult_prob_error` above 1, at a temperature of 1. About three times what the doctor's random models show.
+# Of the error above 1, at a temperature of 1. The doctor's random models show a tenth to two fifths of this on CPU.
 _ALLOWED = {"float32": 2e-4, "float16": 0.008, "bfloat16": 0.05}
 
 
@@ -45,7 +45,7 @@ def cases(longest: int, max_sequences: int) -> list[Case]:
         Case("a small batch", 1, min(short, max_sequences // few), few, new),
         Case(f"a full batch of {max_sequences}", 1, short, max_sequences, min(4, new)),
         Case(f"a prefill of {prefilled * medium} tokens", prefilled, medium, 1, 1),
-        Case(f"positions up to {longest}", 1, longest - new, few, new),
+        Case(f"positions up to {longest}", 1, longest - new, min(8, max_sequences), new),
     ]
 
 
@@ -69,11 +69,22 @@ def _draw(engine: RolloutEngine, case: Case) -> list[list[Sample]]:
     return by_replica
 
 
+def routes_may_differ(trainer: RoleHandle) -> bool:
+    return bool(trainer.spec.model.shape.experts) and not trainer.spec.replays_routes
+
+
+def _median_ratio(samples: list[Sample]) -> float:
+    """Rounding gives a fifth of the tokens another last expert, and those would make up most of a mean."""
+    differences = [np.abs(sample.columns["old_logprobs"] - sample.sampler_logprobs) for sample in samples]
+    return float(np.exp(np.median(np.concatenate(differences))))
+
+
 def worst_error(trainer: RoleHandle, by_replica: list[list[Sample]]) -> float:
     samples = [sample for own in by_replica for sample in own]
     for sample, outputs in zip(samples, trainer.score(samples)(), strict=True):
         sample.columns["old_logprobs"] = outputs["logprobs"]
-    return float(np.max([mult_prob_error(own) for own in by_replica]))
+    error = _median_ratio if routes_may_differ(trainer) else mult_prob_error
+    return float(np.max([error(own) for own in by_replica]))
 
 
 def measure(engine: RolloutEngine, version: int, chosen: list[Case]) -> list[Agreement]:

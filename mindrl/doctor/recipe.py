@@ -6,6 +6,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.model_files import find_model
+from mindrl.config.keys import overridden
+from mindrl.config.loading import refuse
+from mindrl.config.models import model_location, stated_fields
 from mindrl.config.schema import Recipe
 from mindrl.config.secrets import Secrets
 from mindrl.doctor import packages
@@ -15,6 +20,8 @@ from mindrl.doctor.layouts import sizes_of
 from mindrl.doctor.report import Report
 from mindrl.doctor.saved_step import SavedStep, rollouts_of
 from mindrl.errors import InputError
+from mindrl.planning.checks import all_problems
+from mindrl.planning.shapes import Shapes
 from mindrl.rehearsal.run import folder_beside_the_run
 from mindrl.reporting import console
 from patches import Device, get_device
@@ -31,6 +38,21 @@ def _available(device: Device, asked: int | None) -> int:
     if (asked or 0) > visible:
         raise InputError(f"--devices is {asked}, but {visible} are visible")
     return asked or visible
+
+
+def _real_models(recipe: Recipe, on_cpu: bool) -> dict[str, ModelConfig]:
+    """By the config.json that the run would read. The planner's own table has the sizes only."""
+    fetched = {}
+    for name in recipe.roles().keys() - {"sampler"}:
+        section = "model" if name == "actor" else name
+        if (path := getattr(recipe, section).path) and not stated_fields(recipe, name):
+            fetched[f"{section}.path"] = str(find_model(path, weights=False))
+    shapes = Shapes(overridden(recipe, fetched), recipe.roles().keys() - {"sampler"}, certain=True)
+    unknown = sorted(recipe.roles().keys() - {"sampler", *shapes.models}) if not shapes.problems else []
+    problems = [f"{model_location(recipe, name)} has no config.json; set model.config" for name in unknown[:1]]
+    problems += shapes.problems + all_problems(recipe, shapes.models, on_cpu)
+    refuse(recipe.provenance.name, problems + [f"{key}: {why}" for key, why in recipe.provenance.unsupported.items()])
+    return shapes.models
 
 
 def _new_folder(recipe: Recipe) -> Path:
@@ -58,6 +80,7 @@ def examine_recipe(recipe: Recipe, devices: int | None, step: int | None, tokens
     """Whether all is well."""
     device = get_device(recipe.cluster.device)
     available = _available(device, devices)
+    models = _real_models(recipe, device.name == "cpu")
     if step:
         rollouts_of(recipe, step)
     folder, report = _new_folder(recipe), Report(recipe, device)
@@ -67,7 +90,7 @@ def examine_recipe(recipe: Recipe, devices: int | None, step: int | None, tokens
     # Weights and checkpoints are large, and of no use afterwards.
     with tempfile.TemporaryDirectory(dir=folder) as scratch, console.to_file(Secrets(recipe).hidden) as log_file:
         log_file.path = folder / "doctor.log"
-        cut = Cut(recipe, device, available, Path(scratch), one_layer_at_a_time=bool(step))
+        cut = Cut(recipe, models, device, available, Path(scratch), one_layer_at_a_time=bool(step))
         report.summary = _summary(cut, step)
         log.info("examining %s", report.summary)
         logs = folder / "logs"

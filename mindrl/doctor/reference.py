@@ -102,8 +102,9 @@ class Reference:
                 [self._weight(one.name, leaf) for one in parts]
                 for _, parts in groupby(self.stored[name], lambda one: one.expert)
             ]
+            joined = [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in experts]
             is_stacked = self.stored[name][0].expert is not None
-            loaded[id(self.tensors[name])] = list(map(torch.cat, experts)) if is_stacked else experts[0][0]
+            loaded[id(self.tensors[name])] = joined if is_stacked else joined[0]
         with ExitStack() as stack:
             for slots in (slots for one in self.module.modules() for slots in (one._parameters, one._buffers)):
                 if own := {key: loaded[id(tensor)] for key, tensor in slots.items() if id(tensor) in loaded}:

@@ -1,5 +1,6 @@
 """What the doctor has found: a table on the console, and a file for a bug report."""
 
+import math
 import os
 import traceback
 from collections.abc import Iterator
@@ -19,9 +20,9 @@ from patches.selftest.finding import Finding
 _KINDS = ("forward", "backward", "weights", "routes")
 _WORDS = {
     "forward": "in the forward pass",
+    "routes": "in its choice of experts",
     "backward": "in the backward pass",
     "weights": "in its weights' gradients",
-    "routes": "in its choice of experts",
 }
 # The variables that change what a device or an engine computes.
 _VARIABLES = ("ASCEND_", "HCCL_", "TASK_QUEUE", "PYTORCH_", "CUDA_", "NCCL_", "NVIDIA_TF32", "VLLM_", "SGLANG_")
@@ -35,13 +36,21 @@ def _aligned(rows: list[list[str]]) -> list[str]:
 
 
 def first_wrong(modules: list[ModuleErrors]) -> ModuleErrors | None:
-    """A fault in the forward pass comes before any in the backward pass."""
-    wrong = [row for row in modules if row.wrong]
-    return next((row for row in wrong if {"forward", "routes"} & set(row.wrong)), wrong[0] if wrong else None)
+    """A fault in the forward pass comes before any in the backward pass, and that before any in a weight's gradient."""
+    return next((row for kind in _WORDS for row in modules if kind in row.wrong), None)
+
+
+def first_not_finite(modules: list[ModuleErrors]) -> str | None:
+    """In the order of the passes."""
+    for kind, rows in (("forward", modules), ("backward", modules[::-1]), ("weights", modules)):
+        for row in rows:
+            if kind in row.errors and not math.isfinite(row.errors[kind].found):
+                return f"{row.module}, {_WORDS[kind]}"
+    return None
 
 
 def described(row: ModuleErrors, dtype: str) -> str:
-    kind = row.wrong[0]
+    kind = next(kind for kind in _WORDS if kind in row.wrong)
     error = row.errors[kind]
     return (
         f"{row.module} is the first module that differs from float32, {_WORDS[kind]}: "
@@ -69,14 +78,20 @@ class Report:
     def add(self, name: str, is_right: bool, detail: str) -> None:
         self.findings.append(Finding(name, "ok" if is_right else "FAIL", detail))
 
+    def add_modules(self, modules: list[ModuleErrors]) -> None:
+        self.modules = modules
+        if not first_wrong(modules) and (where := first_not_finite(modules)):
+            self.add("finite numbers", False, f"first lost in {where}")
+            self.diagnoses.append(f"Numbers stop being finite in {where}, on CPU too: its weights are the likely cause")
+
     @contextmanager
-    def checking(self, name: str) -> Iterator[None]:
+    def checking(self, name: str, tries_the_recipe: bool = False) -> Iterator[None]:
         """A crash is a finding like any other, and the checks that do not depend on this one go on."""
         try:
             yield
-        except (InputError, Stopped):
-            raise
         except Exception as error:  # on one device, the rank is this process
+            if isinstance(error, Stopped) or (tries_the_recipe and isinstance(error, InputError)):
+                raise
             self.add(name, False, "it stopped with an error")
             self.diagnoses.append(f"An error stopped {name}: {error}")
             self.tracebacks += [traceback.format_exc(), getattr(error, "details", "")]

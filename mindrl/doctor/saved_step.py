@@ -162,11 +162,13 @@ class SavedStep:
         report.untested += self.cut.smaller_layouts()
         report.untested.append(f"all but {sum(map(len, self.groups))} samples, and their tokens after {self.tokens}")
         report.untested.append("the engine, sync, save and resume: `mindrl doctor RECIPE` without --step runs them")
+        if self.cut.real.rollout.replay_routes:
+            report.untested.append("the experts that the engine chose: the device's own routers choose here")
         generated.write_config(self.cut.folder / "actor", self.model)
         with report.checking("the comparison with CPU"):
             with self._started({}) as session:
                 in_use = session.on_ranks("actor", switches.switches_in_use)[0]
-                report.modules = self._sweep(session)
+                report.add_modules(self._sweep(session))
             if wrong := first_wrong(report.modules):
                 options = switches.for_module(wrong, in_use)
                 found = switches.first_that_works(options, lambda overrides: self._is_right(wrong, overrides))

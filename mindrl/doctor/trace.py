@@ -123,7 +123,10 @@ class Tracer:
         replicas = torch.tensor([len(range(b, self.actor.dp, len(self.batches))) for b in range(len(self.batches))])
         record = Record(self._joined([r.values for r in ranks]), self._joined([r.gradients for r in ranks]))
         if backward:
-            record.sketches, record.outputs = self._sketches(ranks), self._outputs(ranks)
+            record.outputs = self._outputs(ranks)
+            # Otherwise every weight would seem to be at fault.
+            if all(gradient.isfinite().all() for gradient in record.gradients.values()):
+                record.sketches = self._sketches(ranks)
         return Trace(
             record,
             [sample for batch in self.batches for sample in batch],

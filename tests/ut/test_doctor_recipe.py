@@ -7,16 +7,20 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from checkpoint_convert import model_files
 from mindrl.cli import main
 from mindrl.cluster import connect
 from mindrl.config.loading import find_recipe, load_recipe
+from mindrl.doctor import recipe as doctor_recipe
 from mindrl.doctor.comparison import token_error
 from mindrl.doctor.cutting import Cut
 from mindrl.doctor.layouts import sizes_of
 from mindrl.doctor.reference import Reference
 from mindrl.doctor.sketches import sketch
 from mindrl.planning.checks import all_problems
+from mindrl.planning.shapes import Shapes
 from mindrl.training import rank_files
+from patches.operators import cpu_pointwise
 from tests.support import device_doubles, other_models, planted_faults, runs, tiny_models, vllm_double
 from tests.support.forked_cluster import ForkedCluster
 
@@ -226,16 +230,48 @@ def test_a_saved_step_is_replayed_a_layer_at_a_time(doctor, trained, tiny, forke
     assert trace.record.outputs["logprobs"].tolist() == pytest.approx(expected, abs=tolerance)
 
 
+def with_a_loud_layer(folder, factor=100):
+    model = tiny_models.build("qwen2")
+    model.model.layers[2].mlp.gate_proj.weight.data *= factor
+    model.save_pretrained(folder)
+    tiny_models.save_tokenizer(folder)
+    return folder
+
+
 @pytest.mark.slow
 def test_a_fault_that_only_a_real_layers_weights_bring_out_is_found_there(doctor, trained, tmp_path, doubles):
-    model = tiny_models.build("qwen2")
-    model.model.layers[2].mlp.gate_proj.weight.data *= 100
-    model.save_pretrained(tmp_path / "model")
-    tiny_models.save_tokenizer(tmp_path / "model")
-    trained(tmp_path / "model")
+    trained(with_a_loud_layer(tmp_path / "model"))
     verdict = doctor(tmp_path / "model", {"cluster.device": "saturating"}, flags=["--step", "1"])
     assert verdict.code == 1 and verdict.rows("FAIL").keys() == {"model.layers.2.mlp"}
     assert "in the forward pass" in verdict.faults and "kernels.use_fused_swiglu=false avoids it" in verdict.faults
+
+
+def test_a_nan_is_blamed_on_the_module_that_made_it(doctor, trained, tmp_path, monkeypatch):
+    trained(model := with_a_loud_layer(tmp_path / "model"))
+    right = cpu_pointwise.swiglu
+
+    def swiglu(inputs):
+        if inputs.requires_grad and inputs.abs().max() > 30:
+            inputs.register_hook(lambda gradient: gradient * torch.nan)
+        return right(inputs)
+
+    monkeypatch.setattr(cpu_pointwise, "swiglu", swiglu)
+    verdict = doctor(model, flags=["--step", "1"])
+    assert verdict.code == 1 and verdict.rows("FAIL").keys() == {"model.layers.2.mlp"}, verdict.text
+    assert "in the backward pass: by nan" in verdict.faults
+
+
+def test_a_weight_that_is_not_finite_does_not_pass_for_agreement(doctor, trained, tmp_path):
+    trained(with_a_loud_layer(tmp_path / "model"))
+    verdict = doctor(with_a_loud_layer(tmp_path / "spoilt", torch.nan), flags=["--step", "1"])
+    assert verdict.code == 1 and "stop being finite in model.layers.2.mlp, in the forward pass" in verdict.faults
+
+
+def test_a_hub_models_own_config_is_taken_and_not_the_planners(tiny, monkeypatch):
+    monkeypatch.setattr(model_files, "download", lambda *args, **kwargs: tiny("qwen2"))
+    real = load_recipe(find_recipe("quickstart"), {"model.path": "Qwen/Qwen2.5-7B-Instruct"})
+    assert Shapes(real, ["actor"]).models["actor"].shape.layers == 28
+    assert doctor_recipe._real_models(real, on_cpu=True)["actor"].fields["architectures"] == ["Qwen2ForCausalLM"]
 
 
 @pytest.mark.parametrize(
@@ -256,7 +292,14 @@ def test_bad_arguments_are_refused_before_anything_is_written(tiny, tmp_path, ca
 @pytest.mark.parametrize("available", [1, 3, 8, 16])
 def test_a_library_recipe_keeps_its_widths_and_is_runnable_once_cut(name, available, tmp_path):
     real = load_recipe(find_recipe(name), {}, needs_environment=False)
-    cut = Cut(real, device_doubles.DoubleNpu(), available, tmp_path, one_layer_at_a_time=False)
+    cut = Cut(
+        real,
+        Shapes(real, real.roles().keys() - {"sampler"}).models,
+        device_doubles.DoubleNpu(),
+        available,
+        tmp_path,
+        one_layer_at_a_time=False,
+    )
     whole, model = cut.real_models["actor"], cut.models["actor"]
     assert not all_problems(cut.recipe, cut.models, on_cpu=False) and cut.recipe.cluster.devices <= available
     assert model.tensor_shapes.items() <= whole.tensor_shapes.items() and model.shape.rope == whole.shape.rope
