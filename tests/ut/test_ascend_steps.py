@@ -1,4 +1,4 @@
-"""What a step may not do on Ascend. The runs of test_device_paths.py are all held to the same."""
+"""What a step may not do on Ascend. test_device_paths.py holds whole runs to the same."""
 
 import os
 from contextlib import closing

@@ -25,15 +25,21 @@ SMALL_STEPS = {"actor.optimizer.lr": 1e-9, "actor.max_tokens_per_micro_batch": 4
 
 
 @pytest.fixture
-def used(monkeypatch, tmp_path):
-    """Runs on the doubles, under `step_watch`. It counts the kernels that the model called, after the self-test."""
+def watched():
+    """Puts the runs under `step_watch`, which slows them by half. With --slow, all runs are."""
+
+
+@pytest.fixture
+def used(monkeypatch, tmp_path, request):
+    """Runs on the doubles. It counts the kernels that the model called, after the self-test."""
+    is_watched = "watched" in request.fixturenames or request.config.getoption("--slow")
     monkeypatch.syspath_prepend(device_doubles.install_as_plugins(tmp_path))
     calls, usual = Counter(), connect._cluster
 
     class Counting(ForkedCluster):
         def start(self, pools):
             by_role = super().start(pools)
-            for group in self.groups:
+            for group in self.groups if is_watched else ():
                 group.run(step_watch.watch)
             return by_role
 
@@ -80,7 +86,7 @@ def test_the_npu_path_gives_the_cpus_gradient(tiny, rollouts, tmp_path, used, fa
     assert set(used) == kernels
 
 
-def test_fsdp2_and_adapters_keep_to_the_npu(tiny, rollouts, tmp_path, used):
+def test_fsdp2_and_adapters_keep_to_the_npu(tiny, rollouts, tmp_path, used, watched):
     settings = {**runs.replay_settings(tiny("qwen3_moe"), rollouts, steps=2), **LEARNING, **SMALL_STEPS}
     layout = {"cluster.device": "lenient", "cluster.devices": 2, "actor.parallel.ep": 2}
     compare(tmp_path, settings, {**layout, "actor.backend": "fsdp2", "cluster.device": "host"})
@@ -89,7 +95,7 @@ def test_fsdp2_and_adapters_keep_to_the_npu(tiny, rollouts, tmp_path, used):
     assert runs.metrics(adapted)[1]["actor/grad_norm"] > 0
 
 
-def test_within_the_npus_limits_every_operator_trains_in_bfloat16(tiny, rollouts, tmp_path, used):
+def test_within_the_npus_limits_every_operator_trains_in_bfloat16(tiny, rollouts, tmp_path, used, watched):
     # Every token goes to every expert, so that rounding cannot change a route.
     sizes = {"hidden_size": 256, "head_dim": 128, "num_hidden_layers": 1, "num_experts_per_tok": 4}
     settings = {**runs.replay_settings(tiny("qwen3_moe", **sizes), rollouts), **LEARNING}
@@ -109,7 +115,7 @@ def test_beyond_a_limit_the_portable_operator_serves_and_says_so_once(tiny, roll
     assert log.count("npu_all_gather_base_mm needs float16 or bfloat16") == 1
 
 
-def test_ppo_samples_saves_and_resumes_on_the_npu_as_on_the_cpu(tiny, tmp_path, used):
+def test_ppo_samples_saves_and_resumes_on_the_npu_as_on_the_cpu(tiny, tmp_path, used, watched):
     settings = {**runs.sampling_settings(tiny("deepseek_v3")), **LEARNING, "stage": "ray_ppo", "algorithm.kl_coef": 0.1}
     settings |= {**SMALL_STEPS, "reward_model.path": tiny("llama", scalar_head=True), "rollout.top_p": 0.9}
     offload = {"parameters": True, "gradients": True, "optimizer": True}
@@ -179,7 +185,7 @@ def test_a_capture_that_cannot_be_undone_stops_the_run_and_names_the_way_out(tin
         runs.train(tmp_path, settings)
 
 
-def test_graphs_see_each_steps_adapters_and_merge_no_expert(tiny, tmp_path, used, monkeypatch):
+def test_graphs_see_each_steps_adapters_and_merge_no_expert(tiny, tmp_path, used, watched, monkeypatch):
     def change(*arguments):
         assert threading.current_thread().name != NATIVE_SAMPLER
         return merged_change(*arguments)
