@@ -127,6 +127,11 @@ def install(venv: Path, extras: list[str]) -> None:
     python, on_ascend = Python(venv / "bin/python"), "ascend" in extras
     if on_ascend and "vllm" in extras:
         require_vllm_ascend(python)
+    if "cuda" in extras and (python.torch_version() or "").endswith("+cpu"):
+        sys.exit(
+            f"This recipe is for CUDA, and torch {python.torch_version()} is built for CPU. Set MINDRL_VENV to a new "
+            "folder, and PYTHON to an interpreter without torch. On a machine with no GPU, pass --rehearse."
+        )
     missing = [one for one in extras if one not in PACKAGE_OF_EXTRA or not python.has(PACKAGE_OF_EXTRA[one])]
     if "sglang" in missing and on_ascend:
         sys.exit("PyPI's SGLang is for CUDA. Install it for Ascend yourself, and name its Python in rollout.python")

@@ -4,4 +4,5 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 exec python -m mindrl.cluster.launch --nodes "${NNODES:?}" --node-rank "${NODE_RANK:?}" \
-  --host "${MASTER_ADDR:?}" --port "${MASTER_PORT:-6379}" ${NODE_CPUS:+--cpus "$NODE_CPUS"} -- "$@"
+  --host "${MASTER_ADDR:?}" --port "${MASTER_PORT:-6379}" ${NODE_CPUS:+--cpus "$NODE_CPUS"} \
+  ${JOIN_TIMEOUT:+--timeout "$JOIN_TIMEOUT"} -- "$@"

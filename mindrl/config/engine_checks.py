@@ -58,6 +58,10 @@ def engine_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
         and not (recipe.replays or rollout.devices or (rollout.engine == "sglang" and rollout.urls)),
         "rollout.max_staleness needs a sampler that can work while the actor trains: set rollout.devices",
     )
+    yield (
+        rollout.engine == "vllm" and not rollout.eager and recipe.cluster.env.get("TASK_QUEUE_ENABLE") == "2",
+        "cluster.env.TASK_QUEUE_ENABLE is 2, which forbids Ascend's graphs; set it to 1, or rollout.eager=true",
+    )
     for url in rollout.urls:
         yield not _is_url(url), f"rollout.urls: {url!r} is not like http://HOST:PORT; a key goes in SGLANG_API_KEY"
     yield rollout.urls and rollout.devices, "rollout.urls and rollout.devices exclude each other"

@@ -178,6 +178,14 @@ def _translated(
     return _resolved(translated, ours, None), provenance
 
 
+def _drop_public_evaluation(recipe: Recipe, overrides: Mapping[str, Any]) -> None:
+    """A library recipe's evaluation set goes with its training set. Other data has other fields, and needs no Hub."""
+    given = {*overrides, *(f"data.{key}" for key in overrides.get("data") or ())}
+    if "data.train" in given and "data.eval" not in given:
+        recipe.data.eval = recipe.run.eval_interval = None
+        recipe.provenance.warnings.append("data.train is your own and data.eval is not set, so the recipe's is left out")
+
+
 def load_recipe(path: Path, overrides: Mapping[str, Any], needs_environment: bool = True) -> Recipe:
     """Without `needs_environment`, as for a plan, the recipe's environment variables may be unset."""
     # `model=qwen25_7b` chooses another file of a Hydra config group.
@@ -204,6 +212,8 @@ def load_recipe(path: Path, overrides: Mapping[str, Any], needs_environment: boo
     except ValidationError as error:
         refuse(path, provenance.problems + list(map(provenance.with_sources, _explain(error))))
     recipe._provenance = provenance
+    if path.parent == BUNDLED / "library":
+        _drop_public_evaluation(recipe, overrides)
     recipe.run.dir = recipe.run.dir or f"runs/{path.stem}"
     try:
         if recipe.model.family:

@@ -27,14 +27,16 @@ class ProbeRound:
 
 def _known_prompts(inputs: Inputs) -> list[np.ndarray]:
     training = [inputs.example_prompt] if isinstance(inputs.train_prompts, LazyPrompts) else inputs.train_prompts
-    return [prompt.ids for prompts in (training, *inputs.eval_prompts.values()) for prompt in prompts]
+    sets = [training] if inputs.draws else inputs.eval_prompts.values()
+    return [prompt.ids for prompts in sets for prompt in prompts]
 
 
 def _longest_sample(engine: RolloutEngine, inputs: Inputs, prompts: list[np.ndarray]) -> int:
     """With unbounded prompts, `sampling_context` is the model's whole context, which no step may come near."""
     recipe = inputs.recipe
     prompt = max(recipe.data.max_prompt_tokens or 0, *map(len, prompts))
-    response = max(recipe.rollout.max_new_tokens or 0, recipe.eval.max_new_tokens or 0, _NEW_TOKENS)
+    # The trainer never scores an evaluation's samples, and may have no room for them.
+    response = max(recipe.rollout.max_new_tokens or recipe.eval.max_new_tokens or 0, _NEW_TOKENS)
     return min(prompt + response, inputs.sampling_context, engine.sampler.cache_tokens or inputs.sampling_context)
 
 

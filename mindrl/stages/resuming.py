@@ -35,7 +35,10 @@ def starting_state(inputs: Inputs, checkpoint: Path | None) -> RunState:
         state = read_state(checkpoint)
         problems = unsound_changes(state.recipe, recipe)
         if not problems and state.data_fingerprint != inputs.fingerprint():
-            problems.append("data.train has other prompts, so the position in the data would mean something else")
+            problems.append(
+                "data.train has other prompts, so the position in the data would mean something else; "
+                f"the run read {state.recipe['data']['train']}"
+            )
         refuse(f"cannot resume {checkpoint} (for a new run, set run.dir, or run.resume=never)", problems)
         changed = changes(state.recipe, recipe)
         for key, change in changed.items():

@@ -104,6 +104,11 @@ def test_sglang_gets_an_environment_of_its_own_and_the_doctor_stays_on_this_node
     assert "No module named 'torch'" in subprocess.getoutput(f"{shlex.quote(recipe.rollout.python)} -c 'import torch'")
 
 
+def test_a_cpu_build_of_torch_stops_a_recipe_for_cuda(checkout):
+    checkout.preinstall("torch", "2.13.0+cpu")
+    assert "built for CPU" in checkout.run(checkout.launcher(VLLM), code=1) and not checkout.calls("pip")
+
+
 def test_sglangs_image_needs_no_second_environment(checkout):
     checkout.preinstall("torch", "2.14.1")
     checkout.preinstall("sglang", "0.5.23", editable=True)

@@ -60,7 +60,7 @@ def test_a_library_recipe_reads_and_grades_public_data(tmp_path, monkeypatch, pa
     [train], [held_out] = read_rows(recipe.data.train, recipe.data), read_rows(recipe.data.eval, recipe.data, False)
     assert (train.prompt, held_out.prompt) == (public_sets.TRAINING, public_sets.HELD_OUT)
     assert [verifier.name for verifier in recipe.reward.verifiers] == ["math"]
-    assert "\\boxed{}" in recipe.data.prompt_template and recipe.run.eval_interval
+    assert recipe.run.eval_interval
     for row, right in ((train, 42), (held_out, 25)):
         assert [math(rf"So it is \boxed{{{one}}}.", row.answer, row.prompt) for one in (right, 7)] == [1, 0]
 
@@ -111,3 +111,10 @@ def test_the_runner_goes_on_after_a_failure_and_fails_if_nothing_ran(tmp_path, c
     (tmp_path / "run.sh").write_text((ST / "run.sh").read_text())
     result = subprocess.run(["bash", tmp_path / "run.sh", *chosen], capture_output=True, text=True)
     assert result.returncode == code and summary in result.stdout
+
+
+@pytest.mark.parametrize("own", [{"data.train": "mine.jsonl"}, {"data": {"train": "mine.jsonl"}}])
+def test_ones_own_training_data_needs_no_hub(own):
+    recipe = load_recipe(LIBRARY[0], own)
+    assert not recipe.eval_sets and "left out" in recipe.provenance.warnings[0]
+    assert load_recipe(LIBRARY[0], {**own, "data.eval": "held-out.jsonl"}).eval_sets == {"": "held-out.jsonl"}

@@ -10,6 +10,7 @@ from mindrl import InputError, RunError
 from mindrl.config.schema import Parallel, Role, Rollout
 from mindrl.rollout.vllm.options import vllm_environment, vllm_options
 from mindrl.rollout.vllm.sleep_backup import SleepBackup
+from mindrl.stages import agreement
 from mindrl.training.spec import EngineSpec
 from tests.support import runs, vllm_double
 from tests.support.forked_cluster import ForkedGroup
@@ -38,6 +39,7 @@ def forget(monkeypatch, pool):
 
 
 @pytest.mark.parametrize("rope", [{}, {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}])
+@pytest.mark.slow_after(1)
 def test_deepseek_agrees_through_sleep_though_its_config_names_no_router(tiny, tmp_path, rope):
     model = tiny("deepseek_v3", num_hidden_layers=2, **rope)
     assert "scoring_func" not in json.loads((model / "config.json").read_text())
@@ -52,6 +54,7 @@ def test_without_the_backup_the_probe_finds_what_sleep_lost(tiny, tmp_path, monk
         train(tmp_path, tiny("qwen3_moe", **ONE_LAYER), FEW_SEQUENCES)
 
 
+@pytest.mark.slow
 def test_the_backup_holds_neither_weights_nor_the_cache(tiny, tmp_path):
     with vllm_double.installed() as state:
         train(tmp_path, tiny("qwen3_moe", **ONE_LAYER), {"rollout.max_sequences": 4})
@@ -61,11 +64,26 @@ def test_the_backup_holds_neither_weights_nor_the_cache(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("new_tokens", [6, 300])
+@pytest.mark.slow_after(1)
 def test_the_probe_finds_a_table_that_no_backup_can(tiny, tmp_path, new_tokens):
     """In many short prompts, or in one long one."""
     with vllm_double.installed(lost_table=True), pytest.raises(RunError, match=ONLY_WHEN_LONG):
         train(tmp_path, tiny(**ONE_LAYER), FEW_SEQUENCES, {"rollout.max_new_tokens": new_tokens})
     assert not list(tmp_path.glob("checkpoints/*"))
+
+
+def test_the_probe_is_no_longer_than_a_steps_samples_however_long_an_evaluations_are(tiny, tmp_path, monkeypatch):
+    rounds, usual = [], agreement.long_round
+    monkeypatch.setattr(agreement, "long_round", lambda *arguments: rounds.append(usual(*arguments)) or rounds[-1])
+    evaluation = {"data.eval": "builtin:sums-eval", "eval": {"max_new_tokens": 200, "max_prompts": 1}}
+    with vllm_double.installed():
+        train(tmp_path, tiny(), {**evaluation, "data.max_prompt_tokens": 30, "rollout.max_new_tokens": 20})
+    assert len(rounds[0].prompts[0]) + rounds[0].new_tokens <= 50
+
+
+def test_graphs_are_refused_under_a_task_queue_that_forbids_them(tiny, tmp_path):
+    with pytest.raises(InputError, match="TASK_QUEUE_ENABLE is 2"):
+        train(tmp_path, tiny(), {"cluster.env": {"TASK_QUEUE_ENABLE": 2}})
 
 
 def test_the_probe_finds_a_rope_that_differs_only_at_late_positions(tiny, tmp_path):
@@ -78,6 +96,7 @@ def test_the_probe_finds_a_rope_that_differs_only_at_late_positions(tiny, tmp_pa
         train(tmp_path, model, {"rollout.max_new_tokens": 1000, "rollout.agreement.probe_tolerance": 1.01})
 
 
+@pytest.mark.slow
 def test_yarn_agrees_only_if_the_engine_reads_truncate(tiny, tmp_path):
     model, few = tiny("qwen3", **ONE_LAYER), {"rollout.max_sequences": 4}
     with vllm_double.installed():
@@ -92,6 +111,7 @@ def test_a_parameter_that_the_sync_leaves_out_is_named(tiny, tmp_path, monkeypat
         train(tmp_path, tiny(**ONE_LAYER))
 
 
+@pytest.mark.slow
 def test_a_second_start_gives_vllm_the_same_model_path_and_offline_batches(tiny, tmp_path):
     paths = []
     with vllm_double.installed() as state:

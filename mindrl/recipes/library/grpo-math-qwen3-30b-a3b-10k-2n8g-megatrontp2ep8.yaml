@@ -4,7 +4,6 @@ model:
 data:
   train: open-r1/DAPO-Math-17k-Processed:en
   eval: HuggingFaceH4/aime_2024:train
-  prompt_template: "{prompt}\nWork it out step by step, and put the final answer in \\boxed{}."
   max_prompt_tokens: 2048
   overlong_prompts: drop
 rollout:
