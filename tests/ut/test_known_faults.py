@@ -73,7 +73,8 @@ def train_on_vllm_ascend(folder, model, settings=()):
 
 
 # With experts as wide as the model, a transposed weight still has the right shape.
-@pytest.mark.parametrize(("expert_size", "interval"), [(40, 1), (24, 1), (24, 2)])
+@pytest.mark.parametrize(("expert_size", "interval"), [(40, 1), (24, 2), (24, 1)])
+@pytest.mark.slow_after(2)
 def test_waking_on_ascend_leaves_the_experts_and_their_table_as_they_were(tmp_path, tiny, expert_size, interval):
     model = tiny("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=expert_size)
     # Between syncs the engine keeps its weights, which are then the trainer's only if those stand still.
