@@ -183,7 +183,7 @@ def _drop_public_evaluation(recipe: Recipe, overrides: Mapping[str, Any]) -> Non
     given = {*overrides, *(f"data.{key}" for key in overrides.get("data") or ())}
     if "data.train" in given and "data.eval" not in given:
         recipe.data.eval = recipe.run.eval_interval = None
-        recipe.provenance.warnings.append("data.train is your own and data.eval is not set, so the recipe's is left out")
+        recipe.provenance.warnings.append("data.train is your own, so the recipe's data.eval is left out")
 
 
 def load_recipe(path: Path, overrides: Mapping[str, Any], needs_environment: bool = True) -> Recipe:

@@ -93,7 +93,7 @@ def examine_recipe(recipe: Recipe, devices: int | None, step: int | None, tokens
         cut = Cut(recipe, models, device, available, Path(scratch), one_layer_at_a_time=bool(step))
         report.summary = _summary(cut, step)
         log.info("examining %s", report.summary)
-        logs = folder / "logs"
+        logs = folder / "worker_logs"
         (SavedStep(cut, report, logs, tokens, step) if step else CutRun(cut, report, logs, tokens)).examine()
         report.write(folder / "report.txt", cut.recipe, json.dumps(dict(cut.models["actor"].fields), indent=1))
         log.info("\n%s\n\nTo report a bug, attach %s", report.text(), folder / "report.txt")

@@ -59,6 +59,9 @@ class PlacementGuard(TorchFunctionMode):
         else:
             self._check(func, name, args, kwargs, inputs)
             result = func(*args, **kwargs)
+            # torch copies from "cpu" to "cpu:1". On a device, a tensor that is there already is returned as it is.
+            if name == "to" and result.dtype == args[0].dtype and not kwargs.keys() & {"copy", "memory_format"}:
+                result = args[0]
         old = {id(tensor.untyped_storage()) for tensor in inputs}
         for tensor in _tensors(result):
             if id(tensor.untyped_storage()) not in old and name != "__get__":

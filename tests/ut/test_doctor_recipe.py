@@ -87,7 +87,7 @@ def test_a_right_recipe_passes_and_leaves_a_report_with_no_secret(doctor, tiny, 
 
     report = verdict.report.read_text()
     assert "a-secret" not in report and "VLLM_API_KEY=" in report and f"torch {torch.__version__}" in report
-    assert {path.name for path in verdict.report.parent.iterdir()} <= {"report.txt", "doctor.log", "logs"}
+    assert {path.name for path in verdict.report.parent.iterdir()} <= {"report.txt", "doctor.log", "worker_logs"}
     assert [path.name for path in verdict.report.parents[2].iterdir()] == ["doctor"]
 
 
