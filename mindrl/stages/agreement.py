@@ -49,16 +49,24 @@ def _round_error(engine: RolloutEngine, asked: ProbeRound) -> float:
     return float(np.max([mult_prob_error(own) for own in by_replica]))
 
 
+def _tolerance(engine: RolloutEngine, in_half_precision: float) -> float:
+    tolerance = engine.config.agreement.probe_tolerance
+    if tolerance != "auto":
+        return tolerance
+    return 1.002 if engine.actor.spec.dtype == engine.sampler.spec.dtype == "float32" else in_half_precision
+
+
 def probe(engine: RolloutEngine, inputs: Inputs) -> float:
     """Draw a few tokens on every replica and score them with the actor. Returns the worst error.
 
     An engine on shared devices has slept and woken by now. The native sampler does so between the two rounds.
     """
-    tolerance = engine.config.agreement.probe_tolerance
-    if tolerance == "auto":
-        tolerance = 1.002 if engine.actor.spec.dtype == engine.sampler.spec.dtype == "float32" else 1.1
     errors = []
-    for asked, diagnosis in ((short_round(inputs), _WRONG_AT_ONCE), (long_round(engine, inputs), _WRONG_WHEN_LONG)):
+    for asked, tolerance, diagnosis in (
+        (short_round(inputs), _tolerance(engine, in_half_precision=1.1), _WRONG_AT_ONCE),
+        # After 1,500 tokens, bfloat16 alone has given SmolLM2-135M an error of up to 1.13.
+        (long_round(engine, inputs), _tolerance(engine, in_half_precision=1.5), _WRONG_WHEN_LONG),
+    ):
         errors.append(_round_error(engine, asked))
         if not errors[-1] <= tolerance:
             raise RunError(

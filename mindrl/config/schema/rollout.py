@@ -39,7 +39,7 @@ class Agreement(Section):
     probe_interval: Count | None = None
     """Probes the engine at every so many syncs. It is always probed after the first."""
     probe_tolerance: Positive | Auto = "auto"
-    """The most `token_mult_prob_error` that a probe allows. `auto` is 1.002 in float32, else 1.1."""
+    """The most `token_mult_prob_error` in a probe. `auto` is 1.002 in float32; else 1.1, or 1.5 in its long round."""
 
 
 class EnvironmentSettings(Section):
