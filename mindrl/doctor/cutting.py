@@ -146,7 +146,8 @@ class Cut:
         recipe = self.recipe
         if not recipe.rollout.devices:
             recipe.rollout.max_staleness = 0
-        models, pools = {**self.models, "sampler": self.models["actor"]}, planned_pools(recipe, self.on_cpu)
+        models = {name: self.models["actor" if name == "sampler" else name] for name in recipe.roles()}
+        pools = planned_pools(recipe, self.on_cpu)
         while warnings := memory_warnings(estimator_for(recipe, models, choose_hardware(recipe)), pools):
             if self.longest <= _SHORTEST_WORTH_TRYING:
                 log.warning("even the cut recipe may not fit this machine: %s", warnings[0].partition(";")[0])

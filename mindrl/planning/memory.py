@@ -85,7 +85,10 @@ class Estimator:
         weights = max(sizes.state(role, 1, rank, width, False).weights for rank in range(rollout.parallel.pp))
         per_token = pass_memory.cache_bytes_per_token(sizes.shape, rollout.parallel, width)
         longest = rollout.max_model_len or self.prompt + self.response
-        return EngineMemory(int(rollout.memory_fraction * self.hardware.memory), weights, per_token * longest)
+        allowed = int(rollout.memory_fraction * self.hardware.memory)
+        if self.hardware.on_cpu and rollout.engine == "vllm":  # whose cache there holds `max_sequences`
+            allowed = weights + rollout.sequences_at_a_time(on_cpu=True) * per_token * longest
+        return EngineMemory(allowed, weights, per_token * longest)
 
     def engine_warnings(self) -> list[str]:
         engine, rollout = self.engine, self.recipe.rollout

@@ -305,6 +305,7 @@ def test_a_library_recipe_keeps_its_widths_and_is_runnable_once_cut(name, availa
     assert model.tensor_shapes.items() <= whole.tensor_shapes.items() and model.shape.rope == whole.shape.rope
     assert model.shape.layers == (4 if "deepseek" in name else 2)  # its first three layers are dense
     assert cut.recipe.rollout.engine == real.rollout.engine
+    assert cut.longest == cut.real_longest or available < 8
     if "deepseek" in name and available == 16:
         sizes = sizes_of(cut.recipe.actor.parallel, 16)
         assert sizes == {"tp": 4, "pp": 2, "vpp": 1, "cp": 1, "ep": 8, "etp": 1, "dp": 2}

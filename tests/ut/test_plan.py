@@ -76,6 +76,12 @@ def test_memory_is_held_against_the_named_device(capsys, device, fits):
     assert ("needs about" not in capsys.readouterr().out) == fits
 
 
+def test_vllm_on_cpu_takes_what_its_sequences_need_and_no_share_of_the_machine(tiny):
+    settings = {"model.path": tiny(), "rollout.engine": "vllm", "data.max_prompt_tokens": 100}
+    plan = mindrl.plan("quickstart", **settings, **{"rollout.max_sequences": 5})
+    assert plan["sampler"]["memory"]["sequences"] == 5 and not plan["warnings"]
+
+
 def test_an_unknown_device(capsys):
     assert main(["plan", LARGEST, "--device", "h10"]) == 2 and "did you mean h100?" in capsys.readouterr().err
 

@@ -2,14 +2,19 @@
 
 import json
 import threading
+from types import SimpleNamespace
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
 import pytest
 import torch.distributed as dist
 
+from checkpoint_convert.model_config import read_model_config
 from mindrl import InputError, RunError
+from mindrl.config.schema import Role, Rollout
 from mindrl.rollout.sglang.sampler import SglangSampler
+from mindrl.rollout.sglang.server import sglang_options
+from mindrl.training.spec import EngineSpec
 from tests.support import runs, sglang_double
 from tests.support.forked_cluster import CONTEXT
 from tests.support.processes import Command, wait_until
@@ -123,6 +128,18 @@ def test_an_absent_sglang_is_named(tiny, tmp_path, settings, message):
         runs.train(tmp_path, runs.sampling_settings(tiny()), {"rollout.engine": "sglang", **settings})
 
 
+@pytest.mark.parametrize(
+    ("device", "family", "backup", "fp32"),
+    [("npu", "deepseek_v3", True, False), ("npu", "llama", False, False), ("cuda", "deepseek_v3", False, True)],
+)
+def test_sleep_keeps_ascends_rope_tables_and_cudas_logits_are_float32(tiny, device, family, backup, fp32):
+    rollout = Rollout(engine="sglang", max_model_len=9)
+    spec = EngineSpec(Role(), read_model_config(tiny(family)), None, "bfloat16", False, 1.0, rollout=rollout)
+    place = SimpleNamespace(name=device, torch_device=SimpleNamespace(index=0), deterministic=False)
+    options = sglang_options(spec, "", place)
+    assert (options["enable_weights_cpu_backup"], options["enable_fp32_lm_head"]) == (backup, fp32)
+
+
 def shorten_the_timeout_after_a_sync(monkeypatch):
     """On a busy machine, loading weights could miss a short limit too."""
     load_weights = SglangSampler.load_weights
@@ -142,9 +159,9 @@ def test_a_fault_is_retried_and_then_named(wheel, tiny, tmp_path, monkeypatch, f
     with sglang_double.Server(wheel, model) as server:
         engine = {"rollout.urls": server.url, "rollout.retries": 1, "run.save_rollouts": True}
         settings = runs.sampling_settings(model, 1), HOST, one, engine
-        server.faults = [None] * 5 + [fault]
+        server.faults = [None] * 14 + [fault]
         run = runs.train(tmp_path / "retried", *settings)
-        assert len(runs.read_jsonl(next(run.glob("rollouts/*")))) == 4 and server.calls["generate"] == 4 + 4 + 1
+        assert len(runs.read_jsonl(next(run.glob("rollouts/*")))) == 4 and server.calls["generate"] == 4 + 9 + 4 + 1
         server.faults = [fault] * 99
         if fault == "hang":
             shorten_the_timeout_after_a_sync(monkeypatch)

@@ -48,6 +48,8 @@ def _environment(python: str) -> dict[str, str]:
 def sglang_options(spec: EngineSpec, folder: str, device: Device) -> dict[str, Any]:
     config, parallel = spec.rollout, spec.role.parallel
     assert config and config.max_model_len
+    # On Ascend, latent attention's rope tables are plain attributes, which only a copy of the whole pool keeps.
+    keeps_weights = config.keeps_weights_asleep or (device.name == "npu" and spec.model.shape.latent is not None)
     options = {
         "model_path": folder,
         "load_format": "dummy",
@@ -67,7 +69,9 @@ def sglang_options(spec: EngineSpec, folder: str, device: Device) -> dict[str, A
         "disable_cuda_graph": config.eager,
         "disable_radix_cache": not config.prefix_caching,
         "enable_memory_saver": config.shares_devices,
-        "enable_weights_cpu_backup": config.shares_devices and config.keeps_weights_asleep,
+        "enable_weights_cpu_backup": config.shares_devices and keeps_weights,
+        # As the trainer's logits. Elsewhere it would widen the whole head in every pass.
+        "enable_fp32_lm_head": device.name == "cuda",
         "enable_return_routed_experts": config.replay_routes,
         "enable_deterministic_inference": device.deterministic,
     }
