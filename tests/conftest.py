@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 from collections import Counter
@@ -36,6 +37,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --hardware and an accelerator"))
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
+
+
+def pytest_runtest_setup():
+    # A run ends with a collection, which need not walk through all that has been imported.
+    if not gc.get_freeze_count():
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session")

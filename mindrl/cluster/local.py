@@ -1,5 +1,6 @@
 """One device, in the driver's process. Its output stays on the console; only a server that it launches has a log."""
 
+import gc
 import os
 import socket
 from collections.abc import Sequence
@@ -62,3 +63,5 @@ class LocalCluster(Cluster):
             if self.worker:
                 self.worker.close()
                 self.worker = None
+                # Models are cyclic, and hold their device memory and their process groups' threads until then.
+                gc.collect()

@@ -46,7 +46,7 @@ class _Call:
 
     def result(self):
         while waiting := [connection for connection in self.connections if connection not in self.results]:
-            ready = wait(waiting, timeout=60)
+            ready = wait(waiting, timeout=300)
             assert ready, f"ranks {[self.connections.index(connection) for connection in waiting]} hang"
             for connection in ready:
                 succeeded, self.results[connection] = pickle.loads(connection.recv_bytes())

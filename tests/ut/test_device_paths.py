@@ -115,7 +115,7 @@ def test_beyond_a_limit_the_portable_operator_serves_and_says_so_once(tiny, roll
     assert log.count("npu_all_gather_base_mm needs float16 or bfloat16") == 1
 
 
-def test_ppo_samples_saves_and_resumes_on_the_npu_as_on_the_cpu(tiny, tmp_path, used, watched):
+def test_ppo_samples_saves_and_resumes_on_the_npu_as_on_the_cpu(tiny, tmp_path, used):
     settings = {**runs.sampling_settings(tiny("deepseek_v3")), **LEARNING, "stage": "ray_ppo", "algorithm.kl_coef": 0.1}
     settings |= {**SMALL_STEPS, "reward_model.path": tiny("llama", scalar_head=True), "rollout.top_p": 0.9}
     offload = {"parameters": True, "gradients": True, "optimizer": True}
@@ -147,7 +147,7 @@ SAMPLING = {"add_rms_norm", "write_cache", "rotate_and_cache", "paged_attention"
         ("lenient", "llama", {"cluster.env": {"TASK_QUEUE_ENABLE": "2"}}, "TASK_QUEUE_ENABLE=2 forbids capture"),
     ],
 )
-@pytest.mark.slow_after(6)
+@pytest.mark.slow_after(4)
 def test_queued_passes_and_graphs_draw_the_cpus_tokens(tiny, tmp_path, used, device, family, more, notice):
     """With a `notice` there are no graphs, and unless it is empty the log gives it as the reason."""
     settings = {

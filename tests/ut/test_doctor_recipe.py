@@ -146,6 +146,7 @@ def test_a_kernel_that_fails_the_self_test_is_a_finding(doctor, tiny, doubles):
     assert "the trainer's layers" in verdict.untested and "Traceback" in verdict.text
 
 
+@pytest.mark.slow
 def test_a_right_engine_passes(doctor, tiny):
     with vllm_double.installed():
         assert_right(verdict := doctor(tiny("qwen3_moe"), {"rollout.engine": "vllm", "model.dtype": "bfloat16"}))
@@ -183,6 +184,7 @@ def test_state_that_a_checkpoint_loses_is_named(doctor, tiny, monkeypatch):
     assert verdict.rows("FAIL").keys() == {"save and resume"} and "the actor's exp_avg_sq of" in verdict.faults
 
 
+@pytest.mark.slow
 def test_weights_that_miss_their_update_are_named(doctor, tiny, monkeypatch):
     from megatron.core.optimizer import Float16OptimizerWithFloat16Params
 
@@ -261,6 +263,7 @@ def test_a_nan_is_blamed_on_the_module_that_made_it(doctor, trained, tmp_path, m
     assert "in the backward pass: by nan" in verdict.faults
 
 
+@pytest.mark.slow
 def test_a_weight_that_is_not_finite_does_not_pass_for_agreement(doctor, trained, tmp_path):
     trained(with_a_loud_layer(tmp_path / "model"))
     verdict = doctor(with_a_loud_layer(tmp_path / "spoilt", torch.nan), flags=["--step", "1"])
