@@ -221,8 +221,8 @@ class Worker:
 
         self.profile.close()
         self.close_sampler()
-        if NATIVE_SAMPLER in self.engines:
-            self.engines[NATIVE_SAMPLER].close()
+        for engine in reversed(self.engines.values()):  # the native sampler before the engine whose model it borrows
+            engine.close()
         self.engines.clear()
         if dist.is_initialized():
             parallel_state.destroy_model_parallel()

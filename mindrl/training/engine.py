@@ -155,6 +155,9 @@ class Engine(ABC):
         else:
             self._load_optimizer(folder, step, saved, self.spec.weights.partial)
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of what the garbage collector cannot."""
+
     def take_usage(self) -> Usage:
         work, self.network.work = self.network.work, Work()
         return Usage(work, self.device.memory(), self.device.peak_memory(), tuple(self.device.notices))

@@ -15,6 +15,7 @@ from torch import Tensor
 from checkpoint_convert.regions import Region
 from mindrl.algorithms.objectives import Objective
 from mindrl.config.freezing import is_frozen
+from mindrl.models.experts import ExpertLayer
 from mindrl.models.network import Network
 from mindrl.rollout.sync.stream import Blocks
 from mindrl.training import rank_files
@@ -121,6 +122,12 @@ class MegatronEngine(Engine):
 
     def offered_blocks(self, payload: Payload) -> list[tuple[str, Region]]:
         return super().offered_blocks(payload) if rank_files.holds_first_copy(self.network) else []
+
+    def close(self) -> None:
+        # A token dispatcher keeps its last tensors, whose autograd graph leads back to the model through C++.
+        for module in (module for chunk in self.network.chunks for module in chunk.modules()):
+            if isinstance(module, ExpertLayer):
+                del module.token_dispatcher
 
     def _save(self, folder: Path, step: int) -> dict[str, float] | None:
         with self.parameters.resident():

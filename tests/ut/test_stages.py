@@ -3,6 +3,7 @@
 import re
 import shutil
 import threading
+import weakref
 
 import pytest
 import torch
@@ -11,12 +12,25 @@ from safetensors.torch import load_file, save_file
 import mindrl
 from mindrl import InputError
 from mindrl.cli import main
+from mindrl.cluster.worker import Worker
 from mindrl.data.tokenizer import Tokenizer
 from mindrl.stages.step import together
 from tests.support import runs, tiny_models
 from tests.support.runs import REWARDS
 
 SAVE = {"run.save_rollouts": True}
+
+
+def test_a_run_in_this_process_leaves_no_model_behind(tmp_path, tiny, monkeypatch):
+    built, usual = [], Worker.add_engine
+
+    def add_engine(worker, role, spec):
+        usual(worker, role, spec)
+        built.append(weakref.ref(worker.engines[role].network.chunks[0].decoder.layers[0]))
+
+    monkeypatch.setattr(Worker, "add_engine", add_engine)
+    runs.train(tmp_path, runs.sampling_settings(tiny("qwen3_moe"), 1))
+    assert [layer() for layer in built] == [None]
 
 
 def test_what_a_run_shows_and_leaves(tmp_path, tiny, capsys):
