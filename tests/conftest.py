@@ -46,6 +46,10 @@ def pytest_runtest_setup():
         gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports what is never collected as leaked
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny model, made once. Tests that change it copy it first."""

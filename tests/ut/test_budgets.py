@@ -67,7 +67,7 @@ def test_keys_read_pages_held_and_captures_under_a_long_tail(kind, most):
         (DoubleNpu, 4, {"parallel": {"tp": 2, "sequence_parallel": False}}, False),
     ],
 )
-@pytest.mark.slow_after(4)
+@pytest.mark.slow_after(2)
 def test_an_update_neither_waits_between_micro_batches_nor_rounds_a_weights_gradient(kind, devices, role, mc2):
     role = Role(**role)
     with closing(ForkedGroup(devices, role.parallel, kind(Switches(use_mc2=mc2)))) as ranks:

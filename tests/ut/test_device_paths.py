@@ -136,9 +136,9 @@ SAMPLING = {"add_rms_norm", "write_cache", "rotate_and_cache", "paged_attention"
     ("device", "family", "more", "notice"),
     [
         ("lenient", "llama", {}, None),
-        ("lenient", "deepseek_v3", {**TP2, "rollout.top_p": 0.9}, None),
         ("lenient", "qwen3_moe", {**TP2, "actor.parallel.etp": 2, **PREEMPTING}, None),
         ("stale", "llama", {}, "it gives other logits"),
+        ("lenient", "deepseek_v3", {**TP2, "rollout.top_p": 0.9}, None),
         ("npu", "qwen3", {}, "the portable paged_attention is in use"),
         ("lenient", "qwen2", {**TP2, "actor.lora.rank": 2, "actor.offload.parameters": True}, None),
         ("lenient", "llama", {"cluster.devices": 4, "actor.parallel": {"tp": 2, "pp": 2}}, ""),
@@ -147,7 +147,7 @@ SAMPLING = {"add_rms_norm", "write_cache", "rotate_and_cache", "paged_attention"
         ("lenient", "llama", {"cluster.env": {"TASK_QUEUE_ENABLE": "2"}}, "TASK_QUEUE_ENABLE=2 forbids capture"),
     ],
 )
-@pytest.mark.slow_after(4)
+@pytest.mark.slow_after(3)
 def test_queued_passes_and_graphs_draw_the_cpus_tokens(tiny, tmp_path, used, device, family, more, notice):
     """With a `notice` there are no graphs, and unless it is empty the log gives it as the reason."""
     settings = {

@@ -432,6 +432,7 @@ def test_mindspeeds_ppo_runs_from_its_own_files(forked, recipes, tiny, tmp_path,
 
 @needs_shared
 @pytest.mark.parametrize("name", SHARED)
+@pytest.mark.slow_after(1)
 def test_the_shared_recipes_rehearse(forked, tmp_path, monkeypatch, capsys, name):
     monkeypatch.chdir(tmp_path)
     assert main(["train", str(SHARED[name]), "--rehearse"]) == 0

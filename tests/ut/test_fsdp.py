@@ -44,6 +44,7 @@ def on_megatron(tiny, rollouts, tmp_path_factory):
         ("deepseek_v3", 4, {"parallel": {"cp": 2, "ep": 4}, "recompute": {"granularity": "full"}}),
     ],
 )
+@pytest.mark.slow_after(5)
 def test_two_updates_match_the_megatron_backend(tiny, rollouts, tmp_path, forked, on_megatron, family, devices, actor):
     layout = {"cluster.devices": devices, **{f"actor.{key}": value for key, value in actor.items()}}
     run = runs.train(tmp_path, runs.replay_settings(tiny(family), rollouts, 2), LEARNING, FSDP, layout)

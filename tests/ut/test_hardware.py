@@ -80,3 +80,9 @@ def test_in_float32_the_sampler_agrees_closely_under_preemption(device, tiny, tm
     settings = runs.sampling_settings(tiny(family)), LONG, {"model.dtype": "float32", "rollout.kv_cache_tokens": 1024}
     run = runs.train(tmp_path, *settings, {"cluster.device": device.name, "cluster.devices": 1})
     assert max(row["token_mult_prob_error"] for row in runs.metrics(run)) < 1.001
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_the_doctor_passes_a_recipe(device, tiny, tmp_path, family):
+    settings = {**runs.sampling_settings(tiny(family, **MODELS[family])), "cluster.device": device.name}
+    assert main(["doctor", *runs.as_arguments(tmp_path, settings)]) == 0

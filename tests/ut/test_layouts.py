@@ -170,7 +170,7 @@ def sampled(model):
 
 
 @pytest.mark.parametrize("case", SAMPLING, ids=name_of)
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_sampling_draws_the_same_tokens(tmp_path, tiny, on_one_rank, case):
     family, devices, parallel = case
     run = runs.train(tmp_path, *sampled(tiny(family)), spread(devices, parallel), {"rollout.max_sequences": 3})
@@ -178,7 +178,7 @@ def test_sampling_draws_the_same_tokens(tmp_path, tiny, on_one_rank, case):
 
 
 @pytest.mark.parametrize("case", [SAMPLING[0], SAMPLING[4], *SAMPLING[1:4], SAMPLING[5]], ids=name_of)
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_ranks_preempt_alike(tmp_path, tiny, on_one_rank, case):
     family, devices, parallel = case
     settings = *sampled(tiny(family)), {"rollout.max_new_tokens": 30, "rollout.samples_per_prompt": 8}

@@ -74,7 +74,7 @@ def test_a_library_recipe_fits_with_its_engine_awake(path):
 
 
 @pytest.mark.parametrize("path", LIBRARY, ids=lambda path: path.stem)
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_a_library_recipe_rehearses_to_its_baseline(forked, tmp_path, path):
     """Its system test, on forked ranks."""
     absent = dict.fromkeys(("model.tokenizer", "data.train", "data.eval"), tmp_path / "absent")

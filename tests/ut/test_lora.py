@@ -68,7 +68,7 @@ def test_an_imported_adapter_gets_pefts_gradient_and_exports(tiny, tmp_path, for
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("merge", [True, False])
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(2)
 def test_adapters_reach_a_sampler_and_peft_gives_its_logprobs(tiny, tmp_path, forked, backend, merge):
     model, lora = tiny("deepseek_v3"), {"actor.backend": backend, "actor.lora": {"rank": 2, "targets": ["self_attn"]}}
     pool = {"cluster.devices": 3, "rollout.devices": 1, "rollout.sync.merge_lora": merge, "run.save_rollouts": True}

@@ -94,6 +94,7 @@ def test_a_launched_server_takes_turns_with_the_actor_and_ends_with_the_run(tiny
     wait_until(lambda: not servers_left(), 10)
 
 
+@pytest.mark.slow
 def test_a_launched_server_that_dies_is_named(tiny, tmp_path, installed):
     def kill_after_a_step():
         wait_until(lambda: (tmp_path / "run/metrics.jsonl").exists() and runs.metrics(tmp_path / "run"))

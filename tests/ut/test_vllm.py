@@ -114,3 +114,14 @@ def test_vllms_own_rope_rotates_as_transformers_does(family, rope):
         cache = get_rope(ropes.SIZE, fields["max_position_embeddings"], rope_parameters=parameters).cos_sin_cache
     table = torch.stack(cache[: ropes.LENGTH].chunk(2, -1)).repeat(1, 1, 2)
     torch.testing.assert_close(table, ropes.expected_table(family, rope), atol=2e-4, rtol=0)
+
+
+def test_the_doctor_passes_the_real_engine(tiny, tmp_path, capsys):
+    settings = {
+        **runs.sampling_settings(tiny("qwen3_moe", **MOE)),
+        "rollout.engine": "vllm",
+        "rollout.max_sequences": 8,
+    }
+    layout = {"cluster.devices": 2, "actor.parallel.ep": 2, "data.max_prompt_tokens": 300}
+    assert main(["doctor", *runs.as_arguments(tmp_path, settings, layout)]) == 0
+    assert "vllm, positions up to 308" in capsys.readouterr().out
