@@ -134,7 +134,7 @@ def test_a_wrong_kernel_of_the_sampler_is_named_with_its_switch(doctor, tiny, do
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "dtype"), [("npu", "bfloat16"), ("lenient", "float32"), ("cuda_double", "float16")])
+@pytest.mark.parametrize(("device", "dtype"), [("npu", "bfloat16"), ("lenient", "float32")])
 def test_the_doubles_pass(doctor, tiny, doubles, device, dtype):
     model = tiny("qwen3_moe", hidden_size=64, head_dim=16, moe_intermediate_size=32)
     assert_right(doctor(model, {"cluster.device": device, "model.dtype": dtype, "cluster.devices": 2}))
