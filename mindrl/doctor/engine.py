@@ -1,6 +1,5 @@
 """The rollout engine's log-probs against the trainer's, on each path that a real step takes through the engine."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from mindrl.data.sample import Sample
 from mindrl.reporting.metrics import mult_prob_error
 from mindrl.rollout.engine import RolloutEngine
-from mindrl.rollout.requests import Request, SamplingSettings
+from mindrl.stages.agreement import draw_by_replica, worst_replicas_error
 from mindrl.training.role import RoleHandle
 
 # Of the error above 1, at a temperature of 1. The doctor's random models show a tenth to two fifths of this on CPU.
@@ -53,20 +52,7 @@ def _draw(engine: RolloutEngine, case: Case) -> list[list[Sample]]:
     spec, replicas = engine.actor.spec, engine.replica_count
     random = np.random.default_rng([case.prompts, case.prompt_tokens, case.samples_per_prompt])
     prompts = random.integers(spec.model.shape.vocab_size, size=(case.prompts * replicas, case.prompt_tokens))
-    prompts = prompts.astype(np.int32)
-    settings = SamplingSettings(case.new_tokens, frozenset(), spec.temperature)
-    requests = [
-        Request(group, prompt, case.samples_per_prompt, settings, (0, group), case.new_tokens)
-        for group, prompt in enumerate(prompts)
-    ]
-    engine.submit(requests)
-    by_replica: list[list[Sample]] = [[] for _ in range(replicas)]
-    while engine.outstanding:
-        for one in engine.collect():
-            sample = Sample(one.group, requests[one.group].prompt_ids, one.ids, sampler_logprobs=one.logprobs)
-            by_replica[one.group % replicas].append(replace(sample, routes=one.routes))
-    engine.release()
-    return by_replica
+    return draw_by_replica(engine, list(prompts.astype(np.int32)), case.samples_per_prompt, case.new_tokens)
 
 
 def routes_may_differ(trainer: RoleHandle) -> bool:
@@ -80,11 +66,7 @@ def _median_ratio(samples: list[Sample]) -> float:
 
 
 def worst_error(trainer: RoleHandle, by_replica: list[list[Sample]]) -> float:
-    samples = [sample for own in by_replica for sample in own]
-    for sample, outputs in zip(samples, trainer.score(samples)(), strict=True):
-        sample.columns["old_logprobs"] = outputs["logprobs"]
-    error = _median_ratio if routes_may_differ(trainer) else mult_prob_error
-    return float(np.max([error(own) for own in by_replica]))
+    return worst_replicas_error(trainer, by_replica, _median_ratio if routes_may_differ(trainer) else mult_prob_error)
 
 
 def measure(engine: RolloutEngine, version: int, chosen: list[Case]) -> list[Agreement]:

@@ -8,18 +8,16 @@ from mindrl.config.engine_checks import engine_rules
 from mindrl.config.placement import section
 from mindrl.config.schema import Parallel, Recipe
 from mindrl.planning.checks import planned_pools
+from mindrl.planning.suggest import divisors
 
 # Further pipeline stages would need further layers, and run no other code.
 _MOST_STAGES = 2
 
 
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
-
-
 def _layouts(real: Parallel, devices: int, pipelines: bool) -> Iterator[Parallel]:
     stages = range(1, (min(real.pp, _MOST_STAGES) if pipelines else 1) + 1)
-    for pp, tp, cp, ep, etp in product(stages, *map(_divisors, (real.tp, real.cp, real.ep, real.etp))):
+    choices = [divisors(size, most=devices) for size in (real.tp, real.cp, real.ep, real.etp)]
+    for pp, tp, cp, ep, etp in product(stages, *choices):
         sizes = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "etp": etp, "vpp": min(real.vpp, pp)}
         parallel = real.model_copy(update={**sizes, "layers": None})
         if not (devices % parallel.replica_size or devices % parallel.expert_span or tp % etp):

@@ -16,18 +16,18 @@ _RECOMPUTING = (Recompute(), Recompute(granularity="full"))
 _DOUBLING_COSTS = {"tp": 0.07, "cp": 0.05, "ep": 0.03}
 
 
-def _divisors(number: int, most: int) -> list[int]:
+def divisors(number: int, most: int) -> list[int]:
     return [divisor for divisor in range(1, min(number, most) + 1) if number % divisor == 0]
 
 
 def _layouts(estimator: Estimator, devices: int, per_node: int) -> Iterator[Parallel]:
     shape = estimator.sizes["actor"].shape
     megatron = estimator.recipe.actor.backend == "megatron"
-    for tp in _divisors(math.gcd(devices, per_node), 16 if megatron else 1):
-        for pp in _divisors(devices // tp, min(shape.layers, 32) if megatron else 1):
+    for tp in divisors(math.gcd(devices, per_node), 16 if megatron else 1):
+        for pp in divisors(devices // tp, min(shape.layers, 32) if megatron else 1):
             stage = devices // pp
             for cp, ep in product(
-                _divisors(stage // tp, 16), _divisors(stage, shape.experts.count if shape.experts else 1)
+                divisors(stage // tp, 16), divisors(stage, shape.experts.count if shape.experts else 1)
             ):
                 # Context parallelism only pays when each rank keeps a few thousand tokens.
                 if cp == 1 or (estimator.prompt + estimator.response) // cp >= 2048:

@@ -1,7 +1,7 @@
 """Whether the sampler and the trainer give a token the same probability."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from mindrl.rollout.engine import RolloutEngine
 from mindrl.rollout.requests import Request, SamplingSettings
 from mindrl.stages.inputs import Inputs
 from mindrl.stages.probe_prompts import ProbeRound, long_round, short_round
+from mindrl.training.role import RoleHandle
 
 log = logging.getLogger("mindrl")
 _WRONG_AT_ONCE = "A tensor is stale or misplaced, or the engine computes another model"
@@ -22,31 +23,40 @@ _WRONG_WHEN_LONG = (
 )
 
 
-def _round_error(engine: RolloutEngine, asked: ProbeRound) -> float:
-    """The worst replica's."""
-    actor, replicas = engine.actor, engine.replica_count
-    settings = SamplingSettings(asked.new_tokens, frozenset(), actor.spec.temperature)
-    # Groups are dealt to the replicas in turn, so each gets every prompt. The probe's count down from -1.
-    prompts = [prompt for prompt in asked.prompts for _ in range(replicas)]
+def draw_by_replica(
+    engine: RolloutEngine, prompts: Sequence[np.ndarray], samples_per_prompt: int, new_tokens: int
+) -> list[list[Sample]]:
+    """The prompts are dealt to the replicas in turn. Their groups count down from -1, apart from a step's."""
+    settings = SamplingSettings(new_tokens, frozenset(), engine.actor.spec.temperature)
     engine.submit(
         [
-            Request(-1 - index, prompt, asked.samples_per_prompt, settings, (0, index), asked.new_tokens)
+            Request(-1 - index, prompt, samples_per_prompt, settings, (0, index), new_tokens)
             for index, prompt in enumerate(prompts)
         ]
     )
-    responses = []
+    by_replica: list[list[Sample]] = [[] for _ in range(engine.replica_count)]
     while engine.outstanding:
-        responses += engine.collect()
+        for one in engine.collect():
+            index = -1 - one.group
+            sample = Sample(one.group, prompts[index], one.ids, sampler_logprobs=one.logprobs, routes=one.routes)
+            by_replica[index % len(by_replica)].append(sample)
     engine.release()
-    samples = [
-        Sample(one.group, prompts[-1 - one.group], one.ids, sampler_logprobs=one.logprobs, routes=one.routes)
-        for one in responses
-    ]
-    by_replica: list[list[Sample]] = [[] for _ in range(replicas)]
-    for response, sample, outputs in zip(responses, samples, actor.score(samples)(), strict=True):
+    return by_replica
+
+
+def worst_replicas_error(
+    trainer: RoleHandle, by_replica: list[list[Sample]], error: Callable[[list[Sample]], float] = mult_prob_error
+) -> float:
+    samples = [sample for own in by_replica for sample in own]
+    for sample, outputs in zip(samples, trainer.score(samples)(), strict=True):
         sample.columns["old_logprobs"] = outputs["logprobs"]
-        by_replica[response.group % replicas].append(sample)
-    return float(np.max([mult_prob_error(own) for own in by_replica]))
+    return float(np.max([error(own) for own in by_replica]))
+
+
+def _round_error(engine: RolloutEngine, asked: ProbeRound) -> float:
+    for_each_replica = [prompt for prompt in asked.prompts for _ in range(engine.replica_count)]
+    drawn = draw_by_replica(engine, for_each_replica, asked.samples_per_prompt, asked.new_tokens)
+    return worst_replicas_error(engine.actor, drawn)
 
 
 def _tolerance(engine: RolloutEngine, in_half_precision: float) -> float:
