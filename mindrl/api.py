@@ -25,7 +25,7 @@ def rehearse(recipe: str | Path, /, **overrides: Any) -> Path:
 
 def evaluate(recipe: str | Path, /, **overrides: Any) -> dict[str, float]:
     """Evaluate `model.path` on `data.eval`, and return the metrics."""
-    return _run("stages.runs", "run_evaluation", _runnable(recipe, overrides, training=False))
+    return _run("stages.evaluation_run", "run_evaluation", _runnable(recipe, overrides, training=False))
 
 
 def gather(recipe: str | Path, /, **overrides: Any) -> Path:

@@ -14,17 +14,16 @@ from typing import Any
 from mindrl.data.formats.jsonl import read_records
 from mindrl.data.sample import Sample
 from mindrl.errors import InputError
-from mindrl.reporting.metrics import best_and_worst, shortened
+from mindrl.reporting.sample_records import step_record
 from mindrl.text_files import write_atomically
 
 log = logging.getLogger("mindrl")
 WORKER_LOGS = "worker_logs"
 OUTPUTS = (
     *("recipe.yaml", "metrics.jsonl", "samples.jsonl", "train.log", "checkpoints", "rollouts", "profiles"),
-    *("adapter", "hf", "report", "tensorboard", "wandb", WORKER_LOGS),
+    *("adapter", "hf", "report", "evaluations", "tensorboard", "wandb", WORKER_LOGS),
 )
 _SAMPLES_VERSION = 1
-_KEPT_CHARACTERS = 4000
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:
@@ -61,6 +60,10 @@ class RunFolder:
     def rollouts_file(self, step: int) -> Path:
         return self.path / "rollouts" / f"step_{step:07d}.jsonl"
 
+    def evaluation_file(self, step: int) -> Path:
+        """Where the responses of the evaluation at `step` are to be written."""
+        return self.path / "evaluations" / f"step_{step:07d}.jsonl"
+
     def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
         with open(self.metrics_file, "a") as file:
@@ -72,15 +75,7 @@ class RunFolder:
         return _rows(self.metrics_file)
 
     def add_best_and_worst(self, step: int, samples: Sequence[Sample], hide: Callable[[str], str]) -> None:
-        row = {
-            kind: {
-                "reward": sample.reward,
-                "prompt": shortened(hide(sample.prompt.text if sample.prompt else ""), _KEPT_CHARACTERS),
-                "response": shortened(hide(sample.text or ""), _KEPT_CHARACTERS),
-            }
-            for kind, sample in best_and_worst(samples).items()
-        }
-        if row:
+        if row := step_record(samples, hide):
             with open(self.samples_file, "a") as file:
                 file.write(_as_lines([{"version": _SAMPLES_VERSION, "step": step, **row}]))
 

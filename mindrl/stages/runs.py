@@ -1,4 +1,4 @@
-"""Whole runs, from a checked recipe: training, evaluation, and gathering a checkpoint."""
+"""Whole runs, from a checked recipe: training, and gathering a checkpoint."""
 
 import logging
 import shlex
@@ -21,19 +21,16 @@ from mindrl.planning.hardware import choose_hardware
 from mindrl.planning.plan import estimator_for, memory_warnings
 from mindrl.planning.text import by_reason
 from mindrl.reporting import console
-from mindrl.reporting.metrics import Metrics
 from mindrl.reporting.run_folder import RunFolder
 from mindrl.reporting.trackers import Trackers
-from mindrl.stages.evaluation import evaluate_sets
 from mindrl.stages.exporting import export_policy
-from mindrl.stages.generation import Generator
 from mindrl.stages.inputs import Inputs
 from mindrl.stages.loop import Loop
 from mindrl.stages.resuming import choose_checkpoint, clear_the_way, starting_state
 from mindrl.stages.roles import locate_all, start_roles
 from mindrl.stages.saving import Saver
 from mindrl.text_files import write_atomically
-from mindrl.training.checkpoints import RunState, complete_checkpoints, find_checkpoint, read_state
+from mindrl.training.checkpoints import complete_checkpoints, find_checkpoint
 
 log = logging.getLogger("mindrl")
 
@@ -138,23 +135,6 @@ def run_training(recipe: Recipe) -> Path:
             log.warning("%s; restarting from the last checkpoint (%d more restarts allowed)", error, restarts_left - 1)
     _summarize(_folder(recipe))
     return _folder(recipe).path
-
-
-def run_evaluation(recipe: Recipe) -> Metrics:
-    with ExitStack() as stack:
-        inputs = Inputs(recipe, False, stack)
-        cluster, device, pools = connect(recipe, inputs.roles, stack)
-        checkpoint = (
-            None if recipe.run.resume in ("auto", "never") else find_checkpoint(Path(recipe.run.resume).expanduser())
-        )
-        inputs.read_models()
-        inputs.read_prompts()
-        log.info("evaluating %s", checkpoint or recipe.model.path)
-        state, weights = read_state(checkpoint) if checkpoint else RunState(), locate_all(inputs, cluster, checkpoint)
-        roles = start_roles(inputs, cluster, device, pools, weights, state, checkpoint, training=False)
-        generator = Generator(inputs, roles, cluster)
-        generator.load_weights(0, {})
-        return evaluate_sets(generator)
 
 
 def gather_checkpoint(recipe: Recipe) -> Path:

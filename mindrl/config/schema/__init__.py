@@ -2,11 +2,12 @@
 
 from mindrl.config.schema.algorithm import Algorithm, Importance
 from mindrl.config.schema.base import Section, names_in
+from mindrl.config.schema.data import Data
 from mindrl.config.schema.recipe import Recipe
 from mindrl.config.schema.roles import Critic, Lora, Moe, Offload, Optimizer, OtherModelRole, Parallel, Recompute, Role
 from mindrl.config.schema.rollout import Agreement, EnvironmentSettings, Rollout, Sync
 from mindrl.config.schema.running import Cluster, Kernels, Run
-from mindrl.config.schema.task import Data, Evaluation, Model, Reward, Verifier
+from mindrl.config.schema.task import Evaluation, Model, Reward, Verifier
 
 __all__ = [
     "Agreement",

@@ -9,10 +9,11 @@ from mindrl.config.schema.algorithm import Algorithm
 from mindrl.config.schema.base import (
     Section,
 )
+from mindrl.config.schema.data import Data
 from mindrl.config.schema.roles import Critic, OtherModelRole, Role
 from mindrl.config.schema.rollout import Rollout
 from mindrl.config.schema.running import Cluster, Kernels, Run
-from mindrl.config.schema.task import Data, Evaluation, Model, Reward
+from mindrl.config.schema.task import Evaluation, Model, Reward
 
 
 class Recipe(Section):

@@ -1,16 +1,14 @@
-"""The model, the data, and how responses are judged."""
+"""The model, and how responses are judged."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
-from pydantic_core import PydanticCustomError
+from pydantic import BeforeValidator, Field
 
 from mindrl.config.schema.base import (
     Auto,
     Count,
     Dtype,
     Fraction,
-    Names,
     NonNegative,
     Positive,
     Section,
@@ -18,7 +16,6 @@ from mindrl.config.schema.base import (
     TopP,
     Whole,
     as_list,
-    number_list,
 )
 
 
@@ -37,43 +34,6 @@ class Model(Section):
     """A Python file whose `FAMILY` teaches the Megatron backend a further architecture."""
     trust_remote_code: bool = False
     """Lets the tokenizer run code that came with the model."""
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise PydanticCustomError("encoding", "should be an encoding that Python knows, such as cp1252") from None
-    return name
-
-
-class Data(Section):
-    train: Names | None = None
-    """Files, globs, folders, Hub names, `.bin` and `.idx` prefixes, or `builtin:sums`. Required, except to replay."""
-    split: Annotated[Annotated[list[NonNegative], Field(max_length=3)] | None, BeforeValidator(number_list)] = None
-    """Shares of `train`, in order, for training, evaluation and neither: `98,2,0`. `eval` replaces the second."""
-    eval: Names | dict[str, Names] | None = None
-    """As `train`, or several sets by name: `{gsm8k: a.jsonl, aime: b.csv}`."""
-    encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
-    """Of text files with no byte-order mark, such as `big5`. Unset: UTF-8, or else GB18030 or cp1252."""
-    prompt_key: Text = "auto"
-    """The field with text or messages. `auto` tries prompt, question, problem, messages, query, instruction."""
-    answer_key: Text = "auto"
-    """`auto` tries answer, ground_truth, reward_model.ground_truth, metadata.answer, solution, label, target."""
-    system_prompt: str | None = None
-    """Put before every prompt that has no system message."""
-    prompt_template: str | None = None
-    """Wraps the last user message, which takes the place of `{prompt}`. Other braces stay as they are."""
-    use_chat_template: bool = True
-    """False, or a tokenizer with no template, feeds plain prompts as they are."""
-    chat_template_kwargs: dict[str, Any] = {}
-    """Arguments of the chat template, such as `{enable_thinking: false}`."""
-    max_prompt_tokens: Count | None = None
-    """The longest prompt. Unset, what the model's context leaves beside the response."""
-    overlong_prompts: Literal["refuse", "drop", "truncate"] = "refuse"
-    """What happens to a longer prompt. `truncate` keeps its end, where the chat template opens the response."""
-    shuffle: bool = True
-    """A new order in each epoch, from `run.seed`."""
 
 
 def _named_verifiers(value: Any) -> Any:
