@@ -3,26 +3,115 @@
 import json
 import re
 import shutil
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from checkpoint_convert.errors import CheckpointError
-from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.model_config import ModelConfig, read_json
 
-_SMALL_FILES = (
-    "generation_config.json",
+_GENERATION_CONFIG = "generation_config.json"
+_TOKENIZER_FILES = (
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.*",
     "merges.txt",
     "chat_template*",
+    "additional_chat_templates/*.jinja",
     "*.tiktoken",
-    "*.py",
-    "LICENSE*",
+    "*.model",
+    "*.tokenizer",
+    "tekken.json",
+    "emoji.json",
+    "dict.txt",
+    "bpe.codes",
 )
+_MODEL_FILES = ("*.py", "LICENSE*", "*processor_config.json")
+_SMALL_FILES = (_GENERATION_CONFIG, *_TOKENIZER_FILES, *_MODEL_FILES)
+_NEVER_A_VOCABULARY = re.compile(r"config\.json|state\.json|.*\.(safetensors|index\.json)|pytorch_model.*")
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def tokenizer_code(folder: Path) -> list[Path]:
+    """The Python files in `folder` that its tokenizer_config.json names as the tokenizer."""
+    path = folder / "tokenizer_config.json"
+    if not (any(folder.glob("*.py")) and path.is_file()):
+        return []
+    classes = read_json(path).get("auto_map") or {}
+    if isinstance(classes, Mapping):
+        classes = classes.get("AutoTokenizer") or []
+    modules = {name.rpartition("--")[2].rpartition(".")[0] for name in classes if isinstance(name, str)}
+    return [path for path in _matching(folder, ["*.py"]) if path.stem in modules]
+
+
+def _named_by_code(folder: Path) -> list[str]:
+    """Remote code may call its vocabulary files anything, so every file name that it spells counts."""
+    names = set()
+    for path in tokenizer_code(folder):
+        names.update(re.findall(r"""["'](\w[\w.-]*\.\w+)["']""", path.read_text("latin-1")))
+    return sorted(name for name in names if not _NEVER_A_VOCABULARY.fullmatch(name))
+
+
+def _copy(paths: Iterable[Path], origin: Path, folder: Path) -> None:
+    for path in paths:
+        copy = folder / path.relative_to(origin)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def copy_small_files(origin: Path, folder: Path) -> None:
+    """Copy the tokenizer, chat templates, generation_config.json, remote code and licence."""
+    _copy(_matching(origin, [*_SMALL_FILES, *_named_by_code(origin)]), origin, folder)
+
+
+def copy_files_of_the_model(origin: Path, folder: Path) -> None:
+    """Copy what goes with the weights in `origin` into `folder`, which has a tokenizer from elsewhere."""
+    kept = {path.name for path in tokenizer_code(folder)}
+    _copy(
+        [path for path in _matching(origin, [_GENERATION_CONFIG, *_MODEL_FILES]) if path.name not in kept],
+        origin,
+        folder,
+    )
+
+
+def eos_ids(fields: Mapping[str, Any], where: object) -> list[int]:
+    """The `eos_token_id` of a config, as a list. An error names `where`."""
+    declared = fields.get("eos_token_id")
+    if declared is None and isinstance(fields.get("text_config"), Mapping):
+        declared = fields["text_config"].get("eos_token_id")
+    ids = [one for one in (declared if isinstance(declared, list) else [declared]) if one is not None]
+    if not all(type(one) is int for one in ids):
+        raise CheckpointError(f"{where}: eos_token_id must be a token id or a list of them, not {declared!r:.80}")
+    return [one for one in ids if one >= 0]  # some configs write -1 for none
+
+
+def declared_stop_ids(folder: Path) -> set[int]:
+    """The ids at which a folder's config.json and generation_config.json end a response."""
+    paths = _matching(folder, ["config.json", _GENERATION_CONFIG])
+    return {one for path in paths for one in eos_ids(read_json(path), path)}
+
+
+def add_stop_ids(folder: Path, stop_ids: Iterable[int], config: Mapping[str, Any]) -> None:
+    """Make transformers, vLLM and SGLang stop at `stop_ids` too, through generation_config.json.
+
+    Where that file exists, `generate` reads nothing from config.json, so a new one starts from `config`.
+    """
+    path = folder / _GENERATION_CONFIG
+    if path.exists():
+        fields = read_json(path)
+    else:
+        fields = {name: config[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in config}
+    declared = eos_ids(fields, path)
+    if missing := sorted(set(stop_ids) - set(declared)):
+        fields["eos_token_id"] = declared + missing  # `generate` pads with the first
+        fields.pop("_from_model_config", None)  # with it, transformers 4 may go back to config.json
+    if missing or not path.exists():
+        path.write_text(json.dumps(fields, indent=2) + "\n")
 
 
 def is_hub_name(name: str) -> bool:
@@ -39,6 +128,8 @@ def find_model(name: str, weights: bool = True) -> Path:
     if not is_hub_name(name):
         raise CheckpointError(f"the model folder {name} does not exist")
     folder = download(name, ("config.json", *_SMALL_FILES), quiet=True)
+    if vocabularies := _named_by_code(folder):
+        download(name, tuple(vocabularies), quiet=True)
     for pattern in ("model*.safetensors*", "pytorch_model*.bin*") if weights else ():
         folder = download(name, (pattern,), quiet=any(folder.glob(pattern)))
         if any(folder.glob(pattern)):
@@ -69,9 +160,7 @@ def write_model_files(
     origin: Path, folder: Path, model: ModelConfig, dtype: str | None, has_prediction_layers: bool = False
 ) -> None:
     """Copy the tokenizer from `origin`, and write a config.json that describes the weights in `folder`."""
-    for path in origin.iterdir():
-        if path.is_file() and any(fnmatchcase(path.name, pattern) for pattern in _SMALL_FILES):
-            shutil.copyfile(path, folder / path.name)
+    copy_small_files(origin, folder)
     fields = dict(model.fields)
     if fields.pop("quantization_config", None):
         dtype = dtype or "bfloat16"

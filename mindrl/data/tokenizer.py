@@ -1,52 +1,90 @@
 """The model's tokenizer: rows to prompts, ids to text, and the ids that end a response."""
 
+import logging
+import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from checkpoint_convert.model_config import read_json
+from checkpoint_convert.model_files import declared_stop_ids, tokenizer_code
 from mindrl.config.schema import Data
+from mindrl.data.chat_template import ChatTemplate
 from mindrl.data.rows import Message, Row
 from mindrl.data.sample import Prompt
 from mindrl.errors import InputError
 from mindrl.host import importing
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken")
-_MARKS = ("MINDRLTURN", "MINDRLMESSAGE")
+log = logging.getLogger("mindrl")
+
+_VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.json", "*.tiktoken", "tekken.json")
+# Tags that verifiers and environments look for, such as <think> and </tool_call>; not <s> or <|im_end|>.
+_TAG = re.compile(r"<think>|</\w{2,}>")
+_THINKING_WINDOW = 64  # tokens
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES) or bool(tokenizer_code(folder))
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, trust_remote_code: bool, tools: Sequence[Any] = ()) -> None:
+    """The tokenizer in `folder`.
+
+    `tools` go to the chat template. `stop_ids` end a response, beside those that the folder declares.
+    `date`, in ISO format, is what a chat template takes for today; unset, it is now.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        trust_remote_code: bool,
+        tools: Sequence[Any] = (),
+        stop_ids: Iterable[int] = (),
+        date: str | None = None,
+    ) -> None:
         with importing("transformers"):
-            from transformers import AutoTokenizer, logging
+            import transformers
 
         # Prompts are prepared on a second thread, and a call may change the tokenizer's settings.
         self.tools, self._lock = list(tools), threading.Lock()
-        logging.set_verbosity_error()
+        self.date = datetime.fromisoformat(date) if date else datetime.now()
+        self._template: ChatTemplate | None = None
+        self._warned: set[str] = set()
+        transformers.logging.set_verbosity_error()
         if not has_tokenizer(folder):
             raise InputError(f"{folder} has no tokenizer; copy the model's tokenizer files into it")
         try:
-            self.inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            self.inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # transformers raises many kinds
             raise InputError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
-        self.stop_ids = {self.inner.eos_token_id} - {None}
-        for name in ("config.json", "generation_config.json"):
-            declared = read_json(folder / name).get("eos_token_id") if (folder / name).exists() else None
-            self.stop_ids |= set(declared if isinstance(declared, list) else [declared]) - {None}
-        # Markers such as <think> may be special tokens, and verifiers need to see them.
-        self._hidden_ids = self.stop_ids | {self.inner.bos_token_id, self.inner.pad_token_id}
+        self.stop_ids = {self.inner.eos_token_id, *declared_stop_ids(folder), *stop_ids} - {None}
+        added = self.inner.get_added_vocab()
+        self._control_ids = {index for token, index in added.items() if token.strip() and not _TAG.fullmatch(token)}
+        # A response may also stop at a tag or at ordinary text, which stays part of it.
+        self._hidden_ids = self.stop_ids & self._control_ids
+        self._hidden_ids |= {self.inner.bos_token_id, self.inner.eos_token_id, self.inner.pad_token_id}
+        self._hidden_ids -= {added[tag] for tag in ("<think>", "</think>") if tag in added}
 
     def decode(self, ids: np.ndarray) -> str:
+        """The text of `ids` without BOS, padding and end-of-turn tokens. Other special tokens stay, as <think> does."""
         with self._lock:
             return self.inner.decode([token for token in ids.tolist() if token not in self._hidden_ids])
+
+    def ends_in_thinking(self, ids: np.ndarray) -> bool:
+        """Whether a context's last tokens leave a <think> open, so that the response begins inside it."""
+        tail = ids[-_THINKING_WINDOW:].tolist()
+        # No tag is open across a control token, which begins or ends a turn.
+        start = max((place + 1 for place, token in enumerate(tail) if token in self._control_ids), default=0)
+        with self._lock:
+            before, found, after = self.inner.decode(tail[start:]).rpartition("<think>")
+        if not found or "</think>" in after:
+            return False
+        # Words may follow it only where it opens a turn, with at most the role's name before it.
+        return not after.strip() or (start > 0 and re.fullmatch(r"\s*\w*\s*", before) is not None)
 
     def encode(self, texts: list[str], add_special_tokens: bool = False, **options: bool) -> list[list[int]]:
         with self._lock:
@@ -63,10 +101,14 @@ class Tokenizer:
         chat = data.use_chat_template and bool(self.inner.chat_template)
         if data.chat_template_kwargs and not chat:
             raise InputError("data.chat_template_kwargs is set, but no chat template is in use")
+        for warning in self._ignored_settings(data):
+            self._warn_once(warning)
         rendered = [self._render(row, data, chat) for row in rows]
+        encoded: list[list[int]] = []
+        for has_special_tokens, run in groupby(rendered, lambda pair: pair[1]):
+            encoded += self.encode([text for text, _ in run], add_special_tokens=not has_special_tokens)
         prompts = []
-        # A chat template writes the special tokens itself.
-        for row, ids in zip(rows, self.encode(rendered, add_special_tokens=not chat), strict=True):
+        for row, ids in zip(rows, encoded, strict=True):
             if not ids:
                 raise InputError(f"{row.origin}: the prompt has no tokens")
             messages = _as_messages(row)
@@ -81,12 +123,8 @@ class Tokenizer:
     def between_turns(self, last_id: int, role: str, text: str, data: Data) -> list[int]:
         """What the chat template puts between two turns of the model around a message. No sampled id is touched."""
         before, after = "\n", "\n"
-        if data.use_chat_template and self.inner.chat_template:
-            said = zip(("user", "assistant", role), ("?", _MARKS[0], _MARKS[1]), strict=True)
-            rendered = self._chat([{"role": who, "content": what} for who, what in said], data, f"a {role} message")
-            before, found, after = rendered.partition(_MARKS[0])[2].partition(_MARKS[1])
-            if not found:
-                raise InputError(f"the model's chat template leaves out messages of the role {role!r}")
+        if data.use_chat_template and (template := self._chat_template(data)):
+            before, after = template.around_message(role)
         opening, closing = self.encode([before, after])
         # The message stays text, even where it spells a special token.
         message = self.encode([text], split_special_tokens=True)[0]
@@ -100,26 +138,75 @@ class Tokenizer:
         answer = None if row.answer is None else self.decode(row.answer)
         return Prompt(ids, texts.get("prompt") or texts["input_ids"], answer, texts, row.origin)
 
-    def _render(self, row: Row, data: Data, chat: bool) -> str:
+    def _chat_template(self, data: Data) -> ChatTemplate | None:
+        if self.inner.chat_template and not (self._template and self._template.options == data.chat_template_kwargs):
+            self._template = ChatTemplate(self.inner, self.tools, data.chat_template_kwargs, self.date)
+        return self._template
+
+    def _warn_once(self, warning: str, origin: str = "") -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            log.warning("%s", f"{warning} (first in {origin})" if origin else warning)
+
+    def _ignored_settings(self, data: Data) -> list[str]:
+        if data.use_chat_template and (template := self._chat_template(data)):
+            return template.ignored_settings
+        if not self.tools:
+            return []
+        return [
+            "no chat template is in use, so the model is not told of the environment's tools; "
+            "describe them in data.system_prompt"
+        ]
+
+    def _is_rendered(self, text: str, data: Data) -> bool:
+        if template := self._chat_template(data):
+            return template.has_rendered(text)
+        return bool(self.inner.bos_token) and text.startswith(self.inner.bos_token)
+
+    def _rendered_before(self, text: str, data: Data, chat: bool, origin: str) -> str | None:
+        """The prompt, if `text` has its special tokens already or data.prompt_template gives it them."""
+        wrapper = data.prompt_template or "{prompt}"
+        unused = ["data.system_prompt"] if data.system_prompt is not None else []
+        # Nothing may stand before a rendered prompt, and only the model's own turn after it.
+        if self._is_rendered(text, data) and wrapper != "{prompt}" and (chat or not wrapper.startswith("{prompt}")):
+            wrapper = "{prompt}"
+            unused.append("data.prompt_template")
+        text = wrapper.replace("{prompt}", text)
+        if not self._is_rendered(text, data):
+            return None
+        if chat:
+            unused += ["data.chat_template_kwargs"] if data.chat_template_kwargs else []
+            unused += ["the environment's tools"] if self.tools else []
+        if chat or unused:
+            without = ", ".join(["the chat template", *unused] if chat else unused)
+            self._warn_once(f"prompts that are rendered already are used as they are, without {without}", origin)
+        template = self._chat_template(data)
+        return template.with_one_bos(text) if template else text
+
+    def _render(self, row: Row, data: Data, chat: bool) -> tuple[str, bool]:
+        """The prompt's text, and whether it holds the special tokens that the model expects."""
         messages = [dict(message) for message in _as_messages(row)]
+        is_one_text = len(messages) == 1 and messages[0]["role"] == "user"
+        if is_one_text and (text := self._rendered_before(messages[0]["content"], data, chat, row.origin)):
+            return text, True
         if data.prompt_template:
             last = messages[_last_user(messages)]
             last["content"] = data.prompt_template.replace("{prompt}", last["content"])
         if data.system_prompt is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": data.system_prompt})
-        if not chat:
+        template = self._chat_template(data)
+        if not (chat and template):
             if not isinstance(row.prompt, str):
                 raise InputError(f"{row.origin} holds messages, but no chat template is in use; give plain text")
-            return "\n\n".join(message["content"] for message in messages)
-        return self._chat(messages, data, row.origin)
-
-    def _chat(self, messages: list[Any], data: Data, origin: str) -> str:
-        arguments: dict[str, Any] = {"add_generation_prompt": True, "tools": self.tools or None}
-        arguments |= {**data.chat_template_kwargs, "tokenize": False}
-        try:
-            return self.inner.apply_chat_template(messages, **arguments)
-        except Exception as error:  # a template may raise anything
-            raise InputError(f"{origin}: the chat template refused it: {error}") from None
+            text = "\n\n".join(message["content"] for message in messages)
+            return text, self._is_rendered(text, data)
+        if messages[0]["role"] == "system" and template.drops_system_messages:
+            self._warn_once(
+                "the chat template leaves out system messages, so data.system_prompt, or a row's own, has no effect; "
+                "move its text to data.prompt_template",
+                row.origin,
+            )
+        return template.render(messages, row.origin), True
 
 
 def _as_messages(row: Row) -> list[Message]:

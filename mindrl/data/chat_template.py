@@ -1,0 +1,149 @@
+"""A tokenizer's chat template under a recipe: rendering messages, what it ignores, and text that it rendered before."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from mindrl.errors import InputError
+
+_MARKS = {"system": "MINDRLSYSTEM", "user": "MINDRLUSER", "assistant": "MINDRLTURN", "next": "MINDRLMESSAGE"}
+_TRAILING_THINKING = re.compile(r"(<think>\s*)?(</think>\s*)?$")
+
+
+def _with_date(source: str, date: datetime) -> str:
+    """The template with its clock stopped at `date`. transformers hands a template no functions, so it gets a macro."""
+    if "strftime_now" not in source:
+        return source
+    directives = sorted(set(re.findall(r"%-?[A-Za-z]", source)))
+    filters = "".join(f" | replace({one!r}, {date.strftime(one)!r})" for one in directives)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
+
+
+def _variables(source: str) -> set[str]:
+    """The names that a template's code reads, apart from attributes."""
+    from jinja2 import Environment
+
+    tokens = [(kind, text) for _, kind, text in Environment().lex(source) if kind != "whitespace"]
+    pairs = zip([("", ""), *tokens], tokens, strict=False)
+    return {text for (_, before), (kind, text) in pairs if kind == "name" and before != "."}
+
+
+def _without_thinking(text: str) -> str:
+    return _TRAILING_THINKING.sub("", text.rstrip()[-200:]).strip()
+
+
+class ChatTemplate:
+    """`tokenizer` is transformers' own, `options` is `data.chat_template_kwargs`, and `date` stands for today."""
+
+    def __init__(self, tokenizer: Any, tools: Sequence[Any], options: Mapping[str, Any], date: datetime) -> None:
+        self.tokenizer, self.tools, self.options, self.date = tokenizer, list(tools), dict(options), date
+        self.bos: str = tokenizer.bos_token or ""
+
+    def _source(self, arguments: Mapping[str, Any]) -> str:
+        return self.tokenizer.get_chat_template(arguments.get("chat_template"), arguments["tools"])
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return {"add_generation_prompt": True, "tools": self.tools or None, **self.options, "tokenize": False}
+
+    def _apply(self, messages: Sequence[Any], **changes: Any) -> str:
+        arguments = self._arguments | changes
+        arguments["chat_template"] = _with_date(self._source(arguments), self.date)
+        return self.tokenizer.apply_chat_template(list(messages), **arguments)
+
+    def _probe(self, *roles: str, **changes: Any) -> str:
+        """A conversation of marks, rendered; or nothing, if the template refuses it."""
+        try:
+            return self._apply([{"role": role, "content": _MARKS[role]} for role in roles], **changes)
+        except Exception:  # a template may raise anything
+            return ""
+
+    def render(self, messages: Sequence[Any], origin: str) -> str:
+        """The text of `messages`, up to where the model's turn begins. An error names `origin`."""
+        try:
+            return self._apply(messages)
+        except Exception as error:  # a template may raise anything
+            advice = ""
+            if messages[0]["role"] == "system" and self._probe("user") and not self._probe("system", "user"):
+                advice = (
+                    "; it takes no system message, so move data.system_prompt, or the row's, to data.prompt_template"
+                )
+            raise InputError(f"{origin}: the chat template refused it: {error}{advice}") from None
+
+    def around_message(self, role: str) -> tuple[str, str]:
+        """The text between the model's turn and a message of `role`, and between that and the model's next turn."""
+        said = [("user", "?"), ("assistant", _MARKS["assistant"]), (role, _MARKS["next"])]
+        rendered = self.render([{"role": who, "content": what} for who, what in said], f"a {role} message")
+        before, found, after = rendered.partition(_MARKS["assistant"])[2].partition(_MARKS["next"])
+        if not found:
+            raise InputError(f"the model's chat template leaves out messages of the role {role!r}")
+        return before, after
+
+    @cached_property
+    def drops_system_messages(self) -> bool:
+        rendered = self._probe("system", "user")
+        return bool(rendered) and _MARKS["system"] not in rendered
+
+    @cached_property
+    def ignored_settings(self) -> list[str]:
+        """A warning for the tools, and for each of the options, that the template never reads."""
+        if not self._usual:
+            return []  # rendering a prompt will say what is wrong
+        warnings = []
+        if self.tools and self._usual == self._probe("user", tools=None):
+            # Some templates list the tools only inside a system message.
+            needs_system = self._probe("system", "user") != self._probe("system", "user", tools=None)
+            warnings.append(
+                "the chat template shows the environment's tools only in a system message; set data.system_prompt"
+                if needs_system
+                else "the chat template ignores the environment's tools, so the model is not told of them; "
+                "describe them in data.system_prompt"
+            )
+        known = _variables(self._source(self._arguments))
+        known |= inspect.signature(self.tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
+        for name in self.options:
+            if name not in known:
+                warnings.append(f"data.chat_template_kwargs.{name} has no effect: the chat template never reads it")
+        return warnings
+
+    @cached_property
+    def _usual(self) -> str:
+        return self._probe("user")
+
+    @cached_property
+    def _markers(self) -> list[str]:
+        return [token for token in self.tokenizer.get_added_vocab() if token.strip() and "think>" not in token]
+
+    @cached_property
+    def _first_markers(self) -> tuple[str, ...]:
+        """The added tokens with which a conversation can begin."""
+        openings = [text.removeprefix(self.bos).lstrip() for text in (self._usual, self._probe("system", "user"))]
+        found = [marker for marker in self._markers if any(opening.startswith(marker) for opening in openings)]
+        return (*found, self.bos) if self.bos else tuple(found)
+
+    @cached_property
+    def _frame(self) -> tuple[str, str, bool]:
+        """What stands before and after a user's only message, and whether the latter holds an added token."""
+        opening, _, closing = self._usual.removeprefix(self.bos).partition(_MARKS["user"])
+        closing = _without_thinking(closing)
+        return opening.strip(), closing, any(marker in closing for marker in self._markers)
+
+    def has_rendered(self, text: str) -> bool:
+        """Whether `text` begins or ends as this template's output does. A question that quotes a token does neither."""
+        if text.lstrip().startswith(self._first_markers):
+            return True
+        opening, closing, closing_is_marked = self._frame
+        if not closing or not _without_thinking(text).endswith(closing):
+            return False
+        return closing_is_marked or bool(opening and text.lstrip().startswith(opening))
+
+    def with_one_bos(self, text: str) -> str:
+        """Rendered text, with BOS once if the template writes it. Data often leaves BOS for an engine to add."""
+        if not self.bos or not self._usual.startswith(self.bos):
+            return text
+        while text.lstrip().startswith(self.bos):
+            text = text.lstrip().removeprefix(self.bos)
+        return self.bos + text
