@@ -3,27 +3,30 @@
 import codecs
 import io
 import logging
+import math
 import os
 import re
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+import charset_normalizer
+from charset_normalizer.utils import identify_sig_or_bom
 
 from mindrl.errors import InputError
 
 log = logging.getLogger("mindrl")
 
 MIB = 2**20
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+# With more candidates, the library takes cp1252's £ for cp1250's Ł. Only UTF-16 has zero bytes.
+_ENCODINGS, _ENCODINGS_WITH_ZEROS = ["utf_8", "gb18030", "cp1252"], ["utf_16_le", "utf_16_be"]
+# The library's measure of garbled text. At its default, 0.2, most short Korean files pass for GB18030.
+_MOST_CHAOS = 0.1
+_SAMPLE_BYTES = 2**15
+_LONG_ASCII = re.compile(rb"([\x01-\x7f]{24})[\x01-\x7f]+([\x01-\x7f]{24})")
 
 
 @contextmanager
@@ -34,6 +37,46 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"the file {path} does not exist") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def _sample(file: IO[bytes]) -> bytes:
+    """The start of the file with its long runs of ASCII shortened, since a data set may not fit in memory."""
+    sample = b""
+    while chunk := file.read(_SAMPLE_BYTES):
+        if len(sample) >= _SAMPLE_BYTES:
+            # Cut before a byte that cannot be inside a character: a zero in UTF-16, else a space or punctuation.
+            if b"\0" in sample[:256]:
+                return sample[: sample.rfind(b"\0") // 2 * 2]
+            return sample.rstrip(bytes(range(0x30, 0x100)))
+        if chunk.isascii() and b"\0" not in chunk:  # as the expression would, but much faster
+            chunk = chunk[:24] + chunk[24:][-24:]
+        sample = _LONG_ASCII.sub(rb"\1\2", sample + chunk)
+    return sample
+
+
+def _detect_encoding(sample: bytes) -> str:
+    """UTF-8 where the library places nothing, so that decoding names the line that is not."""
+    matches = charset_normalizer.from_bytes(
+        sample,
+        steps=1,
+        chunk_size=len(sample),
+        cp_isolation=_ENCODINGS_WITH_ZEROS if b"\0" in sample[:256] else _ENCODINGS,
+        threshold=math.inf,  # or valid UTF-8 that is full of symbols would lose to cp1252
+        preemptive_behaviour=False,  # a prompt that mentions `charset=...` declares nothing
+    )
+    if any("utf_8" in match.could_be_from_charset for match in matches):
+        return "utf_8"
+    for match in matches:  # the best comes first
+        # Formulas in Chinese text count as chaos, but the library still recognises the language.
+        if match.chaos < _MOST_CHAOS or "Chinese" in match.languages or match.encoding in _ENCODINGS_WITH_ZEROS:
+            return match.encoding
+    return "utf_8"
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a byte-order mark in a file's first 4 bytes declares."""
+    name, _ = identify_sig_or_bom(head)
+    return name if name in ("utf_8", "utf_16", "utf_32") else None
 
 
 def _first_fault(file: IO[bytes], encoding: str) -> int | None:
@@ -49,52 +92,18 @@ def _first_fault(file: IO[bytes], encoding: str) -> int | None:
     return None
 
 
-def _beyond_ascii(file: IO[bytes]) -> bytes:
-    """A sample of the lines that tell encodings apart."""
-    file.seek(0)
-    sample = bytearray()
-    while len(sample) < MIB and (line := file.readline(MIB)):
-        sample += b"" if line.isascii() else line
-    return bytes(sample)
-
-
-def _is_chinese(text: str) -> bool:
-    """Accented letters may also be valid GB18030, where they become lone characters that are joined to a word."""
-    runs = list(re.finditer(r"[^\x00-\x7f]+", text))
-    lone = sum(
-        len(run[0]) == 1
-        and len(coded := run[0].encode("gb18030")) == 2
-        and (coded[1] < 0xA1 or bool(re.search("[A-Za-z]", text[max(run.start() - 1, 0) : run.end() + 1])))
-        for run in runs
-    )
-    return 2 * lone < sum(len(run[0]) for run in runs)
-
-
-def _guess(file: IO[bytes], path: Path, remedy: str, warn: Callable[[str], None]) -> str:
-    if (line := _first_fault(file, "utf-8")) is None:
-        return "utf-8"
-    sample = _beyond_ascii(file)
-    as_utf8 = re.sub(r"[\x00-\x7f]", "", sample.decode("utf-8", "replace"))
-    if 4 * as_utf8.count("\ufffd") < len(as_utf8):
-        raise InputError(f"{path} is UTF-8, but line {line} has bytes that are not; mend that line")
-    fitting = [name for name in ("gb18030", "cp1252") if _first_fault(file, name) is None]
-    if not fitting:
-        raise InputError(f"{path}:{line} is not UTF-8, GB18030 or cp1252 text; {remedy}")
-    name = fitting[0] if _is_chinese(sample.decode("gb18030", "ignore")) else fitting[-1]
-    warn(f"{path} is not UTF-8, and is read as {name}; if that is wrong, {remedy}")
-    return name
-
-
 def _encoding(file: IO[bytes], path: Path, stated: str | None, remedy: str, warn: Callable[[str], None]) -> str:
-    head = file.read(256)
-    name = next((name for mark, name in _MARKS.items() if head.startswith(mark)), stated)
-    for order, high_bytes in (("le", head[1::2]), ("be", head[::2])):
-        name = name or (f"utf-16-{order}" if 2 * high_bytes.count(0) > len(high_bytes) else None)
-    if not name:
-        return _guess(file, path, remedy, warn)
+    declared = marked_encoding(file.read(4)) or stated
+    file.seek(0)
+    name = codecs.lookup(declared or _detect_encoding(_sample(file))).name
+    is_unicode = name.startswith("utf")
     if line := _first_fault(file, name):
-        raise InputError(f"{path}:{line} is not {name} text; {remedy}")
-    return codecs.lookup(name).name
+        raise InputError(
+            f"{path}:{line} is not {name.upper() if is_unicode else name} text; mend that line, or {remedy}"
+        )
+    if not (declared or is_unicode):
+        warn(f"{path} is not UTF-8, and is read as {name}; if that is wrong, {remedy}")
+    return name
 
 
 def open_as_utf8(
@@ -131,9 +140,16 @@ def read_text(path: Path, most_mib: int, warn: Callable[[str], None] = log.warni
 
 
 def write_atomically(path: Path, text: str) -> None:
-    temporary = path.with_name(path.name + ".partial")
-    with open(temporary, "w", encoding="utf-8", errors="replace") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
+    """Replace `path` with `text`, as UTF-8. On an OSError, which names `path`, the folder is as it was."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial")
+    try:
+        with open(temporary, "x", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with suppress(OSError):
+            temporary.unlink()

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mindrl.data.prompts import LazyPrompts
+from mindrl.data.prompts import Fitted, LazyPrompts
 from mindrl.data.sample import Prompt
 from mindrl.host import DaemonThreads
 
@@ -13,8 +13,8 @@ class PromptStream:
     def __init__(self, prompts: Sequence[Prompt] | LazyPrompts, shuffle: bool, seed: int) -> None:
         self.prompts, self.shuffle, self.seed = prompts, shuffle, seed
         self.position = 0
-        # Of a large set, those that the last `take` dropped or truncated.
-        self.overlong = 0
+        # Of a large set, those that the last `take` dropped or truncated for their length, or dropped for no answer.
+        self.overlong = self.unanswered = 0
         self._epoch, self._order, self._ahead = -1, np.arange(len(prompts)), DaemonThreads(1)
 
     def _index(self, position: int) -> int:
@@ -25,13 +25,16 @@ class PromptStream:
 
     def take(self, count: int) -> dict[int, Prompt]:
         """The next prompts, by their position in the stream."""
-        taken, prompts, self.overlong = dict[int, Prompt](), self.prompts, 0
+        taken, prompts = dict[int, Prompt](), self.prompts
+        self.overlong = self.unanswered = 0
         while len(taken) < count:
             index = self._index(self.position)
-            prompt, is_long = prompts.fitted(index) if isinstance(prompts, LazyPrompts) else (prompts[index], False)
-            if prompt is not None:
-                taken[self.position] = prompt
-            self.position, self.overlong = self.position + 1, self.overlong + is_long
+            fitted = prompts.fitted(index) if isinstance(prompts, LazyPrompts) else Fitted([prompts[index]], [], [])
+            if fitted.kept:
+                taken[self.position] = fitted.kept[0]
+            self.position += 1
+            self.overlong += len(fitted.long)
+            self.unanswered += len(fitted.unanswered)
         if isinstance(prompts, LazyPrompts):
             # Tokenised while the model works. A fault shows again when its prompt is taken.
             for position in range(self.position, self.position + count):

@@ -1,7 +1,7 @@
 """A data set's rows, with their prompts and answers found."""
 
-import ast
 import json
+import logging
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -13,19 +13,15 @@ from typing import Any
 import numpy as np
 
 from mindrl.config.schema import Data, names_in
+from mindrl.data.columns import SHAREGPT_KEYS, VERLS_ANSWER, choose_columns, is_blank, prompt_keys, refuse_media
 from mindrl.data.formats.delimited import DelimitedTable
 from mindrl.data.formats.indexed import IndexedTable
-from mindrl.data.formats.table import Fields, Table, folded
+from mindrl.data.formats.table import Fields, Table, folded, lookup
+from mindrl.data.messages import Message, is_sharegpt, parse_chat, read_message
 from mindrl.data.sources import open_tables
 from mindrl.errors import InputError
 
-_PROMPT_KEYS = ("prompt", "question", "problem", "messages", "query", "instruction")
-_VERLS_ANSWER = "reward_model.ground_truth"
-_ANSWER_KEYS = ("answer", "ground_truth", _VERLS_ANSWER, "metadata.answer", "solution", "label", "target")
-# A file's keys are chosen from so many first rows.
-_FIRST_ROWS = 20
-
-Message = dict[str, Any]
+log = logging.getLogger("mindrl")
 
 
 @dataclass
@@ -37,47 +33,9 @@ class Row:
     origin: str
 
 
-def _lookup(fields: Fields, key: str, origin: str) -> Any:
-    if key in fields:
-        return fields[key]
-    alike = [name for name in fields if folded(name) == folded(key)]
-    if len(alike) > 1:
-        raise InputError(f"{origin} has both {alike[0]!r} and {alike[1]!r}, so {key} could be either")
-    head, dot, rest = key.partition(".")
-    inner = _lookup(fields, head, origin) if dot and not alike else None
-    return fields[alike[0]] if alike else _lookup(inner, rest, origin) if isinstance(inner, dict) else None
-
-
-def _first_key(candidates: Sequence[str], rows: Sequence[Fields], origin: str) -> str | None:
-    return next((key for key in candidates for fields in rows if _lookup(fields, key, origin) is not None), None)
-
-
-def _cell_as_messages(text: str) -> Any:
-    """A spreadsheet's cell may hold a chat, as JSON or as pandas prints it."""
-    for parse in (json.loads, ast.literal_eval) if text.startswith("[{") and "role" in text else ():
-        try:
-            return parse(text)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
-    return text
-
-
-def _checked_prompt(prompt: Any, key: str, origin: str) -> str | list[Message]:
-    if isinstance(prompt, str) and prompt.strip():
-        return prompt
-    if not (isinstance(prompt, list) and prompt):
-        raise InputError(f"{origin}: {key} must be text or a list of messages, and not empty")
-    messages = []
-    for message in prompt:
-        parts = {part: isinstance(message, dict) and _lookup(message, part, origin) for part in ("role", "content")}
-        if not all(isinstance(part, str) for part in parts.values()):
-            raise InputError(f"{origin}: each message of {key} needs a role and a content, both text")
-        # Parquet gives every message all the fields that any has.
-        others = {name: value for name, value in message.items() if value is not None and folded(name) not in parts}
-        messages.append({**parts, **others, "role": folded(parts["role"])})
-    if messages[-1]["role"] == "assistant":
-        raise InputError(f"{origin}: {key} ends with the assistant's message; remove it, since the model writes that")
-    return messages
+def has_answer(answer: Any) -> bool:
+    """False for null, NaN, blank text, and a list of nothing else."""
+    return not is_blank(answer)
 
 
 def _final_answer(answer: Any) -> Any:
@@ -93,53 +51,97 @@ def _final_answer(answer: Any) -> Any:
     return answer
 
 
-def _prompt_keys(data: Data) -> Sequence[str]:
-    return _PROMPT_KEYS if data.prompt_key == "auto" else [data.prompt_key]
+def _with_input(instruction: Any, value: Any, where: str) -> Any:
+    """Joined by a new line, as MindSpeed and LLaMA-Factory join Alpaca's columns."""
+    if is_blank(value):
+        return instruction
+    if not isinstance(instruction, str | None):
+        raise InputError(f"{where} is not text, so the row's input cannot be joined to it; set data.prompt_key")
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text if is_blank(instruction) else f"{instruction}\n{text}"
 
 
-class _TableRows:
-    def __init__(self, table: Table, data: Data) -> None:
-        self.table, self.data = table, data
-        self.answer_keys = _ANSWER_KEYS if data.answer_key == "auto" else [data.answer_key]
-        first = [table.fields(index) for index in range(min(len(table), _FIRST_ROWS))]
-        self.prompt_key = _first_key(_prompt_keys(data), first, table.name) or _prompt_keys(data)[0]
-        self.answer_key = _first_key(self.answer_keys, first, table.name)
-        if isinstance(table, IndexedTable) and (
-            data.system_prompt is not None or data.prompt_template or data.chat_template_kwargs
-        ):
+class _TokenisedRows:
+    def __init__(self, table: IndexedTable, data: Data) -> None:
+        self.table, self.answer_key = table, "labels" if data.answer_key == "auto" else data.answer_key
+        if data.system_prompt is not None or data.prompt_template or data.chat_template_kwargs:
             raise InputError(
                 f"{table.name} is tokenised already, so no template or system prompt can be applied; unset them"
             )
 
+    def describe(self) -> str:
+        return f"the prompt is 'input_ids', and the answer {self.answer_key!r}"
+
     def row(self, index: int) -> Row:
-        fields, origin, data = self.table.fields(index), self.table.origin(index), self.data
-        if isinstance(self.table, IndexedTable):
-            return Row(
-                fields["input_ids"],
-                fields.get("labels" if data.answer_key == "auto" else data.answer_key),
-                fields,
-                origin,
-            )
-        answer_key = self.answer_key or _first_key(self.answer_keys, [fields], origin) or self.answer_keys[0]
-        prompt, answer = _lookup(fields, self.prompt_key, origin), _lookup(fields, answer_key, origin)
-        if prompt is None or (answer is None and data.answer_key != "auto"):
-            key, setting = (self.prompt_key, "prompt_key") if prompt is None else (answer_key, "answer_key")
-            raise InputError(
-                f"{origin} has no value for {key!r} (its fields: {', '.join(fields) or 'none'}); see data.{setting}"
-            )
-        if isinstance(self.table, DelimitedTable):
-            prompt = _cell_as_messages(prompt)
-        # A verl function expects its ground truth in the type that it was stored in.
-        answer = answer if answer_key == _VERLS_ANSWER and not isinstance(answer, str) else _final_answer(answer)
-        fields = {**{folded(name): value for name, value in fields.items()}, **fields}
-        return Row(_checked_prompt(prompt, self.prompt_key, origin), answer, fields, origin)
+        fields = self.table.fields(index)
+        return Row(fields["input_ids"], fields.get(self.answer_key), fields, self.table.origin(index))
+
+
+class _TextRows:
+    def __init__(self, table: Table, data: Data) -> None:
+        self.table, self.data, self.columns = table, data, choose_columns(table, data)
+
+    def describe(self) -> str:
+        """The columns that are read, for the log."""
+        columns = self.columns
+        prompt = repr(columns.prompt) + (f" followed by any {columns.input!r}" if columns.input else "")
+        if len(columns.answers) == 1:
+            answer = f"the answer {columns.answers[0]!r}"
+        elif columns.prompt in SHAREGPT_KEYS:
+            answer = "the answer is its last reply"
+        else:
+            answer = "the first rows have no answer"
+        others = ", ".join(map(repr, columns.passed_over))
+        return f"the prompt is {prompt}, and {answer}" + (f" (not {others}; see data.answer_key)" if others else "")
+
+    def _no_value(self, key: str, fields: Fields, origin: str, advice: str) -> InputError:
+        return InputError(f"{origin} has no value for {key!r} (its fields: {', '.join(fields) or 'none'}); {advice}")
+
+    def _prompt(self, fields: Fields, origin: str) -> tuple[str | list[Message], str | None]:
+        """The prompt; and the reply that ends a ShareGPT conversation, which is no part of it."""
+        key = self.columns.prompt
+        stored, where = lookup(fields, key, origin), f"{origin}: {key}"
+        if self.columns.input:
+            stored = _with_input(stored, lookup(fields, self.columns.input, origin), where)
+        if stored is None:
+            raise self._no_value(key, fields, origin, "see data.prompt_key")
+        if isinstance(stored, str):
+            stored = parse_chat(stored, where, in_cell=isinstance(self.table, DelimitedTable))
+        refuse_media(fields, stored, origin)
+        if isinstance(stored, str) and stored.strip():
+            return stored, None
+        if not (isinstance(stored, list) and stored):
+            raise InputError(f"{where} must be text or a list of messages, and not empty")
+        messages, reply = [read_message(one, where, self.table.null_filled) for one in stored], None
+        if messages[-1]["role"] == "assistant" and (folded(key) in SHAREGPT_KEYS or is_sharegpt(stored[-1])):
+            reply = messages.pop()["content"]
+        if not messages or messages[-1]["role"] == "assistant":
+            raise InputError(f"{where} ends with the assistant's message; remove it, since the model writes that")
+        return messages, reply
+
+    def _answer(self, fields: Fields, origin: str) -> Any:
+        for key in self.columns.answers:
+            if (answer := lookup(fields, key, origin)) is not None:
+                # A verl function expects its ground truth in the type that it was stored in.
+                return answer if key == VERLS_ANSWER and not isinstance(answer, str) else _final_answer(answer)
+        if self.data.answer_key != "auto" and self.data.missing_answers == "refuse":
+            advice = "see data.answer_key, or set data.missing_answers=drop to leave out and count such rows"
+            raise self._no_value(self.data.answer_key, fields, origin, advice)
+        return None
+
+    def row(self, index: int) -> Row:
+        fields, origin = self.table.fields(index), self.table.origin(index)
+        (prompt, reply), answer = self._prompt(fields, origin), self._answer(fields, origin)
+        if answer is None and len(self.columns.answers) > 1:
+            answer = _final_answer(reply)
+        return Row(prompt, answer, {**{folded(name): value for name, value in fields.items()}, **fields}, origin)
 
 
 @dataclass(frozen=True)
 class Rows:
     """Some of the rows of several tables, read as they are asked for."""
 
-    tables: Sequence[_TableRows] = ()
+    tables: Sequence[_TextRows | _TokenisedRows] = ()
     starts: Sequence[int] = (0,)
     chosen: range = range(0)
 
@@ -166,12 +168,19 @@ class Rows:
 
 
 def read_rows(names: str | list[str], data: Data, for_training: bool = True) -> Rows:
+    """The rows of the files, globs, folders or sets in `names`. `for_training` picks a Hub set's default split."""
     tables = [
-        table
-        for name in names_in(names)
-        for table in open_tables(name, for_training, data.encoding, _prompt_keys(data))
+        table for name in names_in(names) for table in open_tables(name, for_training, data.encoding, prompt_keys(data))
     ]
     starts = [0, *accumulate(map(len, tables))]
     if not starts[-1]:
         raise InputError(f"the data set {', '.join(names_in(names))} is empty")
-    return Rows([_TableRows(table, data) for table in tables], starts, range(starts[-1]))
+    readers = [_TokenisedRows(one, data) if isinstance(one, IndexedTable) else _TextRows(one, data) for one in tables]
+    if partial := next((one for one in readers if isinstance(one, _TextRows) and one.columns.left_out), None):
+        log.warning(
+            "%s: the model sees only %r, and not %s; join them in the file if the question needs both",
+            partial.table.name,
+            partial.columns.prompt,
+            " or ".join(map(repr, partial.columns.left_out)),
+        )
+    return Rows(readers, starts, range(starts[-1]))

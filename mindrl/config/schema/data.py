@@ -33,9 +33,11 @@ class Data(Section):
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
     """Of text files with no byte-order mark, such as `big5`. Unset: UTF-8, or else GB18030 or cp1252."""
     prompt_key: Text = "auto"
-    """The field with text or messages. `auto` tries prompt, question, problem, messages, query, instruction."""
+    """The field with text or messages. `auto` tries the usual names, from prompt, question and problem on."""
     answer_key: Text = "auto"
-    """`auto` tries answer, ground_truth, reward_model.ground_truth, metadata.answer, solution, label, target."""
+    """The field with the key. `auto` tries the usual names, from answer and ground_truth on. The log names it."""
+    missing_answers: Literal["refuse", "drop"] = "refuse"
+    """What happens to a row with no answer, where a verifier needs one. The log counts those that are dropped."""
     system_prompt: str | None = None
     """Put before every prompt that has no system message."""
     prompt_template: str | None = None

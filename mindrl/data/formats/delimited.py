@@ -2,6 +2,9 @@
 
 import csv
 import io
+import logging
+import re
+import zlib
 from array import array
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
@@ -12,9 +15,16 @@ from mindrl.data.formats.table import ROW_MIB, Fields, TextTable, folded, too_la
 from mindrl.errors import InputError
 from mindrl.text_files import MIB
 
+log = logging.getLogger("mindrl")
+
 _SEPARATORS = ",\t;|"
 # A header is looked for among so many first lines.
 _FIRST_LINES = 50
+_SUMMARY_LABEL = re.compile(
+    r"((grand|sub|overall)[ -]?)?(totals?|totale|sum|summe|gesamt|gesamtergebnis|average|avg|mean|count)"
+    r"( (général|general|rows|questions|count))?|[合总總小共][计計]|汇总|平均值?|итого|всего|합계",
+    re.IGNORECASE,
+)
 
 
 def _reader(lines: Iterable[str], separator: str, quoting: int = csv.QUOTE_MINIMAL) -> Iterator[list[str]]:
@@ -31,6 +41,14 @@ def _cells(line: str, separator: str) -> list[str]:
         return [cell.strip() for cell in next(_reader([line], separator), [])]
     except csv.Error:
         return []
+
+
+def _summary_label(cells: list[str]) -> str | None:
+    """The label of a row that sums up the others, such as `Total,1234` or `Total: 20 rows,`."""
+    first, *others = (cell.strip() for cell in cells if cell.strip())
+    if not _SUMMARY_LABEL.fullmatch(re.sub(r"\s*([:\uff1a(]\s*(\d+ ?\w*\)?)?)?$", "", first[:40], count=1)):
+        return None
+    return None if any(re.search(r"[^\W\d_]{2}", cell) and not cell.startswith("=") for cell in others) else first
 
 
 def _find_header(name: str, file: IO[bytes], prompt_keys: Collection[str]) -> tuple[int, str, list[str]]:
@@ -80,11 +98,12 @@ class DelimitedTable(TextTable):
         self.file.seek(0)
         line, offset = header_line, sum(map(len, islice(_lines(self.file), header_line)))
         first, start, places, width = line + 1, offset, array("q"), len(self.header)
+        checksum, summaries = 0, list[tuple[int, str]]()
 
         def counted() -> Iterator[str]:
-            nonlocal line, offset
+            nonlocal line, offset, checksum
             for content in _lines(self.file):
-                line, offset = line + 1, offset + len(content)
+                line, offset, checksum = line + 1, offset + len(content), zlib.crc32(content, checksum)
                 if offset - start > ROW_MIB * MIB:
                     raise too_large(f"{self.name}:{first}")
                 yield content.decode()
@@ -102,12 +121,20 @@ class DelimitedTable(TextTable):
                     )
                 # Files that were joined end to end repeat their header.
                 if "".join(cells).strip() and cells != self.header:
-                    places.extend((first, start, offset))
-                first, start = line + 1, offset
+                    places.extend((first, start, offset, checksum))
+                    if label := _summary_label(cells):
+                        summaries.append((first, label))
+                first, start, checksum = line + 1, offset, 0
         except csv.Error as error:
             raise InputError(
                 f'{self.name}:{first} has a stray quote ({error}); write one inside a value as ""'
             ) from None
+        if summaries:
+            number, label = summaries[-1]
+            problem = f"{self.name}:{number} looks like a spreadsheet's {label!r} row, not a prompt; remove it"
+            if number == places[-4]:
+                raise InputError(f"{problem}, or move it up if it is one")
+            log.warning("%s, or it is used as one", problem)
         return places
 
     def fields(self, index: int) -> Fields:

@@ -1,12 +1,14 @@
 """MindSpeed's tokenised data: one of Megatron's indexed data sets for each field."""
 
 import glob
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mindrl.data.formats.table import Fields, Table
+from mindrl.data.formats.table import Fields, Table, changed, version
 from mindrl.errors import InputError
 from mindrl.host import importing
 
@@ -52,9 +54,10 @@ class IndexedTable(Table):
 
     def __init__(self, prefix: str) -> None:
         self.name = prefix
-        self.columns = {
-            name: _open_field(path) for name, path in field_paths(prefix).items() if name != "attention_mask"
-        }
+        paths = {name: path for name, path in field_paths(prefix).items() if name != "attention_mask"}
+        self.columns = {name: _open_field(path) for name, path in paths.items()}
+        files = [os.path.abspath(path + suffix) for path in paths.values() for suffix in (".bin", ".idx")]
+        self.opened = {file: os.stat(file) for file in files}
         if len({len(documents) for documents in self.columns.values()}) > 1:
             counts = ", ".join(f"{name} has {len(documents)}" for name, documents in self.columns.items())
             raise InputError(f"the fields of {prefix} differ in their number of rows: {counts}")
@@ -62,7 +65,15 @@ class IndexedTable(Table):
     def __len__(self) -> int:
         return len(self.columns["input_ids"])
 
+    def _check_unchanged(self) -> None:
+        """The files are memory-mapped, so a write in place would show. Replacing or deleting one is harmless."""
+        for file, before in self.opened.items():
+            with suppress(FileNotFoundError):
+                if os.path.samestat(now := os.stat(file), before) and version(now) != version(before):
+                    raise changed(file)
+
     def fields(self, index: int) -> Fields:
+        self._check_unchanged()
         row = {name: np.array(documents[index], dtype=np.int32) for name, documents in self.columns.items()}
         # Data made for supervised training holds the response too, and masks the prompt in its labels.
         if len(labels := row.get("labels", np.zeros(0))) and labels[0] == _MASKED:

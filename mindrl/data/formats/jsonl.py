@@ -1,23 +1,21 @@
 """JSON objects: one on each line, or in an array."""
 
 import codecs
-import io
 import json
-import re
-import tempfile
+import zlib
 from array import array
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from mindrl.data.formats.json_array import find_rows
 from mindrl.data.formats.table import MOST_LEVELS, ROW_MIB, Fields, TextTable, check_limits, too_deep, too_large
 from mindrl.errors import InputError
 from mindrl.text_files import MIB, open_as_utf8
 
 # A saved rollout with its experts' routes is far larger than a prompt.
 _RECORD_MIB = 256
-_SPACE = re.compile(r"[\s\ufeff]*")
 
 
 def _lines(file: IO[bytes], name: object, most_mib: int) -> Iterator[tuple[int, int, bytes]]:
@@ -75,7 +73,7 @@ class JsonTable(TextTable):
 def _line_table(name: str, file: IO[bytes], most_mib: int) -> JsonTable:
     places = array("q")
     for number, offset, line in _lines(file, name, most_mib):
-        places.extend((number, offset, offset + len(line)))
+        places.extend((number, offset, offset + len(line), zlib.crc32(line)))
     table = JsonTable(name, file, places)
     table.most_mib = most_mib
     return table
@@ -97,75 +95,8 @@ def read_records(path: Path) -> Iterator[Fields]:
                 raise
 
 
-class _Values:
-    """The values of an array, or of a file that has one after another, without holding the file."""
-
-    def __init__(self, name: str, file: IO[bytes]) -> None:
-        self.name, self.source, self.decoder = name, io.TextIOWrapper(file, "utf-8"), json.JSONDecoder()
-        self.text, self.position, self.line = "", 0, 1
-
-    def _read_more(self) -> bool:
-        self.text, self.position = self.text[self.position :], 0
-        if len(self.text) > ROW_MIB * MIB:
-            raise too_large(f"{self.name}:{self.line}")
-        self.text += (more := self.source.read(max(len(self.text), MIB)))
-        return bool(more)
-
-    def _move(self, position: int) -> None:
-        self.line, self.position = self.line + self.text.count("\n", self.position, position), position
-
-    def _peek(self) -> str:
-        while True:
-            self._move(_SPACE.match(self.text, self.position).end())  # type: ignore[union-attr]
-            if self.position < len(self.text) or not self._read_more():
-                return self.text[self.position : self.position + 1]
-
-    def _skip(self, character: str) -> bool:
-        found = self._peek() == character
-        self.position += found
-        return found
-
-    def _value(self) -> str:
-        while True:
-            try:
-                end = self.decoder.raw_decode(self.text, self.position)[1]
-                break
-            except RecursionError:
-                raise too_deep(f"{self.name}:{self.line}") from None
-            except ValueError as error:
-                fault, reason = getattr(error, "pos", self.position), getattr(error, "msg", str(error))
-                line = self.line + self.text.count("\n", self.position, fault)
-                may_be_cut = reason.startswith("Unterminated") or fault > len(self.text) - 16
-                if not (may_be_cut and self._read_more()):
-                    raise InputError(f"{self.name}:{line} is not valid JSON ({reason})") from None
-        value = self.text[self.position : end]
-        self._move(end)
-        return value
-
-    def __iter__(self) -> Iterator[tuple[int, str]]:
-        with self.source:
-            while self._peek():
-                if not self._skip("["):
-                    yield self.line, self._value()
-                    continue
-                while not self._skip("]"):
-                    yield self.line, self._value()
-                    if not self._skip(",") and self._peek() != "]":
-                        raise InputError(f"{self.name}:{self.line} is not valid JSON (a comma or ] is missing)")
-
-
-def _value_table(name: str, file: IO[bytes]) -> JsonTable:
-    copy, places, offset = tempfile.TemporaryFile(), array("q"), 0  # noqa: SIM115
-    for line, text in _Values(name, file):
-        if (size := copy.write(text.encode())) > ROW_MIB * MIB:
-            raise too_large(f"{name}:{line}")
-        places.extend((line, offset, offset := offset + size))
-    copy.flush()
-    return JsonTable(name, copy, places)
-
-
 def open_json(name: str, file: IO[bytes]) -> JsonTable:
     first_line = file.read(MIB).lstrip().partition(b"\n")[0].strip()
     file.seek(0)
     spans_lines = first_line.startswith(b"[") or first_line.endswith((b"{", b"[", b","))
-    return _value_table(name, file) if spans_lines else _line_table(name, file, ROW_MIB)
+    return JsonTable(name, file, find_rows(name, file)) if spans_lines else _line_table(name, file, ROW_MIB)

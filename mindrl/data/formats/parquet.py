@@ -1,3 +1,4 @@
+import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mindrl.data.formats.table import ROW_MIB, Fields, Table, check_limits, too_large
+from mindrl.data.formats.table import ROW_MIB, Fields, Table, changed, check_limits, too_large, version
 from mindrl.errors import InputError
 from mindrl.text_files import MIB
 
@@ -17,13 +18,17 @@ from mindrl.text_files import MIB
 class ParquetTable(Table):
     """A row group is read when one of its rows is first needed."""
 
+    null_filled = True
+
     def __init__(self, name: str, path: Path) -> None:
         self.name, self.groups, self.lock = name, dict[int, Any](), Lock()
         with self._reading():
-            metadata = pq.read_metadata(path)
+            self.source = pa.OSFile(str(path))
+            self.version = version(os.fstat(self.source.fileno()))
+            metadata = pq.read_metadata(self.source)
             # As a dictionary, a text that many rows repeat is held once.
             texts = [column.path for column in metadata.schema if column.physical_type == "BYTE_ARRAY"]
-            self.file = pq.ParquetFile(path, metadata=metadata, read_dictionary=texts)
+            self.file = pq.ParquetFile(self.source, metadata=metadata, read_dictionary=texts)
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         self.starts = [0, *accumulate(group.num_rows for group in groups)]
         for start, group in zip(self.starts, groups, strict=False):
@@ -37,6 +42,13 @@ class ParquetTable(Table):
         except (pa.ArrowException, OSError, ValueError) as error:
             raise InputError(f"{self.name} is not a whole Parquet file: {' '.join(str(error).split())}") from None
 
+    def _read_group(self, number: int) -> Any:
+        try:
+            return self.file.read_row_group(number)
+        finally:  # a file that was written over may fail to parse, or give other rows
+            if version(os.fstat(self.source.fileno())) != self.version:
+                raise changed(self.name)
+
     def __len__(self) -> int:
         return self.starts[-1]
 
@@ -44,7 +56,7 @@ class ParquetTable(Table):
         number = bisect_right(self.starts, index) - 1
         with self.lock, self._reading():
             if number not in self.groups:
-                self.groups[number] = self.file.read_row_group(number)
+                self.groups[number] = self._read_group(number)
             row = self.groups[number].slice(index - self.starts[number], 1).to_pylist()[0]
         check_limits(row, self.origin(index))
         return row

@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from abc import ABC, abstractmethod
 from functools import lru_cache
 from typing import IO, Any
@@ -24,6 +25,15 @@ def too_deep(where: str) -> InputError:
     return InputError(f"{where} is nested more deeply than the limit of {MOST_LEVELS} levels")
 
 
+def changed(name: str) -> InputError:
+    return InputError(f"{name} was changed on disk while the run was reading it; edit it only between runs")
+
+
+def version(status: os.stat_result) -> tuple[int, int]:
+    """What a write to a file changes."""
+    return status.st_size, status.st_mtime_ns
+
+
 def check_limits(value: Any, where: str, most_mib: int = ROW_MIB) -> None:
     level, size = [value], 0
     for _ in range(MOST_LEVELS + 1):
@@ -43,8 +53,24 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+def lookup(fields: Fields, key: str, origin: str) -> Any:
+    """The value of `key`, which may be spelled a little differently and may have dots for nested fields; or None."""
+    if key in fields:
+        return fields[key]
+    alike = [name for name in fields if folded(name) == folded(key)]
+    if len(alike) > 1:
+        raise InputError(f"{origin} has both {alike[0]!r} and {alike[1]!r}, so {key} could be either")
+    if alike:
+        return fields[alike[0]]
+    head, dot, rest = key.partition(".")
+    inner = lookup(fields, head, origin) if dot else None
+    return lookup(inner, rest, origin) if isinstance(inner, dict) else None
+
+
 class Table(ABC):
     name: str
+    # Whether every object has all the fields that any has, with null for those that it lacks.
+    null_filled = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -68,10 +94,10 @@ class ListedTable(Table):
 
 
 class TextTable(Table):
-    """Only the rows' places are kept: (line, start, stop) for each."""
+    """Only the rows' places are kept: (line, start, stop, CRC-32) for each."""
 
     def __init__(self, name: str, file: IO[bytes], places: Any) -> None:
-        self.name, self.file, self.places = name, file, np.asarray(places, np.int64).reshape(-1, 3)
+        self.name, self.file, self.places = name, file, np.asarray(places, np.int64).reshape(-1, 4)
 
     def __del__(self) -> None:
         self.file.close()
@@ -83,5 +109,8 @@ class TextTable(Table):
         return f"{self.name}:{self.places[index, 0]}"
 
     def content(self, index: int) -> bytes:
-        _, start, stop = self.places[index].tolist()
-        return os.pread(self.file.fileno(), stop - start, start)
+        _, start, stop, checksum = self.places[index].tolist()
+        content = os.pread(self.file.fileno(), stop - start, start)
+        if zlib.crc32(content) != checksum:
+            raise changed(self.name)
+        return content

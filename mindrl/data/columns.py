@@ -1,0 +1,165 @@
+"""Which of a file's columns hold the prompt and the answer, and which show that it is not text only."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from mindrl.config.schema import Data
+from mindrl.data.formats.table import Fields, Table, folded, lookup
+from mindrl.data.messages import TEXT_ONLY
+from mindrl.errors import InputError
+
+SHAREGPT_KEYS = ("conversations", "conversation")
+_PROMPT_KEYS = ("prompt", "question", "problem", "messages", "query", "instruction", *SHAREGPT_KEYS, "input")
+VERLS_ANSWER = "reward_model.ground_truth"
+_FINAL_ANSWERS = (
+    "final_answer",
+    "expected_answer",
+    "correct_answer",
+    "gold_answer",
+    "gt_answer",
+    "reference_answer",
+    "short_answer",
+)
+_ANSWER_KEYS = (
+    "answer",
+    "ground_truth",
+    VERLS_ANSWER,
+    "metadata.answer",
+    *_FINAL_ANSWERS,
+    "solution",
+    "label",
+    "target",
+)
+# Where the first holds worked solutions, one of the others is the key.
+_BESIDE_WORKED_SOLUTIONS = {"answer": _FINAL_ANSWERS, "solution": ("target", "label")}
+_PROSE = re.compile(r"[^\W\d_]{2,} [^\W\d_]{2,}|[\u4e00-\u9fff]{4}")
+# What an `instruction` is about, in Alpaca's and Dolly's layouts.
+_INPUT_KEYS = ("input", "context")
+# Published sets keep a part of the question in these.
+_PARTS_OF_A_QUESTION = (
+    *_INPUT_KEYS,
+    "instruction",
+    "passage",
+    "body",
+    "choices",
+    "options",
+    "history",
+    "system",
+    "system_prompt",
+)
+# Keys are chosen from so many first rows; from the second number, where a column is empty in those.
+_FIRST_ROWS, _MORE_ROWS = 20, 1000
+
+_MEDIA_COLUMN = re.compile(r"(decoded_)?(image|img|video|audio)s?(_?\d+|_paths?|_files?|_urls?)?")
+_MEDIA_MARK = re.compile(r"<\|?(image|img|video|audio)[ _]?(\d*|pad)\|?>", re.IGNORECASE)
+_MEDIA_FILE = re.compile(
+    r"^data:(image|video|audio)/|\.(png|jpe?g|gif|webp|bmp|mp4|avi|mov|wav|mp3|flac)\b", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Columns:
+    prompt: str
+    # The column that is appended to the prompt, in the rows that fill it.
+    input: str | None
+    # The first of these that a row fills is its answer.
+    answers: Sequence[str]
+    # Columns that look like a part of the question, and are not in the prompt.
+    left_out: Sequence[str]
+    # Columns that could have been the answer.
+    passed_over: Sequence[str]
+
+
+def prompt_keys(data: Data) -> Sequence[str]:
+    return _PROMPT_KEYS if data.prompt_key == "auto" else [data.prompt_key]
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a value is null, NaN, only spaces, or a list of such."""
+    if isinstance(value, list):
+        return all(map(is_blank, value))
+    return (
+        value is None or (isinstance(value, str) and not value.strip()) or (isinstance(value, float) and value != value)
+    )
+
+
+def _values(key: str, rows: Sequence[Fields], origin: str) -> list[Any]:
+    return [value for fields in rows if not is_blank(value := lookup(fields, key, origin))]
+
+
+def _is_worked_solution(value: Any) -> bool:
+    """Prose, unless it ends as GSM8K's do, with `#### 18`."""
+    return "####" not in str(value) and len(_PROSE.findall(str(value))) >= 2
+
+
+def _filled_answer_keys(table: Table, first: list[Fields]) -> tuple[list[str], list[Fields]]:
+    """The usual answer columns that have values, and the rows that show it."""
+    names, rows = {folded(name) for fields in first for name in fields}, list(first)
+    if any(key in names and not _values(key, first, table.name) for key in _ANSWER_KEYS):
+        with suppress(InputError):  # a wrong row is reported when it is used
+            for index in range(len(first), min(len(table), _MORE_ROWS)):
+                rows.append(table.fields(index))
+    return [key for key in _ANSWER_KEYS if _values(key, rows, table.name)], rows
+
+
+def _answer_keys(table: Table, first: list[Fields]) -> list[str]:
+    """The usual answer columns that the file fills, with the best first."""
+    keys, rows = _filled_answer_keys(table, first)
+    if not keys:
+        return []
+    values = _values(keys[0], rows, table.name)
+    # Verifiers find the answer of a `solution` that boxes it, so that one stays the key beside a mere `label`.
+    worked = [
+        value for value in values if _is_worked_solution(value) and not (keys[0] == "solution" and _is_boxed(value))
+    ]
+    if 2 * len(worked) > len(values):
+        for key in (key for key in _BESIDE_WORKED_SOLUTIONS.get(keys[0], ()) if key in keys):
+            if not any(isinstance(value, bool) for value in _values(key, rows, table.name)):
+                return [key, *(other for other in keys if other != key)]
+    return keys
+
+
+def _is_boxed(value: Any) -> bool:
+    return "\\boxed" in str(value)
+
+
+def _is_left_out(key: str, prompt_key: str, fields: Fields, origin: str) -> bool:
+    value, prompt = lookup(fields, key, origin), lookup(fields, prompt_key, origin)
+    if isinstance(prompt, list):
+        prompt = " ".join(str(part) for message in prompt if isinstance(message, dict) for part in message.values())
+    parts = value if isinstance(value, list) else [value]
+    return not is_blank(value) and not all(str(part).strip() in str(prompt) for part in parts)
+
+
+def choose_columns(table: Table, data: Data) -> Columns:
+    """From the recipe's keys, or else from the usual names in the table's first rows."""
+    first, origin = [table.fields(index) for index in range(min(len(table), _FIRST_ROWS))], table.name
+    candidates = prompt_keys(data)
+    prompt = next((key for key in candidates for row in first if lookup(row, key, origin) is not None), candidates[0])
+    input_key = None
+    if data.prompt_key == "auto" and prompt == "instruction":
+        names = {folded(name) for fields in first for name in fields}
+        input_key = next((key for key in _INPUT_KEYS if key in names), _INPUT_KEYS[0])
+    unused = [key for key in _PARTS_OF_A_QUESTION if key not in (folded(prompt), input_key)]
+    left_out = [key for key in unused if any(_is_left_out(key, prompt, fields, origin) for fields in first)]
+    found = _answer_keys(table, first) if data.answer_key == "auto" else [data.answer_key]
+    return Columns(prompt, input_key, found[:1] or _ANSWER_KEYS, left_out, found[1:])
+
+
+def _holds_media(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_media, value.values() if isinstance(value, dict) else value))
+    return bool(value) and (isinstance(value, bytes) or (isinstance(value, str) and bool(_MEDIA_FILE.search(value))))
+
+
+def refuse_media(fields: Fields, prompt: Any, origin: str) -> None:
+    """Raises for a row whose question comes with an image, a video or a sound."""
+    for name in (name for name in fields if _MEDIA_COLUMN.fullmatch(folded(name))):
+        if _holds_media(fields[name]) or _MEDIA_MARK.search(str(prompt)):
+            raise InputError(
+                f"{origin} needs its column {name!r}, but {TEXT_ONLY}; "
+                "leave out such rows, or remove the column if the prompts are whole without it"
+            )
