@@ -20,6 +20,15 @@ class Piece(NamedTuple):
     region: Region
     dtype: torch.dtype
     load: Callable[[], Tensor]
+    # Raises if a view of what `load` gave does not match the file's checksums.
+    verify: Callable[[Tensor], None] | None = None
+
+    def read(self, region: Region) -> Tensor:
+        """The part of it that is `region` of the whole tensor, verified."""
+        part = self.load()[within(region, self.region)]
+        if self.verify:
+            self.verify(part)
+        return part
 
 
 def name_some(names: Iterable[str]) -> str:
@@ -80,7 +89,7 @@ class Source:
         for stored, copies in self._pieces.get(name, {}).items():
             shared = overlap(stored, region)
             if size := area(shared):
-                out[within(shared, region)].copy_(copies[0].load()[within(shared, stored)])
+                out[within(shared, region)].copy_(copies[0].read(shared))
                 filled += size
         if filled != area(region):
             raise CheckpointError(f"{self.folder} lacks all or part of {name}")
@@ -88,7 +97,7 @@ class Source:
     def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         region, dtype = full(self.shape(name)), self.dtype(name, dtype)
         if copies := self._pieces[name].get(region):
-            return copies[0].load().to(dtype)
+            return copies[0].read(region).to(dtype)
         out = torch.empty(self.shape(name), dtype=dtype)
         self.read_into(out, name, region)
         return out
@@ -99,7 +108,7 @@ class Source:
             name, region = shard.blocks[0].name, shard.blocks[0].region
             for stored, (piece, *_) in self._pieces[name].items():
                 if piece.dtype == dtype and overlap(stored, region) == region:
-                    tensor = piece.load()[within(region, stored)]
+                    tensor = piece.read(region)
                     return tensor if tensor.shape == shard.shape and tensor.is_contiguous() else None
         return None
 

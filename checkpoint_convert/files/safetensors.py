@@ -1,12 +1,15 @@
-"""The safetensors format. Its library writes only from a dict that is wholly in memory."""
+"""The safetensors format. The writer is ours, since the library writes only from a dict that is wholly in memory."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.files.checksums import block_checksums, checksums_length
 from checkpoint_convert.files.stored import PlannedTensor, StoredTensor, damaged, raw_bytes
 from checkpoint_convert.files.streaming import create_streaming
 
@@ -19,39 +22,42 @@ _DTYPES = {
     "F8_E5M2": torch.float8_e5m2,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_LARGEST_HEADER = 100_000_000  # the format's own limit
+# In a file's metadata, this and a tensor's name is the key of that tensor's checksums.
+_CHECKSUMS = "mindrl_checksums_v1:"
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+    """Where each tensor lies. The library reads and validates the header.
+
+    Its own `get_tensor` would keep the whole file mapped, and with it every page that was read.
+    """
     try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            entries = [(name, one.get_dtype(), tuple(one.get_shape())) for name, one in slices.items()]
         size = path.stat().st_size
-        with open(path, "rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > min(size, _LARGEST_HEADER):
-                raise damaged(path, "it does not start with a safetensors header")
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        tensors = {}
-        for name, entry in header.items():
-            if entry["dtype"] not in _DTYPES:
-                raise CheckpointError(f"{path}: {name} has the type {entry['dtype']}; only floating point is supported")
-            start, stop = entry["data_offsets"]
-            tensor = StoredTensor(path, 8 + length + start, _DTYPES[entry["dtype"]], tuple(entry["shape"]))
-            if start < 0 or tensor.span != stop - start or tensor.offset + tensor.span > size:
-                raise damaged(path, f"{name} does not fit in it")
-            tensors[name] = tensor
-        return tensors
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (SafetensorError, OSError) as error:
         raise damaged(path, error) from None
+    for name, code, _ in entries:
+        if code not in _DTYPES:
+            raise CheckpointError(f"{path}: {name} has the type {code}; only floating point is supported")
+    has_checksums = any(key.startswith(_CHECKSUMS) for key in metadata)
+    # The library has checked that the tensors, in this order, fill the rest of the file with no gaps.
+    offset = size - sum(math.prod(shape) * _DTYPES[code].itemsize for _, code, shape in entries)
+    tensors = {}
+    for name, code, shape in entries:
+        checksums = metadata.get(_CHECKSUMS + name, "") if has_checksums else None
+        tensors[name] = StoredTensor(path, offset, _DTYPES[code], shape, checksums=checksums)
+        offset += tensors[name].span
+    return tensors
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, PlannedTensor]) -> None:
-    # Wider types first, so that every tensor is aligned: the format allows no gaps.
-    order = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def _header(tensors: Mapping[str, PlannedTensor], checksums: Mapping[str, str]) -> bytes:
+    metadata = {"format": "pt"} | {_CHECKSUMS + name: value for name, value in checksums.items()}
+    header: dict[str, object] = {"__metadata__": metadata}
     offset = 0
-    for name in order:
-        tensor = tensors[name]
+    for name, tensor in tensors.items():
         header[name] = {
             "dtype": _CODES[tensor.dtype],
             "shape": tensor.shape,
@@ -60,7 +66,23 @@ def write_safetensors(path: Path, tensors: Mapping[str, PlannedTensor]) -> None:
         offset += tensor.size
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, PlannedTensor], with_checksums: bool = False) -> None:
+    """Checksums are for files that no other program rewrites: one that kept the metadata would leave them stale."""
+    # Wider types first, so that every tensor is aligned: the format allows no gaps.
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    # Stand-ins of the right length, until the tensors have been made.
+    checksums = {name: "0" * checksums_length(one.size) for name, one in ordered.items()} if with_checksums else {}
     with create_streaming(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in order:
-            file.write(raw_bytes(tensors[name].make()))
+        file.write(_header(ordered, checksums))
+        for name, tensor in ordered.items():
+            data = raw_bytes(tensor.make())
+            file.write(data)
+            if with_checksums:
+                checksums[name] = block_checksums(data)
+            del data  # before the next is made
+        if with_checksums:
+            file.seek(0)
+            file.write(_header(ordered, checksums))

@@ -1,7 +1,7 @@
 import math
 import mmap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.files.checksums import BLOCK_SIZE, block_matches
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None
+    # Of its blocks, if its file has them; and the blocks that have been found to match.
+    checksums: str | None = field(default=None, repr=False)
+    verified: set[int] = field(default_factory=set, compare=False, repr=False)
 
     @property
     def span(self) -> int:
@@ -39,6 +43,21 @@ class StoredTensor:
         mapped.madvise(mmap.MADV_SEQUENTIAL)
         flat = torch.frombuffer(mapped, dtype=self.dtype, offset=skip)
         return flat.view(self.shape) if self.strides is None else flat.as_strided(self.shape, self.strides)
+
+    def verify(self, view: Tensor) -> None:
+        """Raise if a block that `view` spans differs from its checksum. `view` is part of what `load` gave."""
+        if self.checksums is None or not view.numel():
+            return
+        first = int(view.storage_offset())
+        last = first + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        width = self.dtype.itemsize
+        data = torch.empty(0, dtype=torch.uint8).set_(view.untyped_storage()).numpy().data
+        for block in range(first * width // BLOCK_SIZE, last * width // BLOCK_SIZE + 1):
+            if block not in self.verified and not block_matches(data, block, self.checksums):
+                start = self.offset + block * BLOCK_SIZE
+                stop = min(start + BLOCK_SIZE, self.offset + self.span)
+                raise CheckpointError(f"{self.path} is damaged: bytes {start} to {stop} do not match their checksum")
+            self.verified.add(block)
 
 
 class PlannedTensor(NamedTuple):

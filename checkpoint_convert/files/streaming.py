@@ -13,7 +13,10 @@ class _PassingThrough(io.FileIO):
     unreleased = 0
 
     def write(self, data: Any) -> int:
-        written = super().write(memoryview(data)[:_RELEASE_EVERY])
+        try:
+            written = super().write(memoryview(data)[:_RELEASE_EVERY])
+        except OSError as error:  # a full disk, which Python reports without the file
+            raise OSError(error.errno, error.strerror, str(self.name)) from None
         self.unreleased += written
         if self.unreleased >= _RELEASE_EVERY and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,6 +1,7 @@
-"""`torch.save` files: a zip of one pickle and one record per storage."""
+"""`torch.save` files: a zip of one pickle and one record per storage. Ours have a further one, of checksums."""
 
 import io
+import json
 import pickle
 import struct
 import zipfile
@@ -10,6 +11,7 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
+from checkpoint_convert.files.checksums import block_checksums
 from checkpoint_convert.files.pickles import Inert, InertUnpickler
 from checkpoint_convert.files.stored import PlannedTensor, StoredTensor, damaged, raw_bytes
 
@@ -28,6 +30,8 @@ _TENSOR_BUILDERS = (
 )
 _LOCAL_HEADER = 30
 _ALIGNMENT = 64
+# The record that maps the others' names to their checksums. `torch.load` ignores it.
+_CHECKSUMS = "mindrl_checksums_v1"
 
 
 class _Storage(NamedTuple):
@@ -36,9 +40,9 @@ class _Storage(NamedTuple):
 
 
 class _Reader(InertUnpickler):
-    def __init__(self, path: Path, content: bytes, records: dict[str, range]) -> None:
+    def __init__(self, path: Path, content: bytes, records: dict[str, range], checksums: dict[str, str]) -> None:
         super().__init__(io.BytesIO(content))
-        self.path, self.records = path, records
+        self.path, self.records, self.checksums = path, records, checksums
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in _STORAGES:
@@ -60,8 +64,10 @@ class _Reader(InertUnpickler):
             integers = Inert()
             integers.origin = "integers"
             return integers
-        record = self.records[f"data/{storage.key}"]
-        tensor = StoredTensor(self.path, record.start + offset * dtype.itemsize, dtype, tuple(shape), tuple(strides))
+        name = f"data/{storage.key}"
+        record, checksums = self.records[name], self.checksums[name] if self.checksums else None
+        start = record.start + offset * dtype.itemsize
+        tensor = StoredTensor(self.path, start, dtype, tuple(shape), tuple(strides), checksums)
         if min(offset, *shape, *strides, 0) < 0 or tensor.offset + tensor.span > record.stop:
             raise ValueError("a tensor overruns its storage")
         return tensor
@@ -85,6 +91,11 @@ class _Window(io.RawIOBase):
         return self.file.read(left if size < 0 else min(size, left))
 
 
+def _read_record(file: IO[bytes], record: range) -> bytes:
+    file.seek(record.start)
+    return file.read(len(record))
+
+
 def read_torch_file(path: Path, span: range | None = None) -> Any:
     """What was saved in `path`, or in `span` of it, with a `StoredTensor` for each tensor. Runs none of its code."""
     try:
@@ -99,8 +110,11 @@ def read_torch_file(path: Path, span: range | None = None) -> Any:
                 if start + entry.file_size > span.stop:
                     raise ValueError(f"{entry.filename} does not fit in it")
                 records[entry.filename.partition("/")[2]] = range(start, start + entry.file_size)
-            file.seek(records["data.pkl"].start)
-            return _Reader(path, file.read(len(records["data.pkl"])), records).load()
+            pickled = _read_record(file, records["data.pkl"])
+            checksums = json.loads(_read_record(file, records[_CHECKSUMS])) if _CHECKSUMS in records else {}
+            if checksums and block_checksums(memoryview(pickled)) != checksums["data.pkl"]:
+                raise ValueError("its list of tensors does not match its checksum")
+            return _Reader(path, pickled, records, checksums).load()
     except Exception as error:  # a damaged pickle can raise anything
         raise damaged(path, error) from None
 
@@ -125,7 +139,7 @@ class _Writer(pickle.Pickler):
         return "storage", getattr(torch, _STORAGE_NAMES[item.dtype]), item.key, "cpu", count
 
 
-def write_torch_file(file: IO[bytes], content: Any) -> None:
+def write_torch_file(file: IO[bytes], content: Any, with_checksums: bool = False) -> None:
     """Append what `torch.save(content)` would write, making each `PlannedTensor` only when its turn comes."""
     pickled = io.BytesIO()
     writer = _Writer(pickled)
@@ -133,8 +147,15 @@ def write_torch_file(file: IO[bytes], content: Any) -> None:
     with zipfile.ZipFile(_Appender(file), "w") as archive:
         _write_record(archive, "data.pkl", pickled.getbuffer())
         _write_record(archive, "byteorder", memoryview(b"little"))
+        checksums = {"data.pkl": block_checksums(pickled.getbuffer())}
         for key, tensor in enumerate(writer.tensors):
-            _write_record(archive, f"data/{key}", raw_bytes(tensor.make()))
+            data = raw_bytes(tensor.make())
+            _write_record(archive, f"data/{key}", data)
+            if with_checksums:
+                checksums[f"data/{key}"] = block_checksums(data)
+            del data  # before the next is made
+        if with_checksums:
+            _write_record(archive, _CHECKSUMS, memoryview(json.dumps(checksums).encode()))
         _write_record(archive, "version", memoryview(b"3\n"))
 
 

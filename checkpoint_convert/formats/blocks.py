@@ -17,7 +17,7 @@ from checkpoint_convert.regions import Region
 from checkpoint_convert.source import Piece, Source
 
 # A tensor's key is its name, then `@` and its first row. The file's name holds the format's version.
-_FILE = "blocks_v1.safetensors"
+BLOCKS_FILE = "blocks_v1.safetensors"
 
 
 def block_folder_name(rank: int) -> str:
@@ -37,14 +37,14 @@ def write_blocks(folder: Path, blocks: Iterable[tuple[str, Region, Tensor, torch
         for name, region, view, dtype in blocks
     }
     folder.mkdir(parents=True, exist_ok=True)
-    write_safetensors(folder / _FILE, planned)
+    write_safetensors(folder / BLOCKS_FILE, planned, with_checksums=True)
     flush_to_disk(folder)
 
 
 def read_blocks(iteration: Path, model: ModelConfig) -> Source:
     source = Source(iteration, model, "blocks of Hugging Face tensors")
     for path in sorted(iteration.glob("rank_*/blocks_v*")):
-        if path.name != _FILE:
+        if path.name != BLOCKS_FILE:
             raise CheckpointError(f"{path} is of a newer format; upgrade mindrl")
         for key, tensor in read_safetensors(path).items():
             match = re.fullmatch(r"(.*)@(\d+)", key)
@@ -56,5 +56,5 @@ def read_blocks(iteration: Path, model: ModelConfig) -> Source:
                 raise CheckpointError(f"{path}: {key} does not fit the model")
             starts = (int(match[2]), *[0] * len(tensor.shape))
             region = tuple(range(start, start + size) for start, size in zip(starts, tensor.shape, strict=False))
-            source.add(match[1], Piece(region, tensor.dtype, tensor.load))
+            source.add(match[1], Piece(region, tensor.dtype, tensor.load, tensor.verify))
     return source

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.files.checksums import check_small_files
 from checkpoint_convert.formats.blocks import has_blocks, read_blocks
 from checkpoint_convert.formats.hf import has_hf_weights, read_carried, read_hf
 from checkpoint_convert.formats.megatron_folder import iteration_folder
@@ -28,8 +29,10 @@ def open_checkpoint(
     `etp` is the expert TP of `mp_rank_*` files that do not record it. Without it, `recipe_layout` settles that
     if it fits the files.
     """
-    iteration = iteration_folder(folder)
     whole = node_layout is None and not partial
+    if whole:
+        check_small_files(folder)
+    iteration = iteration_folder(folder)
     if iteration is not None:
         if has_blocks(iteration):
             source = read_blocks(iteration, model)

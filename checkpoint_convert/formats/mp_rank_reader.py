@@ -39,7 +39,7 @@ def _copies_the_embedding(shard: Shard, model: ModelConfig, chunk: int) -> bool:
 
 def _index_shard(source: Source, shard: Shard, tensor: StoredTensor) -> None:
     for block in shard.blocks:
-        source.add(block.name, Piece(block.region, tensor.dtype, partial(_view, tensor, shard, block)))
+        source.add(block.name, Piece(block.region, tensor.dtype, partial(_view, tensor, shard, block), tensor.verify))
         if block.name not in source.model.tensor_shapes:  # of a prediction layer
             source.carried[block.name] = block.whole_shape
 

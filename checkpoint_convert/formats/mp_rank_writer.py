@@ -37,7 +37,7 @@ def write_rank_file(
         }
     folder.mkdir(parents=True, exist_ok=True)
     with create_streaming(folder / RANK_FILE) as file:
-        write_torch_file(file, content)
+        write_torch_file(file, content, with_checksums=True)
 
 
 def _is_parallel_linear(name: str) -> bool:

@@ -31,6 +31,7 @@ from checkpoint_convert.shards import Shard, cut
 from checkpoint_convert.source import Piece, Source
 
 _FILE_SIZE = 5 * 10**9
+_NOT_OF_THE_MODEL = ("optimizer.", "chained_", "rng_state", "rerun_state")
 
 
 class _Slice(NamedTuple):
@@ -96,6 +97,18 @@ def _read_metadata(folder: Path) -> tuple[dict[str, _Whole], list[tuple[Path, ra
         raise damaged(folder / ".metadata", repr(error)) from None
 
 
+def stored_chunks(folder: Path) -> list[tuple[str, Path, range]]:
+    """A name for each chunk of the model's weights that this machine has, with its file and its bytes there."""
+    tensors = {key: whole for key, whole in _read_metadata(folder)[0].items() if not key.startswith(_NOT_OF_THE_MODEL)}
+    present = set(folder.iterdir())
+    return [
+        (f"{key}@{[span.start for span in chunk.region]}", chunk.path, chunk.span)
+        for key, whole in tensors.items()
+        for chunk in whole.chunks
+        if chunk.path in present
+    ]
+
+
 def _check_files(places: Sequence[tuple[Path, range]]) -> None:
     needed: dict[Path, int] = defaultdict(int)
     for path, span in places:
@@ -129,9 +142,7 @@ def read_torch_dist(folder: Path, model: ModelConfig, drop: Sequence[str]) -> So
     stored, places = _read_metadata(folder)
     _check_files(places)
     tensors = {
-        standard_name(key, latent): whole
-        for key, whole in stored.items()
-        if not key.startswith(("optimizer.", "chained_", "rng_state", "rerun_state"))
+        standard_name(key, latent): whole for key, whole in stored.items() if not key.startswith(_NOT_OF_THE_MODEL)
     }
     source = Source(folder, model, "torch_dist")
     # Chunks by their first dimension, so that a layer or expert does not search all the others.

@@ -5,7 +5,7 @@ from typing import Any
 
 from mindrl.config.keys import flatten
 from mindrl.config.schema import Recipe
-from mindrl.config.secrets import stored_values
+from mindrl.config.secrets import as_stored_now, stored_values
 
 _UNSOUND = {
     "stage": "the checkpoint has other roles",
@@ -30,16 +30,16 @@ _NOT_WORTH_SAYING = ("run.resume", "run.dir", "cluster.address")
 
 def changes(saved: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
     """Each changed key, with `old -> new`."""
-    before, after = flatten(saved), flatten(stored_values(recipe))
+    before, after = flatten(as_stored_now(saved, recipe)), flatten(stored_values(recipe))
     return {
         key: f"{old!r} -> {after[key]!r}"
         for key, old in before.items()
-        if old != after[key] and key not in _NOT_WORTH_SAYING
+        if key in after and old != after[key] and key not in _NOT_WORTH_SAYING
     }
 
 
 def unsound_changes(saved: Mapping[str, Any], recipe: Recipe) -> list[str]:
-    switches_replay = (saved["rollout"]["engine"] == "replay") != recipe.replays
+    switches_replay = (saved["rollout"].get("engine") == "replay") != recipe.replays
     return [
         f"{key} changed ({change}), but {_UNSOUND[key]}"
         for key, change in changes(saved, recipe).items()

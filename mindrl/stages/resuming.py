@@ -1,45 +1,66 @@
 """Where a run starts: afresh, or from a checkpoint."""
 
 import logging
+import shlex
+from contextlib import suppress
 from pathlib import Path
 
+from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.files.checksums import check_small_files
 from mindrl.cluster.interface import Cluster
 from mindrl.config.loading import refuse
 from mindrl.config.placement import TRAINED
 from mindrl.config.resuming import changes, unsound_changes
 from mindrl.config.secrets import stored_values
-from mindrl.errors import InputError
-from mindrl.reporting.run_folder import OUTPUTS, RunFolder
+from mindrl.reporting.run_folder import RunFolder
+from mindrl.stages.changed_inputs import changed_data, changed_models, kept_prompts_changed, kept_prompts_fingerprint
+from mindrl.stages.damage import offering_an_earlier_checkpoint as offering_an_earlier_checkpoint
 from mindrl.stages.inputs import Inputs
-from mindrl.training.checkpoints import RunState, complete_checkpoints, find_checkpoint, read_state
+from mindrl.stages.model_fingerprints import record_models
+from mindrl.training import checkpoints
+from mindrl.training.checkpoints import RunState, read_state
 
 log = logging.getLogger("mindrl")
 
 
+def _warn_of_passed_over(run: Path, last: Path | None) -> None:
+    """Of a later checkpoint that the user may expect the run to go on from."""
+    later = [path for path in checkpoints.named_like_checkpoints(run) if not last or path > last]
+    if found := [path for path in later if (path / checkpoints.STATE_FILE).exists()]:
+        override = shlex.quote(f"run.resume={found[-1]}")
+        log.warning("this run did not write %s, so it is passed over; %s would resume from it", found[-1], override)
+
+
 def choose_checkpoint(folder: RunFolder, resume: str) -> Path | None:
-    last = next(reversed(complete_checkpoints(folder.path)), None)
-    if resume in ("auto", "never"):
-        return last if resume == "auto" else None
-    # The same command, run again, goes on from where it got to, and not from where it began.
-    if last and read_state(last).recipe["run"]["resume"] == resume:
+    """The checkpoint that `run.resume` means, or None to start afresh."""
+    if resume == "never":
+        return None
+    last = checkpoints.last_checkpoint(folder.path)
+    if resume == "auto":
+        _warn_of_passed_over(folder.path, last)
         return last
-    return find_checkpoint(Path(resume).expanduser())
+    # The same command, run again, goes on from where it got to, and not from where it began.
+    with suppress(CheckpointError):
+        if last and read_state(last).recipe["run"].get("resume") == resume:
+            return last
+    return checkpoints.find_checkpoint(Path(resume).expanduser())
+
+
+def _refuse(checkpoint: Path | None, problems: list[str]) -> None:
+    refuse(f"cannot resume {checkpoint} (for a new run, set run.dir, or run.resume=never)", problems)
 
 
 def starting_state(inputs: Inputs, checkpoint: Path | None) -> RunState:
+    """The checkpoint's state, or a new run's. Refuses changes to the recipe or rows that resuming cannot honour."""
     recipe = inputs.recipe
     if checkpoint is None:
         roles = {name: {"applied_updates": 0} for name in inputs.roles if name in TRAINED}
         state = RunState(roles=roles, kl_coef=recipe.algorithm.kl_coef, data_fingerprint=inputs.fingerprint())
     else:
         state = read_state(checkpoint)
-        problems = unsound_changes(state.recipe, recipe)
-        if not problems and state.data_fingerprint != inputs.fingerprint():
-            problems.append(
-                "data.train has other prompts, so the position in the data would mean something else; "
-                f"the run read {state.recipe['data']['train']}"
-            )
-        refuse(f"cannot resume {checkpoint} (for a new run, set run.dir, or run.resume=never)", problems)
+        _refuse(checkpoint, unsound_changes(state.recipe, recipe) or changed_data(inputs, state))
+        for role in state.roles:
+            check_small_files(checkpoints.role_folder(checkpoint, role))
         changed = changes(state.recipe, recipe)
         for key, change in changed.items():
             log.info("changed since the checkpoint: %s %s", key, change)
@@ -49,20 +70,19 @@ def starting_state(inputs: Inputs, checkpoint: Path | None) -> RunState:
         if "algorithm.kl_coef" in changed or not recipe.algorithm.kl_target:
             state.kl_coef = recipe.algorithm.kl_coef
     state.recipe = stored_values(recipe)
+    state.date = inputs.date = state.date or inputs.date
     return state
 
 
-def clear_the_way(folder: RunFolder, inputs: Inputs, checkpoint: Path | None, step: int, cluster: Cluster) -> None:
-    """Make the run's folder end at `step`. Another run's results are moved, never deleted."""
-    own = [path.resolve() for path in complete_checkpoints(folder.path)]
-    if checkpoint and checkpoint.resolve() in own:
-        if checkpoint.resolve() != own[-1]:
-            folder.set_aside(cluster.move, keep_through=checkpoint)
-        folder.rewind(step)
-        return
-    recipe = inputs.recipe
-    read = [weights.location for weights in inputs.weights.values()] + [recipe.rollout.path or ""] * recipe.replays
-    for location in read:
-        if any(Path(location).resolve().is_relative_to((folder.path / name).resolve()) for name in OUTPUTS):
-            raise InputError(f"{location} is inside the run's own folder, which starts afresh; set run.dir to another")
-    folder.set_aside(cluster.move)
+def check_inputs(inputs: Inputs, cluster: Cluster, checkpoint: Path | None, state: RunState) -> None:
+    """Refuse models and prompts that are not the checkpoint's, and put their fingerprints into `state`.
+
+    It is called once they have been read, and before anything is moved or loaded.
+    """
+    if checkpoint:
+        _refuse(checkpoint, changed_models(inputs, checkpoint))
+        if state.step >= (inputs.recipe.run.steps or 0):
+            return  # nothing is trained, and the export checks the base that it needs
+        _refuse(checkpoint, kept_prompts_changed(inputs, read_state(checkpoint)))
+    state.kept_prompts_fingerprint = kept_prompts_fingerprint(inputs)
+    _refuse(checkpoint, record_models(inputs, cluster, state, is_resumed=checkpoint is not None))

@@ -1,16 +1,23 @@
 """Saving a run: checkpoints, and which of them to keep."""
 
 import logging
+import os
 import time
+import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
+from checkpoint_convert.files.checksums import write_checksums
 from checkpoint_convert.formats.megatron_folder import new_iteration_folder
 from checkpoint_convert.model_files import write_model_files
+from checkpoint_convert.written import naming
 from mindrl.cluster.interface import Cluster
 from mindrl.config.placement import TRAINED
 from mindrl.stages.inputs import Inputs
+from mindrl.stages.serving_files import write_serving_files
 from mindrl.training import checkpoints
+from mindrl.training.checkpoint_files import remove_checkpoint, tensor_files
 from mindrl.training.checkpoints import RunState
 from mindrl.training.role import RoleHandle
 
@@ -23,8 +30,11 @@ class Saver:
         self.run, self.inputs, self.cluster, self.settings = run, inputs, cluster, inputs.recipe.run
         self.roles = {name: role for name, role in roles.items() if name in TRAINED}
         self.last_saved = time.monotonic()
-        saved = checkpoints.complete_checkpoints(run)
-        self.kept = {path: self._value(checkpoints.read_state(path)) for path in saved}
+        own = checkpoints.own_checkpoints(run)
+        self.kept = {path: self._value(state) for path, state in own.complete.items()}
+        # From here on, a folder that appears in checkpoints/ is not this run's.
+        with naming(run / checkpoints.RECORD_FILE):
+            own.record.write(run)
 
     def _value(self, state: RunState) -> float | None:
         return state.metrics.get(self.settings.best_metric or "")
@@ -38,30 +48,72 @@ class Saver:
         return is_best or by_clock or state.step == self.settings.steps or bool(interval and state.step % interval == 0)
 
     def save(self, state: RunState) -> Path:
+        """Write the checkpoint of `state.step`, then delete those that are no longer kept. Returns its folder."""
         checkpoint = checkpoints.checkpoint_folder(self.run, state.step)
-        self._remove(checkpoint)  # what a killed run may have left
+        state.save_id = uuid.uuid4().hex
+        with naming(checkpoint):
+            self._claim(checkpoint, state.save_id)
+            try:
+                checkpoints.begin(checkpoint)
+                self._write(checkpoint, state)
+            except OSError:
+                with suppress(OSError):
+                    self._remove(checkpoint)  # gives a full disk its room back
+                raise
+            checkpoints.commit(checkpoint, state)
+            self.last_saved = time.monotonic()
+            self._prune()
+        return checkpoint
+
+    def _claim(self, checkpoint: Path, save_id: str) -> None:
+        """Clear away unfinished saves, free the name, and record it as the run's before anything is written there."""
+        own = checkpoints.own_checkpoints(self.run)
+        record = own.record
+        # What is gone from the driver's disk may still be on other nodes.
+        gone = [path for name in record.saves if not os.path.lexists(path := checkpoint.with_name(name))]
+        for path in (*own.unfinished, *gone):
+            if path.name not in record.brought:
+                self._remove(path)
+        aside = checkpoint.with_name(f"{checkpoint.name}.moved-{save_id[:6]}")
+        if os.path.lexists(checkpoint):
+            log.warning("%s has the name of the next checkpoint; it is now %s", checkpoint, aside)
+        self.cluster.move(checkpoint, aside)
+        record.saves[checkpoint.name] = save_id
+        record.brought = [name for name in record.brought if name != checkpoint.name]
+        record.write(self.run)
+
+    def _write(self, checkpoint: Path, state: RunState) -> None:
         folders = {name: checkpoints.role_folder(checkpoint, name) for name in self.roles}
+        # Before the ranks write, so that these are the only files to list. The actor's folder holds the critic's.
+        for name, role in self.roles.items():
+            new_iteration_folder(folders[name], state.step)
+            write_model_files(self.inputs.tokenizer_folder, folders[name], role.spec.model, role.spec.dtype)
+            if name == "actor":
+                write_serving_files(folders[name], self.inputs)
+            written = (path for path in folders[name].rglob("*") if path.is_file())
+            write_checksums(folders[name], (path for path in written if path.name != checkpoints.UNFINISHED_FILE))
         writing = {
             name: role.everywhere("save", self.cluster.path_for_workers(folders[name]), state.step)
             for name, role in self.roles.items()
         }
         for name, role in self.roles.items():
             state.roles[name].update(loss_scale=writing[name].result()[0], layout=role.layout_name)
-            new_iteration_folder(folders[name], state.step)
-            write_model_files(self.inputs.tokenizer_folder, folders[name], role.spec.model, role.spec.dtype)
-        checkpoints.commit(checkpoint, state)
-        self.last_saved, self.kept[checkpoint] = time.monotonic(), self._value(state)
-        self._prune()
-        return checkpoint
+        state.tensor_file_count = len(tensor_files(checkpoint)) if self.cluster.shares_storage else None
 
     def _prune(self) -> None:
-        best = checkpoints.best_checkpoint(self.kept, self.settings.best_mode)
-        newest = sorted(self.kept)[-self.settings.keep_checkpoints :]
-        self.kept = {path: value for path, value in self.kept.items() if path == best or path in newest}
-        for path in self.run.glob("checkpoints/step_*"):
-            if path not in self.kept:
-                self._remove(path)
+        own = checkpoints.own_checkpoints(self.run)
+        values = {path: self._value(state) for path, state in own.complete.items()}
+        best = checkpoints.best_checkpoint(values, self.settings.best_mode)
+        newest = sorted(values)[-self.settings.keep_checkpoints :]
+        self.kept = {path: value for path, value in values.items() if path == best or path in newest}
+        # With its state unreadable, a damaged one may have been the best.
+        candidates = [*values, *([] if self.settings.best_metric else own.damaged)]
+        old = [path for path in candidates if path not in self.kept and path.name not in own.record.brought]
+        for path in old:
+            self._remove(path)
+        remaining = {path.name for path in own.all if path not in old}
+        own.record.saves = {name: save_id for name, save_id in own.record.saves.items() if name in remaining}
+        own.record.write(self.run)
 
     def _remove(self, checkpoint: Path) -> None:
-        (checkpoint / checkpoints.STATE_FILE).unlink(missing_ok=True)
-        self.cluster.remove(checkpoint)
+        self.cluster.on_every_node(remove_checkpoint, checkpoint, self.inputs.tokenizer_folder)

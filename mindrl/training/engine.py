@@ -148,10 +148,18 @@ class Engine(ABC):
         self.optimizer.save(folder, step, held, with_masters=False)
         return None
 
+    def _saved_dtype(self) -> torch.dtype:
+        """That of the run which saved the checkpoint that the weights came from."""
+        assert self.spec.weights
+        fields = self.spec.weights.model.fields
+        return getattr(torch, fields.get("dtype") or fields["torch_dtype"])
+
     def load_optimizer(self, folder: Path, step: int, saved: dict[str, Any]) -> None:
         assert self.spec.weights
         if self.spec.adapters:
-            self.optimizer.load(folder, step, self.spec.adapters.model, saved["applied_updates"], partial=False)
+            self.optimizer.load(
+                folder, step, self.spec.adapters.model, saved["applied_updates"], with_masters=False, partial=False
+            )
         else:
             self._load_optimizer(folder, step, saved, self.spec.weights.partial)
 

@@ -136,6 +136,6 @@ class MegatronEngine(Engine):
 
     def _load_optimizer(self, folder: Path, step: int, saved: dict[str, Any], partial: bool) -> None:
         with self.parameters.resident(changing=True):
-            rank_files.load_optimizer_state(self.network, self.optimizer, folder, step, partial)
+            rank_files.load_optimizer_state(self.network, self.optimizer, folder, step, self._saved_dtype(), partial)
         self.optimizer.set_step_count(saved["applied_updates"])
         self.optimizer.set_loss_scale_state(saved["loss_scale"])

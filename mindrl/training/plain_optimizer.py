@@ -102,11 +102,12 @@ class PlainOptimizer:
         for kind in ("exp_avg", "exp_avg_sq", *["master"] * with_masters):
             write_blocks(rank_folder(folder / "optimizer" / kind, step), self.blocks(tensors, kind))
 
-    def load(self, folder: Path, step: int, model: ModelConfig, updates: int, partial: bool) -> None:
-        for kind in ("exp_avg", "exp_avg_sq", "master"):
-            if kind != "master" or (folder / "optimizer" / kind).exists():
-                source = open_checkpoint(folder / "optimizer" / kind / iteration_name(step), model, partial=partial)
-                for one in (one for one in self.held if one.tensor.numel()):
-                    with self._state(one, kind, changing=True) as state:
-                        one.fill(source, state)
+    def load(
+        self, folder: Path, step: int, model: ModelConfig, updates: int, with_masters: bool, partial: bool
+    ) -> None:
+        for kind in ("exp_avg", "exp_avg_sq", *["master"] * with_masters):
+            source = open_checkpoint(folder / "optimizer" / kind / iteration_name(step), model, partial=partial)
+            for one in (one for one in self.held if one.tensor.numel()):
+                with self._state(one, kind, changing=True) as state:
+                    one.fill(source, state)
         self.adam.set_step_count(updates)

@@ -17,6 +17,7 @@ from checkpoint_convert.formats.megatron_arguments import megatron_arguments
 from checkpoint_convert.formats.megatron_folder import iteration_name
 from checkpoint_convert.formats.mp_rank_writer import rank_folder_name, write_rank_file
 from checkpoint_convert.shards import Shard
+from checkpoint_convert.source import Source
 from mindrl.models.network import Network
 from mindrl.training.optimizer import Optimizer
 
@@ -76,11 +77,22 @@ def save_rank(network: Network, optimizer: Optimizer, folder: Path, step: int) -
             _write(network, folder / "optimizer" / kind, step, partial(whole_state, optimizer, kind), as_fp32=True)
 
 
-def load_optimizer_state(network: Network, optimizer: Optimizer, folder: Path, step: int, own_files_only: bool) -> None:
+def load_optimizer_state(
+    network: Network, optimizer: Optimizer, folder: Path, step: int, saved_dtype: torch.dtype, own_files_only: bool
+) -> None:
+    """`saved_dtype` is that of the run that saved it. If this run's differs, the weights are made anew from fp32."""
+
+    def opened(kind: str) -> Source:
+        # A float32 run's weights are its master weights.
+        holder = folder if kind == "master" and saved_dtype == torch.float32 else folder / "optimizer" / kind
+        node_layout = network.layout if own_files_only else None
+        return open_checkpoint(holder / iteration_name(step), network.model, node_layout=node_layout)
+
+    if saved_dtype not in (network.config.params_dtype, torch.float32):
+        network.load(opened("master"))
     with optimizer.masters.resident(changing=True):
         for kind in _states(network):
-            path = folder / "optimizer" / kind / iteration_name(step)
-            source = open_checkpoint(path, network.model, node_layout=network.layout if own_files_only else None)
+            source = opened(kind)
             for shard, tensor in network.all_tensors():
                 with optimizer.state(tensor, kind, changing=True) as held:
                     if held:

@@ -142,7 +142,8 @@ def test_a_failed_save_leaves_the_last_checkpoint(tmp_path, settings, monkeypatc
     with monkeypatch.context() as patched:
         patched.setattr(rank_files, "write_rank_file", fail_in_step_2)
         assert main(["train", *runs.as_arguments(tmp_path / "run", settings(), one)]) == 1
-    assert "No space left" in capsys.readouterr().err and runs.read_state(tmp_path / "run")["step"] == 1
+    assert f"No space left on device: '{tmp_path}/run/checkpoints/step_0000002'" in capsys.readouterr().err
+    assert steps_kept(tmp_path / "run") == [1]
     runs.assert_same_results(
         runs.train(tmp_path / "run", settings(), one), runs.train(tmp_path / "unbroken", settings())
     )

@@ -93,4 +93,5 @@ class FsdpEngine(Engine):
         self.optimizer.save(folder, step, self.held, with_masters=dtype != torch.float32)
 
     def _load_optimizer(self, folder: Path, step: int, saved: dict[str, Any], partial: bool) -> None:
-        self.optimizer.load(folder, step, self.spec.model, saved["applied_updates"], partial)
+        with_masters = self._saved_dtype() != torch.float32
+        self.optimizer.load(folder, step, self.spec.model, saved["applied_updates"], with_masters, partial)
