@@ -18,6 +18,8 @@ _OPTIONAL = {
 }
 # `finetuned` is a note left by the YaRN authors' code; transformers ignores it too.
 _COMMON = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL, "finetuned")
+# vLLM and SGLang apply these to YaRN. transformers does not read them, and neither does mindrl.
+_ENGINES_ONLY = ("attn_factor", "extrapolation_factor", "apply_yarn_scaling")
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def read_rope(config: Mapping[str, Any]) -> Rope:
         if key not in settings:
             raise CheckpointError(f"rope type {kind!r} needs the field {key!r}")
     for key, value in settings.items():
-        if key not in own + _COMMON:
+        if key not in own + _COMMON + _ENGINES_ONLY:
             raise CheckpointError(f"rope field {key!r} is not supported with rope type {kind!r}")
         if key not in ("rope_type", "type") and not (isinstance(value, int | float) and value >= 0):
             raise CheckpointError(f"rope field {key!r} must be a number of 0 or more, not {value!r}")
@@ -75,6 +77,22 @@ def read_rope(config: Mapping[str, Any]) -> Rope:
         original_context=original,
         **{key: settings[key] for key in own if key in settings},
     )
+
+
+def without_engines_fields(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The config without the rope fields that only vLLM and SGLang read, and their names.
+
+    From such a config, an engine computes what transformers does.
+    """
+    result, removed = dict(config), set[str]()
+    for name, value in config.items():
+        if isinstance(value, Mapping) and (
+            name in ("rope_scaling", "rope_parameters", "text_config") or "rope_type" in value
+        ):
+            own = value.keys() & _ENGINES_ONLY
+            result[name], nested = without_engines_fields({key: value[key] for key in value if key not in own})
+            removed.update(own, nested)
+    return result, sorted(removed)
 
 
 def with_rope_scaling(config: Mapping[str, Any], scaling: Mapping[str, Any]) -> dict[str, Any]:

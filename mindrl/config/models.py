@@ -15,7 +15,7 @@ from checkpoint_convert.model_config import (
     scaled_model_config,
 )
 from checkpoint_convert.model_files import find_model
-from checkpoint_convert.rope import with_rope_scaling
+from checkpoint_convert.rope import with_rope_scaling, without_engines_fields
 from mindrl.config.schema import Recipe
 
 if TYPE_CHECKING:
@@ -39,10 +39,25 @@ def stated_fields(recipe: Recipe, role: str) -> dict[str, Any] | None:
     return {**{key: value for key, value in read_json(beside_tokenizer).items() if key in _TOKENIZER_FIELDS}, **fields}
 
 
+def _as_transformers_reads(recipe: Recipe, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Checkpoints and exports get these fields too, so that an engine serves the model that was trained."""
+    kept, removed = without_engines_fields(fields)
+    for name in removed:
+        warning = (
+            f"the rope field {name} has no effect, as in transformers; vLLM and SGLang would apply it, so the sampler "
+            "and the export do not get it (to scale attention, set attention_factor in model.rope_scaling)"
+        )
+        if warning not in recipe.provenance.warnings:
+            recipe.provenance.warnings.append(warning)
+    return kept
+
+
 def parse_role_model(recipe: Recipe, role: str, fields: Mapping[str, Any], origin: object) -> ModelConfig:
     follows_policy = role == "reference" or model_location(recipe, role) == recipe.model.path
     scaling = recipe.model.rope_scaling if follows_policy else None
     origin = f"{origin}{' with model.rope_scaling' if scaling else ''}"
+    fields = _as_transformers_reads(recipe, fields)
+    scaling = scaling and _as_transformers_reads(recipe, {"rope_scaling": scaling})["rope_scaling"]
     try:
         return scaled_model_config(fields, scaling)
     except CheckpointError as error:

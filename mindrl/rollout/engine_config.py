@@ -6,6 +6,7 @@ It spells out what the trainer computes, since the engines' defaults differ from
 from typing import Any
 
 from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.rope import without_engines_fields
 from checkpoint_convert.shape import ModelShape
 from mindrl.config.models import has_family
 from mindrl.errors import InputError
@@ -80,7 +81,7 @@ def _family_fields(model: ModelConfig) -> dict[str, Any]:
 
 
 def _other_fields(model: ModelConfig) -> dict[str, Any]:
-    fields = dict(model.fields)
+    fields, _ = without_engines_fields(model.fields)
     for name in ("rope_scaling", "rope_parameters"):
         rope = fields.get(name) or {}
         if rope.get("rope_type", rope.get("type")) == "yarn":

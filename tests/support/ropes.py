@@ -16,6 +16,7 @@ ROPES = [
     ("qwen3", {**YARN, "truncate": False, "beta_fast": 16}),
     ("qwen3", {**YARN, "attention_factor": 1.5}),
     ("qwen3", {**YARN, "mscale": 1.0, "mscale_all_dim": 0.5}),
+    ("qwen3", {**YARN, "attn_factor": 0.88, "extrapolation_factor": 0.5}),
     ("deepseek_v3", YARN),
     ("deepseek_v3", {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0}),
     ("deepseek_v3", {**YARN, "mscale": 0.7}),
