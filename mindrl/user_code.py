@@ -1,6 +1,7 @@
 """Functions named in a recipe: built in, `module:function` or `file.py:function`."""
 
 import importlib
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from mindrl import own_packages
 from mindrl.errors import InputError, nearest
 
 
@@ -43,6 +45,25 @@ def _run_file(path: str, source: bytes) -> ModuleType:
     return module
 
 
+def _check_neighbours(key: str, path: Path) -> None:
+    """In a run, the names of mindrl's packages are taken, so a file would get them in place of its own neighbours."""
+    for name in own_packages.NAMES:
+        theirs = own_packages.users_module(name, [path.parent, Path.cwd()])
+        if theirs and theirs != path.resolve() and _imports(path, name, {path}):
+            raise InputError(f"{key}: {path} imports {name}, but that is one of mindrl's packages; rename {theirs}")
+
+
+def _imports(path: Path, name: str, seen: set[Path]) -> bool:
+    """Whether a file imports `name`, itself or through the files beside it."""
+    statements = re.findall(r"(?m)^\s*(?:from +(\w+)[\w.]* +import|import +([^#;\n]+))", path.read_text("latin-1"))
+    modules = {found for one, several in statements for found in re.findall(r"(?:^|,) *(\w+)", one or several)}
+    if name in modules:
+        return True
+    neighbours = {one for module in modules if (one := path.with_name(f"{module}.py")).is_file()} - seen
+    seen |= neighbours
+    return any(_imports(neighbour, name, seen) for neighbour in neighbours)
+
+
 def find_function(key: str, name: str, built_in: Mapping[str, str]) -> NamedFunction:
     """`built_in` maps short names to `module:function`; `key` is the recipe key, for messages."""
     module, colon, function = built_in.get(name, name).rpartition(":")
@@ -52,6 +73,7 @@ def find_function(key: str, name: str, built_in: Mapping[str, str]) -> NamedFunc
         )
     path = Path(module if module.endswith(".py") else module.replace(".", "/") + ".py").expanduser()
     if path.is_file() and name not in built_in:
+        _check_neighbours(key, path)
         return NamedFunction(name, str(path.resolve()), function, path.read_bytes() or b"\n")
     if module.endswith(".py"):
         raise InputError(f"{key}: the file {module} does not exist")
