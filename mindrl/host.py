@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +15,9 @@ from functools import partial
 from typing import Any
 
 import psutil
+
+# `timeout` signals its command and then the command's group. Signals this close together are one request.
+SAME_SIGNAL_SECONDS = 0.2
 
 
 def usable_cores() -> int:
@@ -84,10 +88,26 @@ def kill_process(process: psutil.Process) -> None:
 
 
 @contextmanager
+def children_deaf_to_sigterm() -> Iterator[None]:
+    """Processes that this thread starts in the block, and their descendants, never receive SIGTERM.
+
+    `timeout` signals a whole process group and Slurm every process of a job, but the driver needs its helpers
+    until it has saved. They inherit a blocked signal, whatever handlers they install. End them with SIGKILL.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
 def ending_with_us(processes: Iterable[psutil.Process], with_children: bool = False) -> Iterator[None]:
     """Kill the processes when the block ends, or when this process does, even by SIGKILL."""
     command = [sys.executable, __file__, str(int(with_children)), *(str(p.pid) for p in processes)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+    with children_deaf_to_sigterm():
+        watch = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    with watch:
         yield
 
 

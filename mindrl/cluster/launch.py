@@ -13,6 +13,7 @@ from pathlib import Path
 
 from mindrl.cluster.ray_runtime import attach_to_ray, count_nodes, ray_node
 from mindrl.errors import RunError
+from mindrl.host import SAME_SIGNAL_SECONDS
 
 
 def _answers(host: str, port: int) -> bool:
@@ -48,7 +49,8 @@ def _lead(args: argparse.Namespace) -> int:
         run = subprocess.Popen(command, start_new_session=True)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda received, frame: run.send_signal(received))
-        return run.wait()
+        code = run.wait()
+        return code if code >= 0 else 128 - code  # as a shell reports a signal
 
 
 def _outlive(host: str, port: int) -> None:
@@ -66,15 +68,25 @@ def _exit_if_abandoned(host: str, port: int, joined: threading.Event) -> None:
         os._exit(1)
 
 
+def _stay_after_one_signal() -> None:
+    """A scheduler signals every node at once, and the run needs this one until it has saved. A later signal ends it."""
+    first_times: dict[int, float] = {}
+
+    def note(number: int, frame: object) -> None:
+        if time.monotonic() - first_times.setdefault(number, time.monotonic()) > SAME_SIGNAL_SECONDS:
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, note)
+
+
 def _follow(args: argparse.Namespace) -> int:
     _wait(lambda: _answers(args.host, args.port), args.timeout, f"node 0 at {args.host}:{args.port}")
     joined = threading.Event()
     threading.Thread(target=_exit_if_abandoned, args=(args.host, args.port, joined), daemon=True).start()
     with ray_node(args.host, args.port, is_head=False, cpus=args.cpus):
         joined.set()
-        # A scheduler signals every node at once, and the run needs this one until it has saved.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda received, frame: signal.signal(received, signal.default_int_handler))
+        _stay_after_one_signal()
         _outlive(args.host, args.port)
     return 0
 

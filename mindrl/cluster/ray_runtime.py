@@ -12,8 +12,8 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -21,7 +21,7 @@ from unittest import mock
 import psutil
 
 from mindrl.errors import InputError, RunError
-from mindrl.host import ending_with_us, kill_process
+from mindrl.host import children_deaf_to_sigterm, ending_with_us, kill_process
 
 
 def is_loopback(host: str) -> bool:
@@ -93,16 +93,40 @@ def prepare_private_ray() -> ModuleType:
 
 
 @contextmanager
+def _killing_at_once(parents: Sequence[psutil.Process]) -> Iterator[None]:
+    """Around Ray's shutdown, which would wait in vain for SIGTERM to work. A killed raylet leaves its children."""
+    from ray._private.services import ConsolePopen
+
+    descendants = []
+    for parent in parents:
+        with suppress(psutil.NoSuchProcess):
+            descendants += parent.children(recursive=True)
+    try:
+        with mock.patch.object(ConsolePopen, "terminate", ConsolePopen.kill):
+            yield
+    finally:
+        for process in descendants:
+            kill_process(process)
+
+
+@contextmanager
 def private_ray(devices: int, resource: str | None) -> Iterator[None]:
     # Ray finds NPUs and Intel GPUs only with further packages, so it is told.
     options: dict[str, Any] = {"num_cpus": devices, "include_dashboard": False}
     options |= {"num_gpus": devices} if resource == "GPU" else {"resources": {resource: devices}} if resource else {}
     earlier = psutil.Process().children()
+    ray = prepare_private_ray()
     # The watch outlives the session: Ray ends a node whose agents die, and leaves them when its driver is killed.
-    with ExitStack() as watch, _session(prepare_private_ray(), address="local", **options):
-        raylets = [child for child in psutil.Process().children() if child not in earlier and child.name() == "raylet"]
-        watch.enter_context(ending_with_us(agent for raylet in raylets for agent in raylet.children()))
-        yield
+    with ExitStack() as watch, ExitStack() as session:
+        with children_deaf_to_sigterm():
+            session.enter_context(_session(ray, address="local", **options))
+            raylets = [one for one in psutil.Process().children() if one not in earlier and one.name() == "raylet"]
+            watch.enter_context(ending_with_us(agent for raylet in raylets for agent in raylet.children()))
+        try:
+            yield
+        finally:
+            if raylets:
+                watch.enter_context(_killing_at_once(raylets))
 
 
 @contextmanager
@@ -138,13 +162,10 @@ def ray_node(head_host: str, port: int, is_head: bool, cpus: int | None, is_alon
     role = {"gcs_server_port": port, "no_monitor": True} if is_head else {"gcs_address": address}
     own_ip = head_ip if is_head else services.get_node_ip_address(address)
     settings = parameter.RayParams(node_ip_address=own_ip, num_cpus=cpus, include_dashboard=False, **role)
-    with _without_dashboard():
+    with _without_dashboard(), children_deaf_to_sigterm():
         started = node.Node(settings, head=is_head, shutdown_at_exit=False, spawn_reaper=True)
     try:
         yield
     finally:
-        # A raylet that has lost its head does not end its own children.
-        descendants = psutil.Process().children(recursive=True)
-        started.kill_all_processes(check_alive=False, allow_graceful=True)
-        for process in descendants:
-            kill_process(process)
+        with _killing_at_once([psutil.Process()]):
+            started.kill_all_processes(check_alive=False, allow_graceful=True)

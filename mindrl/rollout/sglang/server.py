@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from mindrl.errors import InputError
-from mindrl.host import ending_with_us
+from mindrl.host import children_deaf_to_sigterm, ending_with_us
 from mindrl.reporting.spool import new_server_key, open_log
 from mindrl.rollout.sglang.client import LOG, Client, Transient
 from mindrl.training.spec import EngineSpec
@@ -101,14 +101,15 @@ class Server:
 
     def _start(self, python: str, options: dict[str, Any]) -> None:
         try:
-            self.process = subprocess.Popen(
-                [python, "-c", _LAUNCH],
-                stdin=subprocess.PIPE,
-                stdout=self.log,
-                stderr=self.log,
-                env=_environment(python),
-                start_new_session=True,
-            )
+            with children_deaf_to_sigterm():
+                self.process = subprocess.Popen(
+                    [python, "-c", _LAUNCH],
+                    stdin=subprocess.PIPE,
+                    stdout=self.log,
+                    stderr=self.log,
+                    env=_environment(python),
+                    start_new_session=True,
+                )
         except OSError as error:
             raise InputError(f"rollout.python cannot be run: {error}") from None
         self.log.write(f"SGLang is process {self.process.pid}, run by {python}\n".encode())
