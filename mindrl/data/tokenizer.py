@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from checkpoint_convert.model_files import declared_stop_ids, tokenizer_code
 from mindrl.config.schema import Data
 from mindrl.data.chat_template import ChatTemplate
+from mindrl.data.messages import render_chat
 from mindrl.data.rows import Message, Row
 from mindrl.data.sample import Prompt
 from mindrl.errors import InputError
@@ -206,7 +208,7 @@ class Tokenizer:
                 "move its text to data.prompt_template",
                 row.origin,
             )
-        return template.render(messages, row.origin), True
+        return render_chat(messages, partial(template.render, origin=row.origin), row.origin), True
 
 
 def _as_messages(row: Row) -> list[Message]:
