@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
@@ -112,7 +112,8 @@ def test_failures_are_named_and_restarts_continue_exactly(tmp_path, tiny, forked
     assert found == runs.without_times(runs.metrics(runs.train(tmp_path / "unbroken", *settings, same)))
 
 
-def on_two_nodes(folders, *arguments):
+@contextmanager
+def two_nodes(folders, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     launcher = runs.ROOT / "shell_scripts/launch_cluster.sh"
@@ -126,12 +127,16 @@ def on_two_nodes(folders, *arguments):
     }
     own = [{"MINDRL_VENV": sys.prefix, "NODE_TOKEN": f"secret of node {rank}"} for rank in range(2)]
     with ExitStack() as stack:
-        nodes = [
+        yield [
             stack.enter_context(
                 Command("bash", launcher, *arguments, folder=folder, NODE_RANK=str(rank), **own[rank], **common)
             )
             for rank, folder in enumerate(folders)
         ]
+
+
+def on_two_nodes(folders, *arguments):
+    with two_nodes(folders, *arguments) as nodes:
         wait_until(lambda: any(node.process.poll() is not None for node in nodes))
         nodes.sort(key=lambda node: node.process.poll() is None)  # a failure explains the others
         return "".join(node.finish() for node in nodes)
