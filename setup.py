@@ -34,9 +34,10 @@ setup(
         "pydantic>=2.7",
         "pyyaml",
         "ray>=2.52",
-        "safetensors",
+        "safetensors>=0.6",
         "sentencepiece",
         "tqdm",
+        "xxhash>=3",
     ],
     extras_require={
         # The releases that vllm-ascend 0.23 pins. CANN's Python side imports the last three without declaring them.

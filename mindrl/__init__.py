@@ -1,6 +1,7 @@
 """RL post-training of language models on Megatron-Core. Importing this package does not import torch."""
 
-from mindrl.api import evaluate, gather, plan, prepare, rehearse, report, train
+from mindrl import own_packages  # noqa: F401  (first: it claims the names of the other two packages)
+from mindrl.api import evaluate, gather, plan, prepare, rehearse, report, train, verifier
 from mindrl.environments.interface import Environment, Feedback, tool_calls
 from mindrl.errors import InputError, RunError, Stopped
 
@@ -20,6 +21,7 @@ __all__ = [
     "report",
     "tool_calls",
     "train",
+    "verifier",
 ]
 
 

@@ -1,7 +1,7 @@
 """What the commands do, for Python programs."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,6 +64,17 @@ def report(
     return page
 
 
+def verifier(name: str, **options: Any) -> Callable[..., float]:
+    """A verifier, named as in `reward.verifiers`, as a function that returns its score.
+
+    The function takes `response`, `answer`, `prompt` and the other arguments of verifiers by name. It runs in
+    this process, with no time limit. The score's attribute `extracted` is the answer that was found, or None.
+    """
+    from mindrl.rewards.standalone import StandaloneVerifier
+
+    return StandaloneVerifier(name, options)
+
+
 def _examine(recipe: str | Path, overrides: Mapping[str, Any], *options: int | None) -> bool:
     """`mindrl doctor RECIPE`."""
     return _run("doctor.recipe", "examine_recipe", _load(recipe, overrides, needs_environment=False), *options)
@@ -86,7 +97,8 @@ def _runnable(name: str | Path, overrides: Mapping[str, Any], training: bool) ->
 
 def _run(module: str, function: str, recipe: "Recipe", *arguments: Any) -> Any:
     from checkpoint_convert import CheckpointError
-    from mindrl.errors import InputError
+    from mindrl.config.secrets import Secrets
+    from mindrl.errors import InputError, RunError
     from mindrl.host import environment, importing
 
     # Before torch is imported, since this process may be a worker itself.
@@ -96,8 +108,12 @@ def _run(module: str, function: str, recipe: "Recipe", *arguments: Any) -> Any:
             from patches import DeviceError
 
             action = getattr(importlib.import_module(f"mindrl.{module}"), function)
+        hide = Secrets(recipe).hidden
         try:
-            with to_console():
+            with to_console(hide):
                 return action(recipe, *arguments)
         except (CheckpointError, DeviceError) as error:
-            raise InputError(str(error)) from None
+            raise InputError(hide(str(error))) from None
+        except (InputError, RunError) as error:
+            error.args = tuple(map(hide, error.args))
+            raise

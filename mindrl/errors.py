@@ -1,9 +1,12 @@
 import difflib
+import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from checkpoint_convert import CheckpointError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class InputError(Exception):
@@ -48,8 +51,19 @@ def exit_code(command: Callable[[], int]) -> int:
         message, code = str(stopped), 128 + stopped.signal_number
     except KeyboardInterrupt:
         message, code = "interrupted", 130
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
     return code
+
+
+def printable(text: str) -> str:
+    """With nothing that a terminal would act on, apart from new lines and tabs."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str, most: int) -> str:
+    """The start of another program's message, for use within one of ours."""
+    line = printable(text).replace("\n", "\\n")
+    return line if len(line) <= most else f"{line[:most]} ..."
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -7,6 +7,8 @@ def token_weights(lengths: Sequence[int], aggregation: str, horizon: int | None)
     With the denominators folded in here, a micro-batch or a rank only ever adds up.
     """
     count = len(lengths)
+    if not count:
+        return []
     if aggregation == "token-mean":
         return [1 / max(sum(lengths), 1)] * count
     if aggregation == "seq-mean-token-mean":

@@ -3,7 +3,7 @@
 import difflib
 import re
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -178,9 +178,16 @@ def _translated(
     return _resolved(translated, ours, None), provenance
 
 
-def _drop_public_evaluation(recipe: Recipe, overrides: Mapping[str, Any]) -> None:
+def _dotted_keys(overrides: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in overrides.items():
+        yield key
+        if isinstance(value, Mapping):
+            yield from (f"{key}.{inner}" for inner in _dotted_keys(value))
+
+
+def _drop_public_evaluation(recipe: Recipe) -> None:
     """A library recipe's evaluation set goes with its training set. Other data has other fields, and needs no Hub."""
-    given = {*overrides, *(f"data.{key}" for key in overrides.get("data") or ())}
+    given = recipe.provenance.overridden
     if "data.train" in given and "data.eval" not in given:
         recipe.data.eval = recipe.run.eval_interval = None
         recipe.provenance.warnings.append("data.train is your own, so the recipe's data.eval is left out")
@@ -203,7 +210,7 @@ def load_recipe(path: Path, overrides: Mapping[str, Any], needs_environment: boo
     except (OmegaConfBaseException, ValueError, TypeError) as error:
         where = getattr(error, "full_key", None)
         raise InputError(f"{path}: {f'{where}: ' if where else ''}{str(error).splitlines()[0]}") from None
-    provenance.name = path.stem
+    provenance.name, provenance.overridden = path.stem, frozenset(_dotted_keys(overrides))
     provenance.warnings += [*dict.fromkeys(notes)] + [
         f"the environment variable {name} is unset" for name in unset or ()
     ]
@@ -213,7 +220,7 @@ def load_recipe(path: Path, overrides: Mapping[str, Any], needs_environment: boo
         refuse(path, provenance.problems + list(map(provenance.with_sources, _explain(error))))
     recipe._provenance = provenance
     if path.parent == BUNDLED / "library":
-        _drop_public_evaluation(recipe, overrides)
+        _drop_public_evaluation(recipe)
     recipe.run.dir = recipe.run.dir or f"runs/{path.stem}"
     try:
         if recipe.model.family:

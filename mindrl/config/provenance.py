@@ -14,6 +14,8 @@ class Provenance:
     hardware: str | None = None
     # Made by shrinking another recipe, whose idle settings are not this run's business.
     rehearses: bool = False
+    # The dotted keys that the command line or the call set, over the file's.
+    overridden: frozenset[str] = frozenset()
     # For each of our keys, the file's keys that gave it its value.
     origins: dict[str, list[str]] = field(default_factory=dict)
     # The rest are about the file's own keys.

@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -34,7 +35,11 @@ class Sample:
     # The verifiers' and reward model's weighted sum, before any length penalty, and its parts by metric name.
     score: float = 0.0
     details: dict[str, float] = field(default_factory=dict)
+    # What the judging verifier said, and the answer that it found.
     correct: bool | None = None
+    extracted: str | None = None
+    # Why it has no grade, if a verifier failed on it. Such a sample is not trained on.
+    failure: str | None = None
     prompt: Prompt | None = None
     text: str | None = None
     # What roles have computed: one number for the sample, or one per live token.
@@ -44,6 +49,12 @@ class Sample:
     def live_count(self) -> int:
         return len(self.response_ids) if self.loss_mask is None else int(np.count_nonzero(self.loss_mask))
 
+    @property
+    def advantage(self) -> float | None:
+        """Its mean over the live tokens, once it has been assigned."""
+        values = self.columns.get("advantages")
+        return float(np.mean(values)) if values is not None and np.size(values) else None
+
     def live(self, per_token: np.ndarray) -> np.ndarray:
         return per_token if self.loss_mask is None else per_token[self.loss_mask]
 
@@ -51,3 +62,8 @@ class Sample:
         """Only what a model needs, so that little is sent to workers."""
         ids = self.prompt_ids, self.response_ids
         return Sample(self.group, *ids, loss_mask=self.loss_mask, routes=self.routes, columns=columns or {})
+
+
+def graded(samples: Iterable[Sample]) -> list[Sample]:
+    """Those that count in their groups' baselines and in the loss."""
+    return [sample for sample in samples if sample.failure is None]

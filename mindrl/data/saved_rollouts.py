@@ -2,31 +2,30 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from checkpoint_convert.shape import ModelShape
+from checkpoint_convert.written import naming
+from mindrl.data.explanation import explanation
 from mindrl.data.sample import Sample
 from mindrl.errors import InputError
 
 FORMAT_VERSION = 1
 
 
-def write_rollouts(path: Path, step: int, samples: Sequence[Sample]) -> None:
+def write_rollouts(path: Path, step: int, samples: Sequence[Sample], hide: Callable[[Any], Any]) -> None:
     path.parent.mkdir(exist_ok=True)
-    with open(path, "w", encoding="utf-8") as file:
+    with naming(path), open(path, "w", encoding="utf-8") as file:
         for sample in samples:
             row = {
                 "version": FORMAT_VERSION,
                 "step": step,
                 "group": sample.group,
-                "reward": sample.reward,
-                "finish": sample.finish,
-                "prompt": sample.prompt and sample.prompt.text,
-                "response": sample.text,
+                **explanation(sample, hide),
                 "prompt_ids": sample.prompt_ids.tolist(),
                 "response_ids": sample.response_ids.tolist(),
                 "logprobs": None if sample.sampler_logprobs is None else sample.sampler_logprobs.tolist(),
@@ -88,6 +87,7 @@ def read_sample(row: dict[str, Any], where: str, vocab_size: int, context: int) 
     sample = Sample(row["group"], prompt.astype(np.int32), response.astype(np.int32), reward=float(row["reward"]))
     sample.finish = finish
     sample.text = row["response"] if isinstance(row.get("response"), str) else None
+    sample.failure = str(row["failure"]) if row.get("failure") else None
     if row.get("logprobs") is not None:
         sample.sampler_logprobs = _numbers(row, "logprobs", "if", where).astype(np.float32)
     if row.get("loss_mask") is not None:

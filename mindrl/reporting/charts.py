@@ -1,6 +1,7 @@
 """The report's plots."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -25,6 +26,13 @@ _CURVES = {
     "gradient": ("Gradient norm", "actor/grad_norm"),
     "value_loss": ("The critic's loss", "critic/vf_loss"),
 }
+# The title, what is drawn, and the metrics' names.
+_FAMILIES = {
+    "sources": ("Held-out accuracy by source", "greedy accuracy by step", r"eval/(?:(.*?)/)??source/(.*)/accuracy"),
+    "verifiers": ("Each verifier's score", "mean, before its weight, by step", r"reward/(.*)/score"),
+    "advantages": ("Spread of advantages", "within a step, by step", r"advantage/(.*)"),
+}
+_MOST_LINES = 12
 _PHASES = ("sync", "probe", "rollout", "reward", "score", "update")
 # A curve of more steps is also drawn smoothed.
 _NOISY = 20
@@ -42,6 +50,10 @@ def _axes(title: str, subtitle: str) -> Any:
 
 def _short(name: str) -> str:
     return name if len(name) <= 28 else f"…{name[-27:]}"
+
+
+def _style(number: int) -> dict[str, str]:
+    return {"color": _COLOURS[number % len(_COLOURS)], "linestyle": _LINES[number // len(_COLOURS) % len(_LINES)]}
 
 
 def _legend(axes: Any, handles: Sequence[Any], labels: Sequence[str], columns: int = 3) -> None:
@@ -66,7 +78,7 @@ def _curve_chart(title: str, metric: str, runs: Mapping[str, Curves], band: Band
         if metric in curves:
             steps = [step for step in curves[metric] if not band or step <= band.steps[-1]]
             values = [curves[metric][step] for step in steps]
-            style = {"color": _COLOURS[number % len(_COLOURS)], "linestyle": _LINES[number // len(_COLOURS) % 3]}
+            style = _style(number)
             if is_noisy := len(steps) > _NOISY and not band:
                 axes.plot(steps, values, alpha=0.3, linewidth=1, **style)
             marker = "o" if len(steps) <= _NOISY else ""
@@ -77,6 +89,27 @@ def _curve_chart(title: str, metric: str, runs: Mapping[str, Curves], band: Band
     if metric == "token_mult_prob_error" and not band:
         axes.set_ylim(0.999, max(axes.get_ylim()[1], 1.02))  # or rounding would look like drift
     _legend(axes, handles, labels, 2)
+    return axes.figure
+
+
+def _several_curves(title: str, subtitle: str, pattern: str, runs: Mapping[str, Curves]) -> Figure | None:
+    """A line for each metric that matches, labelled by the pattern's groups. None, if no run has any."""
+    lines = [
+        (" ".join([_short(name)] * (len(runs) > 1) + [_short(part) for part in match.groups() if part]), curve)
+        for name, curves in runs.items()
+        for metric, curve in curves.items()
+        if (match := re.fullmatch(pattern, metric))
+    ]
+    if not lines:
+        return None
+    shown = lines[:_MOST_LINES]
+    axes = _axes(title, subtitle if shown == lines else f"{subtitle}; the first {len(shown)} of {len(lines)}")
+    handles = []
+    for number, (_, curve) in enumerate(shown):
+        marker = "o" if len(curve) <= _NOISY else ""
+        handles += axes.plot(list(curve), list(curve.values()), marker=marker, markersize=3, **_style(number))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    _legend(axes, handles, [label for label, _ in shown], 2)
     return axes.figure
 
 
@@ -105,6 +138,9 @@ def charts(runs: Mapping[str, Curves], bands: Sequence[Band]) -> Iterator[tuple[
     for name, (title, metric) in _CURVES.items():
         if any(metric in curves for curves in runs.values()):
             yield name, title, _curve_chart(title, metric, runs)
+    for name, (title, subtitle, pattern) in _FAMILIES.items():
+        if figure := _several_curves(title, subtitle, pattern, runs):
+            yield name, title, figure
     if timed := {name: curves for name, curves in runs.items() if "time/step" in curves}:
         yield "time", "Time by phase", _time_chart(timed)
     for number, band in enumerate(bands, 1):

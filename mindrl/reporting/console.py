@@ -11,6 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from mindrl.data.sample import Sample
+from mindrl.errors import printable
 from mindrl.reporting.metrics import best_and_worst, shortened
 
 log = logging.getLogger("mindrl")
@@ -21,21 +22,20 @@ _SHOWN_CHARACTERS = 200
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno == logging.WARNING else "") + super().format(record)
+        return ("warning: " if record.levelno == logging.WARNING else "") + printable(super().format(record))
 
 
 class _Console(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, hide: Callable[[str], str]) -> None:
         super().__init__(logging.INFO if sys.stdout.isatty() else STEP)
+        self.hide = hide
         self.setFormatter(_Formatter())
 
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        text, encoding = self.hide(self.format(record)), stream.encoding or "utf-8"
         try:
-            tqdm.write(
-                self.format(record).encode(stream.encoding or "utf-8", "replace").decode(stream.encoding or "utf-8"),
-                stream,
-            )
+            tqdm.write(text.encode(encoding, "replace").decode(encoding), stream)
             stream.flush()
         except OSError:
             log.removeHandler(self)  # a closed pipe or terminal must not end the run
@@ -54,11 +54,11 @@ def _handling(handler: logging.Handler) -> Iterator[None]:
 
 
 @contextmanager
-def to_console() -> Iterator[None]:
+def to_console(hide: Callable[[str], str] = str) -> Iterator[None]:
     from huggingface_hub.utils import logging as hub_logging
 
     hub_logging.set_verbosity_error()
-    with _handling(_Console()):
+    with _handling(_Console(hide)):
         yield
 
 
@@ -112,7 +112,8 @@ def _quoted(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in json.dumps(short, ensure_ascii=False))
 
 
-def show_samples(step: int, samples: Sequence[Sample]) -> None:
+def show_samples(step: int, samples: Sequence[Sample], hide: Callable[[str], str]) -> None:
     for label, sample in best_and_worst(samples).items():
-        prompt = f"{_quoted(sample.prompt.text)} -> " if sample.prompt else ""
-        log.info("step %d, %s (reward %.3g): %s%s", step, label, sample.reward, prompt, _quoted(sample.text or ""))
+        prompt = f"{_quoted(hide(sample.prompt.text))} -> " if sample.prompt else ""
+        response = _quoted(hide(sample.text or ""))
+        log.info("step %d, %s (reward %.3g): %s%s", step, label, sample.reward, prompt, response)

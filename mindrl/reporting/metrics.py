@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from mindrl.data.sample import Sample
+from mindrl.data.sample import Sample, graded
 
 Metrics = dict[str, float]
 
@@ -28,8 +28,8 @@ def by_group(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def best_and_worst(samples: Sequence[Sample]) -> dict[str, Sample]:
-    """Among those that have a text."""
-    ranked = sorted((sample for sample in samples if sample.text is not None), key=lambda sample: sample.reward)
+    """Among those that have a text and a grade."""
+    ranked = sorted((sample for sample in graded(samples) if sample.text is not None), key=lambda sample: sample.reward)
     return {"best": ranked[-1], "worst": ranked[0]} if ranked else {}
 
 
@@ -47,15 +47,25 @@ def verifier_metrics(samples: Sequence[Sample], prefix: str) -> Metrics:
 
 
 def sample_metrics(samples: Sequence[Sample]) -> Metrics:
-    rewards = [sample.reward for sample in samples]
+    counted = graded(samples)
+    rewards = [sample.reward for sample in counted]
     return {
         "reward/mean": fmean(rewards),
         "reward/std": float(np.std(rewards)),
-        "reward/flat_groups": fmean(len({sample.reward for sample in group}) == 1 for group in by_group(samples)),
+        "reward/flat_groups": fmean(len({sample.reward for sample in group}) == 1 for group in by_group(counted)),
+        "reward/ungraded": len(samples) - len(counted),
         **verifier_metrics(samples, "reward"),
         "response/length": fmean(len(sample.response_ids) for sample in samples),
         "response/truncated": fmean(sample.finish == "length" for sample in samples),
     }
+
+
+def advantage_metrics(samples: Sequence[Sample]) -> Metrics:
+    """Over the samples, or over their live tokens where each token has its own advantage."""
+    values = np.concatenate([np.atleast_1d(sample.columns["advantages"]) for sample in samples])
+    if not len(values):
+        return {}
+    return {f"advantage/{name}": float(getattr(values, name)()) for name in ("mean", "std", "min", "max")}
 
 
 def token_mean(arrays: Iterable[np.ndarray]) -> float:

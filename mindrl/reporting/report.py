@@ -17,13 +17,15 @@ from mindrl.errors import InputError
 from mindrl.reporting.baselines import Baseline, Finding
 from mindrl.reporting.charts import charts
 from mindrl.reporting.curves import Curves, read_curves
+from mindrl.reporting.evaluations import Evaluation, read_evaluations
+from mindrl.reporting.report_files import write_report_files
 from mindrl.reporting.run_folder import RunFolder
 from mindrl.reporting.troubles import Trouble, ends, troubles
-from mindrl.text_files import write_atomically
 
 _SUMMARY = {
     "reward": "reward/mean",
     "held-out accuracy": "eval/accuracy",
+    "spread of advantages": "advantage/std",
     "KL": "actor/kl",
     "entropy": "actor/entropy",
     "response length": "response/length",
@@ -40,6 +42,7 @@ class _Run:
     troubles: list[Trouble]
     findings: list[Finding]
     responses: list[dict[str, Any]]
+    evaluations: list[Evaluation]
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
@@ -55,10 +58,17 @@ def _names(paths: Sequence[Path]) -> list[str]:
 
 
 def _read_run(name: str, path: Path, baseline: Baseline | None) -> _Run:
-    curves = read_curves(path)
-    rows = RunFolder(path if path.is_dir() else path.parent).best_and_worst()
+    folder = RunFolder(path if path.is_dir() else path.parent)
+    evaluations, rows = read_evaluations(folder), folder.best_and_worst()
+    was_only_evaluated = evaluations and path.is_dir() and not folder.metrics_file.exists()
+    curves = {} if was_only_evaluated else read_curves(path)
     shown = rows[:: -math.ceil(len(rows) / _MOST_STEPS_SHOWN) or -1]
-    return _Run(name, curves, list(troubles(curves)), baseline.compare(curves) if baseline else [], shown)
+    findings = baseline.compare(curves) if baseline else []
+    return _Run(name, curves, list(troubles(curves)), findings, shown, evaluations)
+
+
+def _last_step(curves: Curves) -> str:
+    return str(max((step for curve in curves.values() for step in curve), default=""))
 
 
 def _change(curves: Curves, metric: str) -> str:
@@ -78,16 +88,17 @@ def write_report(paths: Sequence[Path], output: Path | None, baseline: Baseline 
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}; set --output") from None
-    pictures = []
+    pictures, files = [], {}
     # As text, the page's labels get the browser's fonts, which cover more scripts than matplotlib's.
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         bands = baseline.bands(runs[0].curves) if baseline else []
         for name, title, figure in charts({run.name: run.curves for run in runs}, bands):
-            figure.savefig(folder / f"{name}.png", dpi=150)
+            figure.savefig(picture := io.BytesIO(), format="png", dpi=150)
+            files[f"{name}.png"] = picture.getvalue()
             figure.savefig(drawing := io.BytesIO(), format="svg")
             pictures.append((title, base64.b64encode(drawing.getvalue()).decode()))
-    summary = [("steps", [str(max(step for curve in run.curves.values() for step in curve)) for run in runs])]
+    summary = [("steps", [_last_step(run.curves) for run in runs])]
     summary += [(label, [_change(run.curves, metric) for run in runs]) for label, metric in _SUMMARY.items()]
     template = jinja2.Template(Path(__file__).with_name("report.html.jinja").read_text("utf-8"), autoescape=True)
     page = template.render(
@@ -96,6 +107,6 @@ def write_report(paths: Sequence[Path], output: Path | None, baseline: Baseline 
         charts=pictures,
         baseline=baseline and baseline.path.name,
     )
-    write_atomically(folder / "report.html", page)
+    write_report_files(folder, {**files, "report.html": page.encode(errors="replace")})
     found = [f"{run.name}: {one.name}. {one.evidence} {one.remedy}" for run in runs for one in run.troubles]
     return folder / "report.html", found

@@ -1,20 +1,40 @@
-"""Samples as a run records them for people to read."""
+"""Samples as a run records them for people to read: a step's best and worst, and an evaluation's responses."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from mindrl.data.explanation import explanation
+from mindrl.data.formats.jsonl import read_records
 from mindrl.data.sample import Sample
+from mindrl.errors import InputError
 from mindrl.reporting.metrics import best_and_worst, shortened
 
 _KEPT_CHARACTERS = 4000
+_RESPONSES_VERSION = 1
 
 
 def step_record(samples: Sequence[Sample], hide: Callable[[str], str]) -> dict[str, Any]:
+    """The best and the worst sample, with long texts shortened. Empty if no sample has a text."""
     return {
-        kind: {
-            "reward": sample.reward,
-            "prompt": shortened(hide(sample.prompt.text if sample.prompt else ""), _KEPT_CHARACTERS),
-            "response": shortened(hide(sample.text or ""), _KEPT_CHARACTERS),
-        }
+        kind: with_short_texts({"prompt": "", **explanation(sample, hide)})
         for kind, sample in best_and_worst(samples).items()
     }
+
+
+def with_short_texts(record: dict[str, Any]) -> dict[str, Any]:
+    return {key: shortened(v, _KEPT_CHARACTERS) if isinstance(v, str) else v for key, v in record.items()}
+
+
+def response_line(step: int, set_name: str, is_greedy: bool, sample: Sample, hide: Callable[[str], str]) -> str:
+    """One response of an evaluation, whole."""
+    place = {"version": _RESPONSES_VERSION, "step": step, "set": set_name, "group": sample.group, "greedy": is_greedy}
+    return json.dumps({**place, **explanation(sample, hide), "tokens": len(sample.response_ids)}) + "\n"
+
+
+def read_responses(path: Path) -> Iterator[dict[str, Any]]:
+    for record in read_records(path):
+        if record.get("version") != _RESPONSES_VERSION:
+            raise InputError(f"{path} is not of format version {_RESPONSES_VERSION}; upgrade mindrl")
+        yield record

@@ -57,5 +57,5 @@ def troubles(curves: Curves) -> Iterator[Trouble]:
         ("errors", "Mend the function in `reward.verifiers`."),
     ):
         if (count := ends(curves, f"reward/{kind}")[1]) >= 1:
-            evidence = f"In the last steps, {count:.3g} samples a step scored 0 for that reason; train.log names them."
+            evidence = f"In the last steps, {count:.3g} samples a step scored 0 or got no grade; train.log names them."
             yield Trouble(f"Verifiers have {kind}", evidence, remedy)

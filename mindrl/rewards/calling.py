@@ -5,16 +5,29 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from mindrl.errors import InputError
+from mindrl.rewards.score import Score
 
 _OURS = ("prompt", "response", "answer", "row", "response_tokens", "max_new_tokens")
-_VERLS = ("data_source", "solution_str", "ground_truth", "extra_info")
+# A function with **kwargs gets the six above. These it has to name.
+_ON_REQUEST = ("in_thinking", "data_source", "solution_str", "ground_truth", "extra_info")
+ARGUMENTS = (*_OURS, *_ON_REQUEST)
+# Where a returned dict may have the answer that it found. The second is verl's name.
+_EXTRACTED = ("extracted", "pred")
 
 
 class BadReward(Exception):
     """A verifier returned something that is not a reward."""
+
+
+class Grade(NamedTuple):
+    score: float
+    # The other numbers that the verifier returned.
+    extras: dict[str, float]
+    # The answer that it found in the response, if it tells.
+    extracted: str | None
 
 
 class Caller:
@@ -23,32 +36,40 @@ class Caller:
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        for parameter in named:
-            if parameter.default is parameter.empty and parameter.name not in (*_OURS, *_VERLS, *options):
-                raise InputError(
-                    f"the verifier {name} takes {parameter.name!r}; its arguments can be {', '.join(_OURS)}"
-                )
+        self.required = [p.name for p in named if p.default is p.empty and p.name not in options]
+        if unknown := [key for key in self.required if key not in ARGUMENTS]:
+            raise InputError(f"the verifier {name} takes {unknown[0]!r}; its arguments can be {', '.join(_OURS)}")
         if unknown := [key for key in options if not takes_any and key not in (p.name for p in named)]:
             raise InputError(f"the verifier {name} does not take the option {unknown[0]!r}")
         self.wanted = {p.name for p in named} | set(_OURS if takes_any else ())
-        self.needs_answer = any(p.name in ("answer", "ground_truth") and p.default is p.empty for p in named)
+        self.needs_answer = "answer" in self.required or "ground_truth" in self.required
 
-    def __call__(self, sample: Mapping[str, Any]) -> tuple[float, dict[str, float]]:
-        """The score, and the numbers among its extras."""
-        row = sample["row"]
-        verl = row.get("data_source"), sample["response"], sample["answer"], row.get("extra_info") or {}
-        available = {**sample, **dict(zip(_VERLS, verl, strict=True))}
-        result = self.function(
-            **{key: value for key, value in available.items() if key in self.wanted} | dict(self.options)
-        )
+    def __call__(self, sample: Mapping[str, Any]) -> Grade:
+        """`sample` has our arguments by name, from which verl's are made."""
+        available = {
+            "data_source": sample["row"].get("data_source"),
+            "solution_str": sample["response"],
+            "ground_truth": sample["answer"],
+            "extra_info": sample["row"].get("extra_info") or {},
+            **sample,
+        }
+        arguments = {key: value for key, value in available.items() if key in self.wanted}
+        result = self.function(**{**arguments, **self.options})
         if inspect.isawaitable(result):
             result = _event_loop().run_until_complete(result)
-        extras = dict(result) if isinstance(result, Mapping) else {"score": result}
-        if (score := _number(extras.pop("score", None))) is None:
-            raise BadReward(
-                f"returned {repr(result)[:80]}; a reward is one finite number, or a dict with that as 'score'"
-            )
-        return score, {str(key): number for key, value in extras.items() if (number := _number(value)) is not None}
+        return _as_grade(result)
+
+
+def _as_grade(result: Any) -> Grade:
+    fields = dict(result) if isinstance(result, Mapping) else {"score": result}
+    returned = fields.pop("score", None)
+    if (score := finite_number(returned)) is None:
+        raise BadReward(f"returned {result!r}")
+    found = [fields[key] for key in _EXTRACTED if fields.get(key) is not None]
+    if isinstance(returned, Score) and returned.extracted is not None:
+        found.append(returned.extracted)
+    extras = {str(key): number for key, value in fields.items() if (number := finite_number(value)) is not None}
+    return Grade(score, extras, str(found[0]) if found else None)
 
 
 @cache
@@ -57,7 +78,8 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
-def _number(value: Any) -> float | None:
+def finite_number(value: Any) -> float | None:
+    """Python's, NumPy's or torch's scalar as a float; None for anything else."""
     if isinstance(value, str) or getattr(value, "ndim", 0) > 0:
         return None
     try:

@@ -13,19 +13,24 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from mindrl.config.schema import Reward
 from mindrl.errors import InputError
 from mindrl.host import usable_cores
 from mindrl.user_code import NamedFunction
 
 _LOADING_SECONDS = 600
+_OVER_A_LIMIT = ("timeout", "memory")
 _SERVE = "import sys; sys.path.append(sys.argv[2]); from mindrl.rewards.process import main; main()"
 
 
 class Verdict(NamedTuple):
-    # `scored` has (score, extras); `error`, `timeout` and `invalid` have a description.
+    # `scored` has a Grade. `error`, `crash`, `memory`, `timeout` and `invalid` have a description.
     kind: str
     content: Any
+    # The verifier ran out of time or memory on this response, and does not on an empty one.
+    caused_by_response: bool = False
 
 
 class _Process:
@@ -43,30 +48,52 @@ class _Process:
         self.connection = Connection(ours.detach())
         self.connection.send((sys.path, functions, settings.timeout, settings.memory_mb))
         self.needs_answer: list[bool] | None = None
+        self.calls = 0
+        # Whether the last call ran out of time while it was waiting for something, or for a core.
+        self.was_waiting = False
 
     def wait_until_loaded(self) -> list[bool]:
         if self.needs_answer is None:
-            kind, content = self._receive(_LOADING_SECONDS)
-            if kind != "ready":
-                raise InputError(f"reward.verifiers: {content}")
-            self.needs_answer = content
+            verdict = self._receive(_LOADING_SECONDS)
+            if verdict.kind != "ready":
+                raise InputError(f"reward.verifiers: {verdict.content}")
+            self.needs_answer = verdict.content
         return self.needs_answer
 
-    def _receive(self, timeout: float) -> Verdict:
+    def _cpu_seconds(self) -> float:
         try:
-            if self.connection.poll(timeout):
-                return Verdict(*self.connection.recv())
-            self.end()
-            return Verdict("timeout", f"no result in {timeout:g} s")
+            times = psutil.Process(self.process.pid).cpu_times()
+        except psutil.Error:
+            return 0.0
+        return times.user + times.system
+
+    def _receive(self, timeout: float) -> Verdict:
+        before = self._cpu_seconds()
+        try:
+            if not self.connection.poll(timeout):
+                self.was_waiting = self._cpu_seconds() - before < timeout / 2
+                self.end()
+                return Verdict("timeout", f"no result in {timeout:g} s (reward.timeout)")
+            kind, content, is_worn = self.connection.recv()
         except (EOFError, OSError):
             self.end()
-            return Verdict("error", f"its process ended with code {self.process.returncode}")
+            return Verdict("crash", f"its process ended with code {self.process.returncode}")
+        if is_worn:
+            self.end()
+        return Verdict(kind, content)
 
     def run(self, index: int, sample: Mapping[str, Any], timeout: float) -> Verdict:
         self.wait_until_loaded()
+        self.calls += 1
         with suppress(OSError):  # then there is no reply either
             self.connection.send((index, sample))
         return self._receive(timeout)
+
+    def may_be_at_fault(self, verdict: Verdict) -> bool:
+        """Whether the same call could succeed in a new process: after a leak, or when a service was slow once."""
+        if verdict.kind == "timeout":
+            return self.was_waiting
+        return verdict.kind in ("memory", "crash") and self.calls > 1
 
     def end(self) -> None:
         if self.process.returncode is None:
@@ -96,12 +123,21 @@ class VerifierPool:
     def submit(self, index: int, sample: Mapping[str, Any]) -> Future[Verdict]:
         return self.threads.submit(self._run, index, sample)
 
+    def _call(self, slot: int, index: int, sample: Mapping[str, Any]) -> Verdict:
+        if self.processes[slot].process.poll() is not None and not self.closed:
+            self.processes[slot] = _Process(self.functions, self.settings)
+        return self.processes[slot].run(index, sample, self.settings.timeout)
+
     def _run(self, index: int, sample: Mapping[str, Any]) -> Verdict:
         slot = self.idle.get()
         try:
-            if self.processes[slot].process.poll() is not None and not self.closed:
-                self.processes[slot] = _Process(self.functions, self.settings)
-            return self.processes[slot].run(index, sample, self.settings.timeout)
+            verdict = self._call(slot, index, sample)
+            if self.processes[slot].may_be_at_fault(verdict):
+                verdict = self._call(slot, index, sample)
+            if verdict.kind in _OVER_A_LIMIT:
+                control = self._call(slot, index, {**sample, "response": ""})
+                verdict = verdict._replace(caused_by_response=control.kind not in _OVER_A_LIMIT)
+            return verdict
         finally:
             self.idle.put(slot)
 

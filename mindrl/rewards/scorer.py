@@ -1,95 +1,125 @@
 """From a response to its reward."""
 
-import logging
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import cached_property
 
 from mindrl.config.schema import Reward
+from mindrl.data.rows import has_answer
 from mindrl.data.sample import Prompt, Sample
-from mindrl.errors import InputError, RunError
+from mindrl.errors import InputError, RunError, one_line
+from mindrl.rewards.calling import Grade
+from mindrl.rewards.failures import Failure, FailureRate, VerifierFailure
 from mindrl.rewards.pool import Verdict, VerifierPool
+from mindrl.rewards.routing import Routing
 
-log = logging.getLogger("mindrl")
+# By the verifier's index in `reward.verifiers`.
 Verdicts = dict[int, Future[Verdict]]
+_SHOWN_CHARACTERS = 300
 
 
 def _label(name: str) -> str:
     return name.rpartition(":")[2]
 
 
+def _place(position: int, sample: Sample) -> str:
+    assert sample.prompt
+    return f"sample {position} (group {sample.group}, {sample.prompt.origin})"
+
+
 class Scorer:
-    def __init__(self, settings: Reward, pool: VerifierPool | None) -> None:
-        self.settings, self.pool = settings, pool
+    """`hide` takes secrets out of what a failing verifier says."""
+
+    def __init__(self, settings: Reward, pool: VerifierPool | None, hide: Callable[[str], str] = str) -> None:
+        self.settings, self.pool, self.hide = settings, pool, hide
         names = [verifier.name for verifier in settings.verifiers]
         short = [_label(name) for name in names]
         self.labels = short if len(set(short)) == len(short) else names
+        self.failure_rates = [FailureRate(label, settings.max_failure_rate) for label in self.labels]
 
-    def _verifiers_of(self, prompt: Prompt) -> list[int]:
-        source = prompt.row.get("data_source")
-        return [
-            i
-            for i, verifier in enumerate(self.settings.verifiers)
-            if verifier.sources is None or source in verifier.sources
-        ]
+    @cached_property
+    def routing(self) -> Routing:
+        """Waits for the verifiers to load."""
+        return Routing(self.settings.verifiers, self.pool.needs_answer() if self.pool else [])
+
+    def verifiers_of(self, prompt: Prompt) -> list[int]:
+        return self.routing.verifiers_of(prompt)
 
     def check(self, prompts: Sequence[Prompt], has_other_reward: bool) -> None:
-        needs_answer = self.pool.needs_answer() if self.pool else []
         for prompt in prompts:
-            chosen = self._verifiers_of(prompt)
-            if not chosen and not has_other_reward:
-                source = prompt.row.get("data_source")
-                raise InputError(f"{prompt.origin}: no entry of reward.verifiers has {source!r} among its sources")
-            if prompt.answer in (None, "") and (needy := [self.labels[i] for i in chosen if needs_answer[i]]):
+            if not has_other_reward:
+                self.routing.check_row(prompt)
+            if self.lacks_answer(prompt):
                 raise InputError(
-                    f"{prompt.origin} has no answer, which the verifier {needy[0]} needs; see data.answer_key"
+                    f"{prompt.origin} has no answer, which the verifier {self._reading_the_key(prompt)[0]} needs; "
+                    "see data.answer_key, or set data.missing_answers=drop to leave out and count such rows"
                 )
 
-    def submit(self, sample: Sample, max_new_tokens: int) -> Verdicts:
+    def _reading_the_key(self, prompt: Prompt) -> list[str]:
+        return [self.labels[index] for index in self.verifiers_of(prompt) if self.routing.needs_answer[index]]
+
+    def lacks_answer(self, prompt: Prompt) -> bool:
+        """Whether the row has no answer, though one of its verifiers needs one."""
+        return not has_answer(prompt.answer) and bool(self._reading_the_key(prompt))
+
+    def submit(self, sample: Sample, max_new_tokens: int, in_thinking: bool = False) -> Verdicts:
+        """Start the sample's verifiers. `in_thinking` says that the chat template has opened its <think> block."""
         prompt = sample.prompt
         assert prompt
         arguments = {"prompt": prompt.text, "response": sample.text, "answer": prompt.answer, "row": prompt.row}
         arguments.update(response_tokens=len(sample.response_ids), max_new_tokens=max_new_tokens)
-        return {index: self.pool.submit(index, arguments) for index in self._verifiers_of(prompt)} if self.pool else {}
+        arguments["in_thinking"] = in_thinking
+        return {index: self.pool.submit(index, arguments) for index in self.verifiers_of(prompt)} if self.pool else {}
 
     def finish(
         self, samples: Sequence[Sample], verdicts: Sequence[Verdicts], model_scores: Sequence[float] | None
     ) -> None:
-        """Set each sample's score. A verifier that fails on a sample adds nothing to it, and is counted and shown."""
-        attempts, failures = Counter[int](), Counter[tuple[int, str]]()
-        first_failure: dict[tuple[int, str], str] = {}
-        for position, (sample, own) in enumerate(zip(samples, verdicts, strict=True)):
-            assert sample.prompt
-            where = f"sample {position} (group {sample.group}, {sample.prompt.origin})"
+        """Wait for the verdicts, and set each sample's score, or its `failure` if a verifier could not grade it."""
+        for sample in samples:
             sample.details = {"errors": 0, "timeouts": 0}
-            for index, future in own.items():
-                (kind, content), label = future.result(), self.labels[index]
-                attempts[index] += 1
-                if kind == "invalid":
-                    raise RunError(f"the verifier {self.settings.verifiers[index].name}, on {where}, {content}")
-                score, extras = content if kind == "scored" else (0.0, dict[str, float]())
-                if kind != "scored":
-                    failures[index, kind] += 1
-                    first_failure.setdefault((index, kind), f"{where}: {content}")
-                    sample.details[f"{kind}s"] += 1
-                sample.score += self.settings.verifiers[index].weight * score
-                sample.details.update(
-                    {f"{label}/score": score, **{f"{label}/{key}": value for key, value in extras.items()}}
-                )
-                if sample.correct is None:
-                    sample.correct = extras.get("acc", score) >= 1
-            if model_scores is not None:
-                if not math.isfinite(model_scores[position]):
-                    raise RunError(f"the reward model gave {model_scores[position]} for {where}")
-                sample.score += self.settings.model_weight * model_scores[position]
-                sample.details["reward_model/score"] = model_scores[position]
+        for index, rate in enumerate(self.failure_rates):
+            positions = [position for position, own in enumerate(verdicts) if index in own]
+            failures = [self._take(index, verdicts[at][index].result(), at, samples[at]) for at in positions]
+            if positions:
+                rate.add_batch([failure for failure in failures if failure], len(positions), len(samples))
+        if all(sample.failure for sample in samples):
+            raise VerifierFailure(f"no sample got a grade; on {_place(0, samples[0])}, {samples[0].failure}")
+        for position, score in enumerate(model_scores or ()):
+            if not math.isfinite(score):
+                raise RunError(f"the reward model gave {score} for {_place(position, samples[position])}")
+            samples[position].score += self.settings.model_weight * score
+            samples[position].details["reward_model/score"] = score
 
-        for (index, kind), count in failures.items():
-            summary = f"the verifier {self.labels[index]} had {count} {kind}(s) in {attempts[index]} samples"
-            if kind == "error" and count == len(samples):
-                raise RunError(f"{summary}; the first was {first_failure[index, kind]}")
-            log.warning("%s, each scored 0; the first was %s", summary, first_failure[index, kind])
+    def _take(self, index: int, verdict: Verdict, position: int, sample: Sample) -> Failure | None:
+        if verdict.kind == "scored":
+            self._add_grade(index, verdict.content, sample)
+            return None
+        verifier, cause = self.settings.verifiers[index], one_line(self.hide(verdict.content), _SHOWN_CHARACTERS)
+        if verdict.kind == "invalid":
+            raise RunError(
+                f"the verifier {verifier.name}, on {_place(position, sample)}, {cause}; "
+                "a reward is one finite number, or a dict with that as 'score'"
+            )
+        kind = "timeout" if verdict.kind == "timeout" else "error"
+        sample.details[f"{kind}s"] += 1
+        if verdict.caused_by_response:
+            self._add_grade(index, Grade(0.0, {}, None), sample)
+        elif verifier.weight:
+            sample.failure = sample.failure or f"{self.labels[index]}: {cause}"
+        assert sample.prompt
+        if index == self.routing.judge_of(sample.prompt):
+            sample.correct = False
+        return Failure(kind, verdict.caused_by_response, sample.prompt.origin, f"{_place(position, sample)}: {cause}")
+
+    def _add_grade(self, index: int, grade: Grade, sample: Sample) -> None:
+        assert sample.prompt
+        sample.score += self.settings.verifiers[index].weight * grade.score
+        for name, value in {"score": grade.score, **grade.extras}.items():
+            sample.details[f"{self.labels[index]}/{name}"] = value
+        if index == self.routing.judge_of(sample.prompt):
+            sample.correct = grade.extras.get("acc", grade.score) >= 1
+            sample.extracted = grade.extracted
 
 
 def shaped_reward(sample: Sample, settings: Reward, max_new_tokens: int) -> float:

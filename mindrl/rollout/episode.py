@@ -41,6 +41,10 @@ class Episode:
     def last_turn(self) -> np.ndarray:
         return np.array(self.ids[self.turn_start :], dtype=np.int32)
 
+    @property
+    def before_last_turn(self) -> np.ndarray:
+        return self.tokens()[: len(self.prompt.ids) + self.turn_start] if self.turn_start else self.prompt.ids
+
     def tokens(self) -> np.ndarray:
         return np.concatenate([self.prompt.ids, np.array(self.ids, dtype=np.int32)]) if self.ids else self.prompt.ids
 

@@ -1,3 +1,5 @@
+import logging
+import re
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +13,21 @@ from mindrl.data.sample import Sample
 from mindrl.data.saved_rollouts import read_routes, read_sample
 from mindrl.errors import InputError
 
+log = logging.getLogger("mindrl")
+
+
+def _files(path: Path) -> list[Path]:
+    """In a run's `rollouts/`, not the copies and notes that someone has put beside its own files."""
+    if not path.is_dir():
+        return [path]
+    files = sorted(path.glob("*.jsonl"))
+    if not (path.parent / "metrics.jsonl").exists() or path.name != "rollouts":
+        return files
+    saved = [file for file in files if re.fullmatch(r"step_\d{7,}", file.stem)]
+    if others := [file.name for file in files if file not in saved]:
+        log.warning("rollout.path: only the files step_N.jsonl are replayed from %s, not %s", path, ", ".join(others))
+    return saved
+
 
 class Replay:
     """Saved steps in order: a run's step 1 is the lowest step saved, whatever its number was."""
@@ -20,16 +37,20 @@ class Replay:
         # A run may have saved more files than a process can keep open.
         self._open = lru_cache(maxsize=8)(open_records)
         self.has_logprobs, self.longest_sample = True, 0
-        places = defaultdict(list)
-        for file in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
+        places, graded_steps = defaultdict(list), set()
+        for file in _files(path):
             records = self._open(file)
             for index in range(len(records)):
                 step, sample = self._read(records, index)
                 places[step].append((file, index))
+                if sample.failure is None:
+                    graded_steps.add(step)
                 self.longest_sample = max(self.longest_sample, len(sample.prompt_ids) + len(sample.response_ids))
                 self.has_logprobs &= sample.sampler_logprobs is not None
         if not places:
             raise InputError(f"rollout.path: {path} holds no saved rollouts (lines of .jsonl files)")
+        if ungraded := sorted(places.keys() - graded_steps):
+            raise InputError(f"rollout.path: every sample of step {ungraded[0]} in {path} has a failure, and no grade")
         self.steps = [places[step] for step in sorted(places)]
 
     def _read(self, records: Table, index: int) -> tuple[int, Sample]:
@@ -37,6 +58,13 @@ class Replay:
         step, sample = read_sample(row, where, self.shape.vocab_size, self.shape.context)
         sample.routes = read_routes(row, where, self.shape) if self.with_routes else None
         return step, sample
+
+    def check_updates(self, updates_per_step: int, steps: int) -> None:
+        for step, places in enumerate(self.steps[:steps], 1):
+            if len(places) < updates_per_step:
+                raise InputError(
+                    f"updates_per_step is {updates_per_step}, but step {step} has only {len(places)} samples"
+                )
 
     def samples(self, step: int) -> list[Sample]:
         samples = []

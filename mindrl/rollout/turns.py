@@ -1,22 +1,35 @@
 """Runs the environments' calls in threads, and writes their answers into the episodes."""
 
-import math
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from mindrl.config.schema import Data, EnvironmentSettings
 from mindrl.data.tokenizer import Tokenizer
 from mindrl.environments.interface import Feedback
-from mindrl.errors import RunError
+from mindrl.errors import RunError, one_line
 from mindrl.host import DaemonThreads
+from mindrl.rewards.calling import finite_number
 from mindrl.rollout.episode import Episode
+
+_SHOWN_CHARACTERS = 400
 
 
 class Turns:
-    def __init__(self, kind: Callable[..., Any], config: EnvironmentSettings, tokenizer: Tokenizer, data: Data) -> None:
-        self.kind, self.config, self.tokenizer, self.data = kind, config, tokenizer, data
+    """`hide` takes secrets out of what a failing environment says."""
+
+    def __init__(
+        self,
+        kind: Callable[..., Any],
+        config: EnvironmentSettings,
+        tokenizer: Tokenizer,
+        data: Data,
+        hide: Callable[[str], str],
+    ) -> None:
+        self.kind, self.config, self.tokenizer, self.data, self.hide = kind, config, tokenizer, data, hide
         self.threads = DaemonThreads(config.concurrency)
         self.calls: dict[Future[Any], Episode] = {}
         self.deadlines: dict[Episode, float] = {}
@@ -36,8 +49,13 @@ class Turns:
         self.calls[self.threads.submit(timed)] = episode
 
     def reset(self, episode: Episode) -> None:
+        # An environment may change what it is given. Only its own episode's verifiers are to see that.
+        episode.prompt = replace(
+            episode.prompt, row=deepcopy(episode.prompt.row), answer=deepcopy(episode.prompt.answer)
+        )
+
         def begin() -> Any:
-            episode.environment = self.kind(**self.config.options)
+            episode.environment = self.kind(**deepcopy(self.config.options))
             return episode.environment.reset(episode.prompt.text, episode.prompt.answer, episode.prompt.row)
 
         self._call(episode, begin)
@@ -47,6 +65,7 @@ class Turns:
         self._call(episode, lambda: episode.environment.step(text))
 
     def _error(self, episode: Episode, problem: str) -> RunError:
+        problem = one_line(self.hide(problem), _SHOWN_CHARACTERS)
         return RunError(f"the environment {self.config.name}, on {episode.prompt.origin}, {problem}")
 
     def answered(self, patient: bool) -> list[Episode]:
@@ -65,7 +84,7 @@ class Turns:
 
     def _begin(self, episode: Episode, text: Any) -> None:
         if not isinstance(text, str | None):
-            raise self._error(episode, f"returned {text!r:.80} from reset, where text or None belongs")
+            raise self._error(episode, f"must return text or None from reset, but returned {text!r}")
         if text is not None:
             episode.prompt = self.tokenizer.reworded(episode.prompt, text, self.data)
         if episode.room < 1:
@@ -74,12 +93,12 @@ class Turns:
             )
 
     def _feed_back(self, episode: Episode, feedback: Any) -> None:
-        valid = isinstance(feedback, Feedback) and isinstance(feedback.observation, str | None)
-        if not (valid and isinstance(feedback.reward, int | float) and math.isfinite(feedback.reward)):
+        is_valid = isinstance(feedback, Feedback) and isinstance(feedback.observation, str | None)
+        if not is_valid or (reward := finite_number(feedback.reward)) is None:
             raise self._error(
-                episode, f"returned {feedback!r:.80} from step, not a Feedback of text and a finite reward"
+                episode, f"must return a Feedback of text and a finite reward from step, not {feedback!r}"
             )
-        episode.reward += feedback.reward
+        episode.reward += reward
         if feedback.observation is None:
             episode.finish = "stop"
             return

@@ -1,35 +1,80 @@
+"""An evaluation: responses to the held-out sets, saved, and their metrics."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 
+from mindrl.data.sample import Prompt, Sample
 from mindrl.reporting.metrics import Metrics, by_group, verifier_metrics
+from mindrl.reporting.sample_records import response_line
 from mindrl.stages.generation import Generator
 
 
-def evaluate_sets(generator: Generator) -> Metrics:
-    """`eval/accuracy` is the mean over the sets. Draws are seeded alike at every step, so that steps compare."""
-    recipe, metrics = generator.inputs.recipe, {}
-    config, count = recipe.eval, recipe.eval.samples_per_prompt
+def evaluate_sets(generator: Generator, step: int, responses_file: Path) -> Metrics:
+    """`eval/accuracy` is the mean over the sets."""
+    metrics: Metrics = {}
     accuracies = []
-    for name, listed in generator.inputs.eval_prompts.items():
-        prefix, prompts, seed = f"eval/{name}".rstrip("/"), dict(enumerate(listed)), (recipe.run.seed, 0)
-        greedy = generator.generate(prompts, 1, generator.settings(config.max_new_tokens, None), seed)
-        # A reward model alone cannot say what is correct.
-        judged = all(sample.correct is not None for sample in greedy)
-        if judged:
-            accuracies.append(fmean(bool(sample.correct) for sample in greedy))
-            metrics[f"{prefix}/accuracy"] = accuracies[-1]
-        metrics[f"{prefix}/reward"] = fmean(sample.score for sample in greedy)
-        metrics[f"{prefix}/length"] = fmean(len(sample.response_ids) for sample in greedy)
-        drawn = (
-            generator.generate(prompts, count, generator.settings(config.max_new_tokens, config), seed) if count else []
-        )
-        if drawn:
-            metrics[f"{prefix}/reward@{count}"] = fmean(sample.score for sample in drawn)
-        if drawn and judged:
-            metrics[f"{prefix}/mean@{count}"] = fmean(bool(sample.correct) for sample in drawn)
-            metrics[f"{prefix}/pass@{count}"] = fmean(
-                any(sample.correct for sample in group) for group in by_group(drawn)
-            )
-        metrics.update(verifier_metrics(greedy, prefix))
-        for failure in ("errors", "timeouts"):
-            metrics[f"{prefix}/{failure}"] += sum(sample.details[failure] for sample in drawn)
+    with open(responses_file, "w", encoding="utf-8") as file:
+        for name, prompts in generator.inputs.eval_prompts.items():
+            greedy, drawn = _respond(generator, prompts)
+            for is_greedy, samples in ((True, greedy), (False, drawn)):
+                hide = generator.inputs.hide_secrets
+                file.writelines(response_line(step, name, is_greedy, sample, hide) for sample in samples)
+            prefix = f"eval/{name}".rstrip("/")
+            metrics.update(_set_metrics(prefix, greedy, drawn))
+            if f"{prefix}/accuracy" in metrics:
+                accuracies.append(metrics[f"{prefix}/accuracy"])
     return {"eval/accuracy": fmean(accuracies), **metrics} if accuracies else metrics
+
+
+def _respond(generator: Generator, listed: Sequence[Prompt]) -> tuple[list[Sample], list[Sample]]:
+    """The greedy responses, and the sampled ones. Draws are seeded alike at every step, so that steps compare."""
+    recipe = generator.inputs.recipe
+    config, prompts, seed = recipe.eval, dict(enumerate(listed)), (recipe.run.seed, 0)
+    greedy = generator.generate(prompts, 1, generator.settings(config.max_new_tokens, None), seed)
+    drawn = []
+    if config.samples_per_prompt:
+        settings = generator.settings(config.max_new_tokens, config)
+        drawn = generator.generate(prompts, config.samples_per_prompt, settings, seed)
+    for sample in greedy + drawn:
+        sample.reward = sample.score  # length penalties are for training
+    return greedy, drawn
+
+
+def _set_metrics(prefix: str, greedy: Sequence[Sample], drawn: Sequence[Sample]) -> Metrics:
+    metrics = _accuracy(prefix, greedy, drawn)
+    metrics[f"{prefix}/reward"] = fmean(sample.score for sample in greedy)
+    metrics[f"{prefix}/length"] = fmean(len(sample.response_ids) for sample in greedy)
+    if drawn:
+        metrics[f"{prefix}/reward@{len(drawn) // len(greedy)}"] = fmean(sample.score for sample in drawn)
+    metrics.update(verifier_metrics(greedy, prefix))
+    for failure in ("errors", "timeouts"):
+        metrics[f"{prefix}/{failure}"] += sum(sample.details[failure] for sample in drawn)
+    drawn_by_source = _by_source(drawn)
+    for source, samples in _by_source(greedy).items():
+        metrics.update(_accuracy(f"{prefix}/source/{source}", samples, drawn_by_source.get(source, [])))
+    return metrics
+
+
+def _accuracy(prefix: str, greedy: Sequence[Sample], drawn: Sequence[Sample]) -> Metrics:
+    """Over the rows that a verifier judges. A reward model or a shaping verifier cannot say what is correct."""
+    greedy, drawn = ([sample for sample in samples if sample.correct is not None] for samples in (greedy, drawn))
+    metrics = {}
+    if greedy:
+        metrics[f"{prefix}/accuracy"] = fmean(bool(sample.correct) for sample in greedy)
+    if groups := by_group(drawn):
+        count = len(groups[0])
+        metrics[f"{prefix}/mean@{count}"] = fmean(bool(sample.correct) for sample in drawn)
+        metrics[f"{prefix}/pass@{count}"] = fmean(any(sample.correct for sample in group) for group in groups)
+    return metrics
+
+
+def _by_source(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
+    """By `data_source`, spelt so that it fits in a step line and in a condition of `mindrl check`."""
+    found = defaultdict(list)
+    for sample in samples:
+        if sample.prompt and (source := sample.prompt.row.get("data_source")) not in (None, ""):
+            found[re.sub(r"[^\w./-]", "_", str(source))].append(sample)
+    return dict(sorted(found.items()))

@@ -1,33 +1,87 @@
 """`mindrl eval`: one evaluation, with no training around it."""
 
+import json
 import logging
-from contextlib import ExitStack
+import tempfile
+from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
 
+from checkpoint_convert.written import naming
 from mindrl.cluster.connect import connect
 from mindrl.config.schema import Recipe
+from mindrl.reporting.evaluations import RESPONSES_FILE, STANDALONE_FOLDER, SUMMARY_FILE, summary_record
 from mindrl.reporting.metrics import Metrics
+from mindrl.stages.damage import offering_an_earlier_checkpoint
 from mindrl.stages.evaluation import evaluate_sets
 from mindrl.stages.generation import Generator
 from mindrl.stages.inputs import Inputs
+from mindrl.stages.merged_exports import holds_adapter, is_base_of, is_export
+from mindrl.stages.model_fingerprints import check_models
 from mindrl.stages.roles import locate_all, start_roles
 from mindrl.training.checkpoints import RunState, find_checkpoint, read_state
 
 log = logging.getLogger("mindrl")
 
 
+def _without_starting_point(recipe: Recipe) -> Recipe:
+    """A run's recipe.yaml says where the run began. That does not apply to another model that is given in its place."""
+    given, model, adapter = recipe.provenance.overridden, recipe.model.path, recipe.actor.lora.path
+    is_in_run = Path(model).expanduser().resolve().is_relative_to(Path(recipe.run.dir or "").expanduser().resolve())
+    is_replaced = "model.path" in given or is_in_run
+    recipe = recipe.model_copy(deep=True)
+    if is_replaced and "run.resume" not in given and recipe.run.resume not in ("auto", "never"):
+        log.info("run.resume is where the recipe's run began, and is left out")
+        recipe.run.resume = "auto"
+    if adapter and "actor.lora.path" not in given:
+        has_moved = not Path(adapter).expanduser().exists()
+        is_other_export = is_replaced and is_export(model) and (has_moved or not is_base_of(model, adapter))
+        if is_other_export or holds_adapter(model, adapter):
+            log.info("actor.lora.path is left out, since a run's export has its adapter merged in")
+            recipe.actor.lora.path = None
+    return recipe
+
+
+def _new_folder(recipe: Recipe) -> Path:
+    """`eval/N` in the run's folder, which a run may be using. No file is replaced."""
+    parent = Path(recipe.run.dir or "").expanduser().absolute() / STANDALONE_FOLDER
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        for number in count(1):
+            with suppress(FileExistsError):
+                (parent / str(number)).mkdir()
+                break
+    except OSError as error:
+        log.warning("cannot write to %s (%s), so the responses go to a temporary folder", parent, error.strerror)
+        return Path(tempfile.mkdtemp(prefix="mindrl-eval-"))
+    return parent / str(number)
+
+
 def run_evaluation(recipe: Recipe) -> Metrics:
+    recipe = _without_starting_point(recipe)
     with ExitStack() as stack:
         inputs = Inputs(recipe, False, stack)
         cluster, device, pools = connect(recipe, inputs.roles, stack)
-        checkpoint = (
-            None if recipe.run.resume in ("auto", "never") else find_checkpoint(Path(recipe.run.resume).expanduser())
-        )
+        resume = recipe.run.resume
+        checkpoint = None if resume in ("auto", "never") else find_checkpoint(Path(resume).expanduser())
+        stack.enter_context(offering_an_earlier_checkpoint(checkpoint))
+        state = read_state(checkpoint) if checkpoint else RunState()
+        inputs.date = state.date or inputs.date
         inputs.read_models()
+        for warning in recipe.provenance.warnings:
+            log.warning("%s", warning)
         inputs.read_prompts()
-        log.info("evaluating %s", checkpoint or recipe.model.path)
-        state, weights = read_state(checkpoint) if checkpoint else RunState(), locate_all(inputs, cluster, checkpoint)
+        if checkpoint:
+            check_models(inputs, cluster, checkpoint, ["actor"])
+        model = inputs.hide_secrets(str(checkpoint or recipe.model.path))
+        log.info("evaluating %s", model)
+        weights = locate_all(inputs, cluster, checkpoint)
         roles = start_roles(inputs, cluster, device, pools, weights, state, checkpoint, training=False)
+        folder = _new_folder(recipe)
         generator = Generator(inputs, roles, cluster)
         generator.load_weights(0, {})
-        return evaluate_sets(generator)
+        with naming(folder):
+            metrics = evaluate_sets(generator, state.step, folder / RESPONSES_FILE)
+            (folder / SUMMARY_FILE).write_text(json.dumps(summary_record(model, metrics), indent=1) + "\n")
+        log.info("the responses are in %s", folder / RESPONSES_FILE)
+        return metrics

@@ -5,7 +5,7 @@ from collections import deque
 
 from mindrl.data.prompt_stream import PromptStream
 from mindrl.data.prompts import LazyPrompts
-from mindrl.data.sample import Sample
+from mindrl.data.sample import Sample, graded
 from mindrl.reporting.metrics import Metrics, by_group, sample_metrics
 from mindrl.rewards.scorer import shaped_reward
 from mindrl.rollout.episode import Episode
@@ -33,6 +33,7 @@ class Experience:
             self.launched.append((episodes, self.prompts.position))
             if isinstance(self.prompts.prompts, LazyPrompts):
                 metrics["data/overlong_prompts"] = metrics.get("data/overlong_prompts", 0) + self.prompts.overlong
+                metrics["data/missing_answers"] = metrics.get("data/missing_answers", 0) + self.prompts.unanswered
         episodes, self.position = self.launched.popleft()
         return generator.finish(episodes, metrics)
 
@@ -67,11 +68,11 @@ def draw_samples(experience: Experience, step: int, metrics: Metrics) -> list[Sa
 
 def vary_flat_groups(samples: list[Sample]) -> None:
     """The metrics keep the real rewards. A lone sample gets its amount by its place in the step."""
-    for number, group in enumerate(by_group(samples)):
+    for number, group in enumerate(by_group(graded(samples))):
         if len({sample.reward for sample in group}) == 1:
             for index, sample in enumerate(group):
                 sample.reward += (number + index) % 3 / 2
 
 
 def _is_varied(group: list[Sample]) -> bool:
-    return len({sample.score for sample in group}) > 1
+    return len({sample.score for sample in graded(group)}) > 1

@@ -1,5 +1,6 @@
 """Prompts to scored samples, for training and for evaluation."""
 
+import os
 from collections.abc import Mapping, Sequence
 from itertools import count
 
@@ -33,13 +34,20 @@ def reward_model_scores(model: RoleHandle, samples: Sequence[Sample]) -> list[fl
     return [float(outputs["values"][0]) for outputs in model.score(queries)()]
 
 
+def _turns(inputs: Inputs) -> Turns | None:
+    if not inputs.environment:
+        return None
+    os.chdir(inputs.environment_folder)
+    recipe = inputs.recipe
+    return Turns(inputs.environment, recipe.rollout.environment, inputs.tokenizer, recipe.data, inputs.hide_secrets)
+
+
 class Generator:
     def __init__(self, inputs: Inputs, roles: Mapping[str, RoleHandle], cluster: Cluster) -> None:
         self.inputs, self.actor, self.reward_model = inputs, roles["actor"], roles.get("reward_model")
-        recipe, self.config = inputs.recipe, inputs.recipe.rollout
+        self.config = inputs.recipe.rollout
         self.engine = RolloutEngine(self.config, self.actor, roles.get("sampler"), cluster)
-        turns = inputs.environment and Turns(inputs.environment, self.config.environment, inputs.tokenizer, recipe.data)
-        self.scheduler = Scheduler(self.engine, turns or None, self._start_scoring)
+        self.scheduler = Scheduler(self.engine, _turns(inputs), self._start_scoring)
         self.roles = roles
         self.scoring: dict[Episode, tuple[Sample, Verdicts]] = {}
         self.tickets, self.syncs = count(), 0
@@ -69,7 +77,7 @@ class Generator:
         chosen = {key: getattr(filters, key) for key in ("temperature", "top_k", "top_p", "min_p") if filters}
         return SamplingSettings(
             max_new_tokens=max_new_tokens or self.config.max_new_tokens or 0,
-            stop_ids=frozenset(self.inputs.tokenizer.stop_ids | set(self.config.stop_token_ids)),
+            stop_ids=frozenset(self.inputs.tokenizer.stop_ids),
             **(chosen or {"temperature": 0.0}),
         )
 
@@ -87,11 +95,12 @@ class Generator:
 
     def _start_scoring(self, episode: Episode) -> None:
         """Verifiers work on the first samples while the rest are being drawn. They see the last turn alone."""
-        sample, decode = episode.sample(), self.inputs.tokenizer.decode
-        sample.text = decode(episode.last_turn)
-        self.scoring[episode] = sample, self.inputs.scorer.submit(sample, episode.settings.max_new_tokens)
+        sample, tokenizer = episode.sample(), self.inputs.tokenizer
+        sample.text = tokenizer.decode(episode.last_turn)
+        in_thinking = tokenizer.ends_in_thinking(episode.before_last_turn)
+        self.scoring[episode] = sample, self.inputs.scorer.submit(sample, episode.settings.max_new_tokens, in_thinking)
         if episode.turns > 1:
-            sample.text = decode(sample.response_ids)
+            sample.text = tokenizer.decode(sample.response_ids)
 
     def finish(self, episodes: Sequence[Episode], metrics: Metrics) -> list[Sample]:
         with timed(metrics, "rollout"):

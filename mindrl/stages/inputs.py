@@ -2,24 +2,29 @@
 
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from checkpoint_convert.files.checksums import check_small_files
 from checkpoint_convert.formats.megatron_folder import iteration_folder
 from checkpoint_convert.formats.stored_head import StoredHead, stored_head
 from checkpoint_convert.layout import Layout
 from checkpoint_convert.model_config import ModelConfig, read_json
-from checkpoint_convert.model_files import find_model
+from checkpoint_convert.model_files import declared_stop_ids, eos_ids, find_model
 from checkpoint_convert.weights import SCALAR_BIAS_FIELD
 from mindrl.algorithms.names import ESTIMATORS, POLICY_LOSSES
 from mindrl.config.loading import refuse
 from mindrl.config.models import model_location, parse_role_model, role_adapters, stated_fields, with_head
 from mindrl.config.schema import EnvironmentSettings, Recipe
+from mindrl.config.secrets import Secrets
+from mindrl.data.preview import log_preview
 from mindrl.data.prompts import LazyPrompts, PromptMaker, checked_at_the_start
 from mindrl.data.rows import Rows, read_rows
 from mindrl.data.sample import Prompt
@@ -31,6 +36,7 @@ from mindrl.rewards.names import VERIFIERS
 from mindrl.rewards.pool import VerifierPool
 from mindrl.rewards.scorer import Scorer
 from mindrl.rollout.replay import Replay
+from mindrl.stages.merged_exports import refuse_adapter_twice
 from mindrl.training.spec import Weights
 from mindrl.user_code import find_function
 
@@ -73,6 +79,9 @@ class Inputs:
 
     def __init__(self, recipe: Recipe, training: bool, stack: ExitStack) -> None:
         self.recipe, self.training, self.roles = recipe, training, recipe.roles(training)
+        self.hide_secrets = Secrets(recipe).hidden
+        # For a chat template that prints it. A resumed run keeps the date on which it began.
+        self.date = datetime.now().isoformat(timespec="seconds")
         self.estimator = find_function("algorithm.advantage_estimator", recipe.estimator, ESTIMATORS)
         self.policy_loss = find_function("algorithm.policy_loss", recipe.algorithm.policy_loss, POLICY_LOSSES)
         self.estimator.load()
@@ -88,18 +97,24 @@ class Inputs:
             rows = whole.share(data.split, 1) if holds_out else read_rows(names, data, for_training=False)
             self.eval_rows[name] = rows.part(0, recipe.eval.max_prompts)
         self.generates = bool(self.train_rows or self.eval_rows)
+        # An environment runs in this process, and may call os.chdir. That takes effect once all paths are found.
+        self.working_folder = Path.cwd()
+        stack.callback(os.chdir, self.working_folder)
         self.environment = _environment_class(recipe.rollout.environment) if self.generates else None
+        self.environment_folder = Path.cwd()
+        os.chdir(self.working_folder)
         verifiers = [find_function("reward.verifiers", entry.name, VERIFIERS) for entry in recipe.reward.verifiers]
         pool = (
             stack.enter_context(closing(VerifierPool(verifiers, recipe.reward)))
             if verifiers and self.generates
             else None
         )
-        self.scorer = Scorer(recipe.reward, pool)
+        self.scorer = Scorer(recipe.reward, pool, self.hide_secrets)
 
     def read_models(self) -> None:
         """Fetch the models' small files, and check each role's layout against its model."""
         recipe = self.recipe
+        refuse_adapter_twice(recipe)
         self.folders: dict[str, Path] = {}
         self.weights: dict[str, Weights] = {}
         self.models: dict[str, ModelConfig] = {}
@@ -107,11 +122,12 @@ class Inputs:
         layouts: dict[str, Layout] = {}
         for name, role in self.roles.items():
             location = model_location(recipe, name)
-            self.folders[name] = find_model(location, weights=False)
+            self.folders[name] = find_model(location, weights=False).absolute()
+            check_small_files(self.folders[name])
             stored = _stored_model(recipe, name, self.folders[name])
             self.weights[name] = Weights(location, stored, layout=layouts.setdefault(location, role.parallel.layout))
             self.models[name] = with_head(stored, True) if name == "critic" and not stored.shape.scalar_head else stored
-        self.tokenizer_folder = find_model(recipe.model.tokenizer or recipe.model.path, weights=False)
+        self.tokenizer_folder = find_model(recipe.model.tokenizer or recipe.model.path, weights=False).absolute()
         problems = fit_problems(recipe, self.models, self.training) + [p for n in self.roles for p in self._problems(n)]
         refuse("the recipe does not fit the model", list(map(recipe.provenance.with_sources, problems)))
         self.adapters = {name: role_adapters(recipe, name, model) for name, model in self.models.items()}
@@ -132,7 +148,11 @@ class Inputs:
         self.eval_prompts: dict[str, list[Prompt]] = {}
         if self.generates:
             tools = getattr(self.environment, "tools", ())
-            self.tokenizer = Tokenizer(self.tokenizer_folder, recipe.model.trust_remote_code, tools)
+            stop_ids = declared_stop_ids(self.folders["actor"]) | set(recipe.rollout.stop_token_ids)
+            stop_ids.update(eos_ids(self.models["actor"].fields, "model.config"))
+            self.tokenizer = Tokenizer(
+                self.tokenizer_folder, recipe.model.trust_remote_code, tools, stop_ids, self.date
+            )
             if recipe.model.config:  # the exported model must know where to stop
                 fields = {"eos_token_id": sorted(self.tokenizer.stop_ids), **self.models["actor"].fields}
                 self.models["actor"] = replace(self.models["actor"], fields=fields)
@@ -141,16 +161,36 @@ class Inputs:
             maker = self._prompt_maker(recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens)
             self.train_prompts = maker.for_training(self.train_rows, checks_all=recipe.provenance.rehearses)
             self._make_room(self.train_prompts, maker)
+            log_preview("data.train", self.train_rows, self.example_prompt, self.tokenizer)
         elif recipe.replays and recipe.rollout.path:
             self.replay = Replay(
-                Path(recipe.rollout.path).expanduser(), self.models["actor"].shape, recipe.rollout.replay_routes
+                Path(recipe.rollout.path).expanduser().absolute(),
+                self.models["actor"].shape,
+                recipe.rollout.replay_routes,
             )
             self.longest_sample = self.replay.longest_sample
+            critic_updates = recipe.critic.updates_per_step if "critic" in self.roles else None
+            self.replay.check_updates(
+                max(recipe.algorithm.updates_per_step, critic_updates or 0), recipe.run.steps or 0
+            )
         for name, rows in self.eval_rows.items():
             limit = recipe.eval.max_prompt_tokens or recipe.data.max_prompt_tokens
             maker = self._prompt_maker(limit, recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens)
             self.eval_prompts[name] = maker.all_of(rows)
             self._make_room(self.eval_prompts[name], maker)
+            log_preview(f"data.eval.{name}".rstrip("."), rows, self.eval_prompts[name][0], self.tokenizer)
+        if self.generates:
+            self.scorer.routing.check_sets(self.checked_prompts, self._has_other_reward)
+
+    @property
+    def _has_other_reward(self) -> bool:
+        return "reward_model" in self.roles or self.environment is not None
+
+    @property
+    def checked_prompts(self) -> list[Prompt]:
+        """Of all sets; of a large one, the sample that is checked before step 1."""
+        train = self.train_prompts.checked if isinstance(self.train_prompts, LazyPrompts) else self.train_prompts
+        return [*train, *(prompt for prompts in self.eval_prompts.values() for prompt in prompts)]
 
     @property
     def example_prompt(self) -> Prompt:
@@ -164,7 +204,8 @@ class Inputs:
         return min(self.context, (rollout.uses_server and rollout.max_model_len) or self.longest_sample)
 
     def _prompt_maker(self, limit: int | None, new_tokens: int | None) -> PromptMaker:
-        return PromptMaker(self.tokenizer, self.recipe.data, limit, new_tokens or 0, self.context, self._check_prompts)
+        checks = self._check_prompts, self.scorer.lacks_answer
+        return PromptMaker(self.tokenizer, self.recipe.data, limit, new_tokens or 0, self.context, *checks)
 
     def _check_prompts(self, prompts: Sequence[Prompt]) -> None:
         vocab_size, rollout = min(model.shape.vocab_size for model in self.models.values()), self.recipe.rollout
@@ -177,7 +218,7 @@ class Inputs:
                 raise InputError(
                     f"{prompt.origin}: the prompt has {len(prompt.ids)} tokens, which fill rollout.max_model_len"
                 )
-        self.scorer.check(prompts, "reward_model" in self.roles or self.environment is not None)
+        self.scorer.check(prompts, self._has_other_reward)
 
     def _make_room(self, prompts: list[Prompt] | LazyPrompts, maker: PromptMaker) -> None:
         # An environment may bring prompts of its own.

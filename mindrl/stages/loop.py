@@ -1,16 +1,18 @@
 """The loop around a stage: samples in; metrics, evaluations and checkpoints out."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from mindrl.config.secrets import Secrets
+from checkpoint_convert.written import naming
 from mindrl.data.prompts import LateInputError
 from mindrl.errors import InputError, Stopped, nearest
 from mindrl.reporting import console
 from mindrl.reporting.metrics import Metrics, timed
 from mindrl.reporting.run_folder import RunFolder
 from mindrl.reporting.trackers import Trackers
+from mindrl.rewards.failures import VerifierFailure
 from mindrl.stages import ray_grpo, ray_ppo
 from mindrl.stages.agreement import check_agreement
 from mindrl.stages.evaluation import evaluate_sets
@@ -47,7 +49,7 @@ class Loop:
             UsageMeter(roles, inputs.recipe.cluster.peak_tflops),
         )
         self.rollouts = Rollouts(self.generator, folder, state.data_position)
-        self.trackers, self.secrets = trackers, Secrets(self.recipe)
+        self.trackers = trackers
 
     def run(self) -> None:
         if self.state.step == 0 and self.inputs.eval_prompts:
@@ -55,51 +57,70 @@ class Loop:
             self._report(0, self.state.metrics)
         with stop_requests() as signals, console.progress_bar(self.state.step, self.steps) as bar:
             while self.state.step < self.steps:
-                self._step()
+                try:
+                    self._step()
+                except LateInputError as error:
+                    raise InputError(f"{error}{self._save_before_failing()}") from None
+                except VerifierFailure as error:
+                    raise VerifierFailure(f"{error}{self._save_before_failing()}") from None
                 bar.set_postfix(reward=f"{self.state.metrics['reward/mean']:.3f}", refresh=False)
                 bar.update()
                 checkpoint = self.saver.save(self.state) if self.saver.is_due(self.state) else None
                 if signals and self.state.step < self.steps:
                     checkpoint = checkpoint or self.saver.save(self.state)
-                    raise Stopped(
-                        f"stopped after step {self.state.step}, saved in {checkpoint}; run again to continue",
-                        signals[0],
-                    )
+                    stopped = f"stopped after step {self.state.step}, saved in {checkpoint}"
+                    raise Stopped(f"{stopped}; {self._how_to_continue()}", signals[0])
+        os.chdir(self.inputs.working_folder)  # an environment may have left it
+
+    def _how_to_continue(self) -> str:
+        if self.recipe.run.resume == "never":
+            return "run again with run.resume=auto to continue"
+        return "run again to continue"
 
     def _save_before_failing(self) -> str:
-        if self.state.step and checkpoint_folder(self.folder.path, self.state.step) not in self.saver.kept:
+        """The end of the failure's message."""
+        if not self.state.step:
+            return ""
+        if checkpoint_folder(self.folder.path, self.state.step) not in self.saver.kept:
             self.saver.save(self.state)
-        return f"; step {self.state.step} is saved, so mend that in place and run again" * bool(self.state.step)
+        return f"; step {self.state.step} is saved, so mend that in place and {self._how_to_continue()}"
 
     def _step(self) -> None:
-        step, run = Step(self.state.step + 1, self.inputs, self.roles, self.state), self.recipe.run
-        version = self.state.actor_version
+        step, version = Step(self.state.step + 1, self.inputs, self.roles, self.state), self.state.actor_version
+        self._train(step)
+        samples, run = self.rollouts.latest, self.recipe.run
+        self.folder.add_best_and_worst(step.number, samples, self.inputs.hide_secrets)
+        check_agreement(step.number, samples, version, self.recipe.rollout.agreement)
+        step.metrics.update(self.usage.measure(step.number, samples, step.metrics["time/step"]))
+        if step.number == 1 or step.number % _SAMPLES_SHOWN_EVERY == 0 or step.number == self.steps:
+            console.show_samples(step.number, samples, self.inputs.hide_secrets)
+        is_due = step.number == self.steps or (run.eval_interval and step.number % run.eval_interval == 0)
+        if self.inputs.eval_prompts and is_due:
+            try:
+                step.metrics.update(self._evaluate(step.number))
+            except VerifierFailure:
+                self._complete(step)  # its update is made, and is to be saved
+                raise
+        if step.number == 1:
+            self._check_best_metric({**self.state.metrics, **step.metrics})
+        self._complete(step)
+
+    def _train(self, step: Step) -> None:
+        """Rollouts are saved afterwards, with their advantages; and also when the step fails, to replay it."""
+        self.rollouts.latest, saves = [], self.recipe.run.save_rollouts
         try:
             with self._profiled(step.number), step.phase("step"):
                 _STAGES[self.recipe.stage](step, self.rollouts)
         except NonFiniteUpdate as error:
-            self.rollouts.save(step)
-            path = self.folder.rollouts_file(step.number)
+            path, saves = self.rollouts.save(step), False
             raise NonFiniteUpdate(f"{error}; its samples are in {path}, for rollout.engine=replay") from None
-        except LateInputError as error:
-            raise InputError(f"{error}{self._save_before_failing()}") from None
-        samples = self.rollouts.latest
-        self.folder.add_best_and_worst(step.number, samples, self.secrets.hidden)
-        check_agreement(step.number, samples, version, self.recipe.rollout.agreement)
-        step.metrics.update(self.usage.measure(step.number, samples, step.metrics["time/step"]))
-        if step.number == 1 or step.number % _SAMPLES_SHOWN_EVERY == 0 or step.number == self.steps:
-            console.show_samples(step.number, samples)
-        if self.inputs.eval_prompts and (
-            step.number == self.steps or (run.eval_interval and step.number % run.eval_interval == 0)
-        ):
-            step.metrics.update(self._evaluate(step.number))
-        if step.number == 1:
-            self._check_best_metric({**self.state.metrics, **step.metrics})
-        self.state.step, self.state.data_position, self.state.metrics = (
-            step.number,
-            self.rollouts.experience.position,
-            step.metrics,
-        )
+        finally:
+            if saves and self.rollouts.latest:
+                self.rollouts.save(step)
+
+    def _complete(self, step: Step) -> None:
+        self.state.step, self.state.metrics = step.number, step.metrics
+        self.state.data_position = self.rollouts.experience.position
         self._report(step.number, step.metrics)
 
     @contextmanager
@@ -107,7 +128,7 @@ class Loop:
         groups = {id(role.workers): role for role in reversed(list(self.roles.values()))}
         roles = list(groups.values()) if number in self.recipe.run.profile else []
         for role in roles:
-            folder = self.saver.cluster.path_for_workers(self.folder.path / "profiles" / f"step_{number}")
+            folder = self.saver.cluster.path_for_workers(self.folder.profile_folder(number))
             own = [(folder / f"{role.name}_rank_{rank}",) for rank in range(role.workers.size)]
             role.workers.submit(None, "start_profile", own).result()
         yield
@@ -118,15 +139,12 @@ class Loop:
         metrics: Metrics = {}
         with timed(metrics, "eval"):
             self.generator.load_weights(self.state.actor_version, {})
-            metrics.update(evaluate_sets(self.generator))
+            with naming(responses_file := self.folder.evaluation_file(number)):
+                metrics.update(evaluate_sets(self.generator, number, responses_file))
             self.generator.engine.release()
         self.usage.reset()
-        shown = (
-            f"{key} {value:.3f}"
-            for key, value in metrics.items()
-            if key.endswith(("/accuracy", "/reward")) or "@" in key
-        )
-        log.info("step %d: %s", number, ", ".join(shown))
+        scores = {key: value for key, value in metrics.items() if key.endswith(("/accuracy", "/reward")) or "@" in key}
+        log.info("step %d: %s", number, ", ".join(f"{key} {value:.3f}" for key, value in scores.items()))
         return metrics
 
     def _check_best_metric(self, metrics: Metrics) -> None:

@@ -1,10 +1,11 @@
 """A step's first half: the newest weights to the sampler, and samples with their rewards back."""
 
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import numpy as np
 
-from mindrl.data.sample import Sample
+from mindrl.data.sample import Sample, graded
 from mindrl.data.saved_rollouts import write_rollouts
 from mindrl.reporting.metrics import sample_metrics
 from mindrl.reporting.run_folder import RunFolder
@@ -36,6 +37,7 @@ class Rollouts:
         return samples
 
     def sample_and_reward(self, step: Step) -> list[Sample]:
+        """The samples to train on. `latest` also has those that a verifier failed to grade."""
         if step.inputs.replay:
             self.latest = step.inputs.replay.samples(step.number)
             step.metrics.update(sample_metrics(self.latest))
@@ -43,12 +45,12 @@ class Rollouts:
             self.latest = self._draw(step)
         if self.recipe.reward.vary_flat_groups:
             vary_flat_groups(self.latest)
-        if self.recipe.run.save_rollouts:
-            self.save(step)
-        return self.latest
+        return graded(self.latest)
 
-    def save(self, step: Step) -> None:
-        write_rollouts(self.folder.rollouts_file(step.number), step.number, self.latest)
+    def save(self, step: Step) -> Path:
+        path = self.folder.rollouts_file(step.number)
+        write_rollouts(path, step.number, self.latest, step.inputs.hide_secrets)
+        return path
 
     def sampling_ahead(self) -> AbstractContextManager[None]:
         """With `max_staleness`, later steps' samples are drawn while the block runs."""

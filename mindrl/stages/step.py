@@ -11,7 +11,7 @@ from mindrl.algorithms.advantages import Episodes, lambda_returns
 from mindrl.algorithms.kl import kl_estimate
 from mindrl.data.sample import Sample
 from mindrl.errors import InputError
-from mindrl.reporting.metrics import Metrics, timed
+from mindrl.reporting.metrics import Metrics, advantage_metrics, timed
 from mindrl.stages.inputs import Inputs
 from mindrl.training.checkpoints import RunState
 from mindrl.training.role import RoleHandle
@@ -92,3 +92,4 @@ def assign_advantages(step: Step, samples: Sequence[Sample]) -> None:
     ):
         raise InputError(f"{estimator.name} must return a tensor of one value per sample [N] or per live token [N, T]")
     _assign(samples, "advantages", advantages)
+    step.metrics.update(advantage_metrics(samples))

@@ -12,7 +12,7 @@ from mindrl.algorithms.names import POLICY_LOSSES
 from mindrl.algorithms.objectives import PolicyObjective, ValueObjective
 from mindrl.algorithms.schedules import learning_rate
 from mindrl.data.sample import Sample
-from mindrl.errors import InputError, RunError
+from mindrl.errors import RunError
 from mindrl.reporting.metrics import by_group, policy_metrics, token_mean
 from mindrl.stages.step import Job, Step, score, store_outputs
 from mindrl.training.spec import UpdateResult
@@ -28,8 +28,6 @@ def _mini_batches(
     samples: Sequence[Sample], count: int, aggregation: str, horizon: int | None
 ) -> list[list[tuple[Sample, float]]]:
     """Consecutive samples, each with the weight of its tokens in its update's loss."""
-    if count > len(samples):
-        raise InputError(f"updates_per_step is {count}, but the step has only {len(samples)} samples")
     batches = [[samples[index] for index in part] for part in np.array_split(np.arange(len(samples)), count)]
     weights = [token_weights([sample.live_count for sample in batch], aggregation, horizon) for batch in batches]
     return [list(zip(*pair, strict=True)) for pair in zip(batches, weights, strict=True)]

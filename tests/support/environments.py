@@ -1,4 +1,7 @@
+import os
 import time
+
+import numpy as np
 
 import mindrl
 
@@ -20,3 +23,17 @@ class Echo(mindrl.Environment):
             return "not feedback"
         self.left -= 1
         return mindrl.Feedback(f"{len(response)}<end>" if self.left else None, reward=len(response) / 10)
+
+
+class Careless(mindrl.Environment):
+    """Uses up its row and its options, leaves the working directory, and gives NumPy's numbers."""
+
+    def __init__(self, elsewhere, lives):
+        os.chdir(elsewhere)
+        self.life = lives.pop()
+
+    def reset(self, prompt, answer, row):
+        self.task = row["tasks"].pop()
+
+    def step(self, response):
+        return mindrl.Feedback(reward=np.float32(self.task + self.life))

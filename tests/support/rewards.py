@@ -3,6 +3,9 @@
 import asyncio
 import os
 import time
+from pathlib import Path
+
+_leaked = []
 
 
 def digits(response):
@@ -29,6 +32,48 @@ def scripted(response, row):
     if response == "raise":
         raise KeyError("oops")
     return {"nan": float("nan"), "none": None, "list": [1, 2], "no score": {"acc": 1}, "text": "1"}.get(response, 1.0)
+
+
+def dead_service(response):
+    time.sleep(1000)
+
+
+def slow_once(response, flag):
+    if not Path(flag).exists():
+        Path(flag).touch()
+        time.sleep(1000)
+    return 1.0
+
+
+def leaks(response, megabytes, swallows):
+    try:
+        _leaked.append(bytearray(megabytes * 2**20))
+    except MemoryError:
+        if not swallows:
+            raise
+        return 0.0
+    return {"score": 1.0, "process": os.getpid()}
+
+
+def loads_a_model(response):
+    if not _leaked:
+        _leaked.append(bytearray(150 * 2**20))
+    return {"score": 1.0, "process": os.getpid()}
+
+
+def rude(response, api_key):
+    raise ValueError("\x1b[2J\x9b\nforged line " + "x" * 250 + api_key)
+
+
+def fails_on_some(response, row):
+    """By the response's own bytes, so that the same samples fail in every run."""
+    if sum(response.encode()) % 100 < row.get("percent", 25):
+        raise ConnectionError("the judge is away")
+    return {"score": digits(response) + len(response) / 50, "pred": response[:3]}
+
+
+def polite(response):
+    return 1.0
 
 
 async def with_extras(prompt, answer, row, bonus=0):

@@ -1,3 +1,4 @@
+import asyncio
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -6,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
+import mindrl
 from mindrl import InputError, RunError
 from mindrl.config.schema import Reward
 from mindrl.data.sample import Prompt, Sample
@@ -13,6 +15,7 @@ from mindrl.reporting.console import to_console
 from mindrl.reporting.metrics import verifier_metrics
 from mindrl.rewards.names import VERIFIERS
 from mindrl.rewards.pool import VerifierPool
+from mindrl.rewards.routing import Routing
 from mindrl.rewards.scorer import Scorer, shaped_reward
 from mindrl.user_code import find_function
 from tests.support.runs import REWARDS
@@ -31,8 +34,8 @@ def scorer():
         yield make
 
 
-def sample(text="", answer="1/3", length=2, finish="stop", **row):
-    prompt = Prompt(np.zeros(1), "Why?", answer, row, "data.jsonl:7")
+def sample(text="", answer="1/3", length=2, finish="stop", line=7, **row):
+    prompt = Prompt(np.zeros(1), "Why?", answer, row, f"data.jsonl:{line}")
     return Sample(3, prompt.ids, np.zeros(length), finish, prompt=prompt, text=text)
 
 
@@ -50,13 +53,16 @@ def test_math_works_from_another_thread(scorer):
 def test_failures_are_counted_and_shown_and_the_next_answer_is_graded(scorer, capsys):
     samples = [sample(text) for text in ("hang", "fine", "crash", "fine", "raise", "fine")]
     assert score(scorer(f"{REWARDS}:scripted", timeout=1.0), *samples) == [0, 1, 0, 1, 0, 1]
+    assert [one.failure is None for one in samples] == [True, True, False, True, False, True]
     assert verifier_metrics(samples, "reward") == {
         "reward/errors": 2,
         "reward/timeouts": 1,
-        "reward/scripted/score": 0.5,
+        "reward/scripted/score": 0.75,
     }
     shown = capsys.readouterr().err
-    assert "1 timeout(s) in 6 samples" in shown and "data.jsonl:7): its process ended with code 7" in shown
+    assert "1 timeout(s) in 6 samples, which their responses caused" in shown
+    assert "2 error(s) in 6 samples, left with no grade" in shown
+    assert "data.jsonl:7): its process ended with code 7" in shown
 
 
 def test_a_late_process_is_really_ended(scorer):
@@ -68,8 +74,112 @@ def test_a_late_process_is_really_ended(scorer):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 def test_memory_is_capped(scorer, capsys):
-    assert score(scorer(f"{REWARDS}:scripted", memory_mb=200), sample("hog"), sample("fine")) == [0, 1]
-    assert "MemoryError" in capsys.readouterr().err
+    samples = sample("hog"), sample("fine")
+    assert score(scorer(f"{REWARDS}:scripted", memory_mb=200), *samples) == [0, 1]
+    assert "MemoryError" in capsys.readouterr().err and samples[0].failure is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+@pytest.mark.parametrize(("megabytes", "swallows"), [(30, True), (120, False)])
+def test_a_verifier_that_leaks_is_replaced_before_it_costs_a_reward(scorer, megabytes, swallows):
+    entry = {"name": f"{REWARDS}:leaks", "options": {"megabytes": megabytes, "swallows": swallows}}
+    samples = [sample() for _ in range(300 // megabytes)]
+    assert score(scorer(entry, memory_mb=200, workers=1), *samples) == [1] * len(samples)
+    assert len({one.details["leaks/process"] for one in samples}) > 1
+
+
+def test_what_a_verifier_loads_on_its_first_call_is_no_leak(scorer):
+    samples = [sample() for _ in range(3)]
+    score(scorer(f"{REWARDS}:loads_a_model", memory_mb=200, workers=1), *samples)
+    assert len({one.details["loads_a_model/process"] for one in samples}) == 1
+
+
+def test_a_service_that_was_slow_once_is_asked_again(scorer, tmp_path):
+    entry = {"name": f"{REWARDS}:slow_once", "options": {"flag": str(tmp_path / "asked")}}
+    assert score(scorer(entry, timeout=0.5), sample()) == [1]
+
+
+@pytest.mark.parametrize(("function", "text"), [("dead_service", "fine"), ("scripted", "hang")])
+def test_timeouts_on_every_sample_stop_the_run(scorer, function, text):
+    with pytest.raises(RunError, match=r"failed on 2 of 2 samples \(raise reward.timeout\)"):
+        score(scorer(f"{REWARDS}:{function}", timeout=0.2), sample(text), sample(text))
+
+
+def test_a_high_rate_of_failures_stops_the_run_but_one_bad_row_does_not(scorer):
+    def batch(*texts, lines=(1, 2, 3, 4)):
+        routed = [sample(text, line=line, data_source="code") for text, line in zip(texts, lines, strict=False)]
+        return [*routed, *(sample("1/3") for _ in range(8))]
+
+    grader = scorer("exact_match", {"name": f"{REWARDS}:scripted", "sources": ["code"]})
+    with pytest.raises(RunError, match="scripted failed on 2 of 2"):
+        score(grader, *batch("raise", "raise", lines=(1, 1)))
+    score(grader, *batch("raise", "fine", "raise", "fine"))
+    score(grader, *batch("raise", "raise", lines=(5, 5)))
+    score(grader, *batch("fine"))
+    with pytest.raises(RunError, match=r"failed on 3 of 4 samples .*reward.max_failure_rate above 0.5.*KeyError"):
+        score(grader, *batch("raise", "raise", "fine", "raise"))
+    score(grader, *batch("fine"))
+    for line in (6, 7):
+        score(grader, *batch("raise", lines=[line]))
+    with pytest.raises(RunError, match="failed on 1 of 1"):
+        score(grader, *batch("raise", lines=[8]))
+
+
+def test_a_failures_text_is_one_line_without_escapes_or_part_of_a_secret(scorer):
+    grader = scorer({"name": f"{REWARDS}:rude", "options": {"api_key": "sk-" + "7" * 60}})
+    grader.hide = lambda text: text.replace("sk-" + "7" * 60, "HIDDEN")
+    with pytest.raises(RunError) as raised:
+        score(grader, sample())
+    assert str(raised.value).isprintable() and "HIDDEN" in str(raised.value) and "sk-" not in str(raised.value)
+
+
+_MATCH, _POLITE = {"name": "exact_match", "sources": ["gsm8k"]}, f"{REWARDS}:polite"
+
+
+@pytest.mark.parametrize("others", [["length"], ["length", _POLITE], [_POLITE]])
+def test_rows_that_the_judges_sources_miss_are_refused(scorer, others):
+    grader, prompts = scorer(_MATCH, *others), [sample(data_source="openai/gsm8k").prompt]
+    with pytest.raises(InputError, match=r"data.jsonl:7: .*'openai/gsm8k' among its sources \['gsm8k'\]"):
+        grader.check(prompts, has_other_reward=False)
+        grader.routing.check_sets(prompts, has_other_reward=False)
+
+
+@pytest.mark.parametrize(
+    ("verifiers", "correct"),
+    [
+        (["length", "exact_match"], [False, False]),
+        (["length"], [None, None]),
+        ([_MATCH, _POLITE], [False, None]),
+        ([_MATCH, {"name": _POLITE, "shaping": False}], [False, True]),
+        ([{"name": _POLITE, "shaping": True}, "exact_match"], [False, False]),
+        ([{"name": _POLITE, "weight": -1}, "exact_match"], [False, False]),
+        ([_POLITE, "exact_match"], [True, True]),
+    ],
+)
+def test_a_shaping_verifier_never_says_what_is_correct(verifiers, correct):
+    settings = Reward(verifiers=verifiers)
+    routing = Routing(settings.verifiers, [entry.name == "exact_match" for entry in settings.verifiers])
+    judges = [routing.judge_of(sample(data_source=source).prompt) for source in ("gsm8k", "chat")]
+    assert [None if index is None else settings.verifiers[index].name == _POLITE for index in judges] == correct
+
+
+def test_a_verifier_is_tried_in_one_line():
+    assert mindrl.verifier("exact_match")(response="<answer>Paris</answer>", answer="paris") == 1
+    assert mindrl.verifier("exact_match")("<answer>Rome</answer>", "paris").extracted == "Rome"
+    assert mindrl.verifier("length", target=2)(response_tokens=4, max_new_tokens=10) == 0.75
+    verls = mindrl.verifier(f"{REWARDS}:compute_score")
+    assert verls(response="1", answer="1", row={"data_source": "sums", "extra_info": {"weight": 3}}) == 3
+    assert verls(solution_str="1", ground_truth="1", data_source="sums", extra_info={"weight": 2}) == 2
+
+    async def in_a_notebook():
+        return mindrl.verifier(f"{REWARDS}:with_extras", bonus=1)(answer="a", row={"worth": 4})
+
+    assert asyncio.run(in_a_notebook()) == 5
+    for arguments, message in (({"response": "a"}, "needs the argument answer"), ({"anwser": 1}, "mean answer")):
+        with pytest.raises(InputError, match=message):
+            mindrl.verifier("exact_match")(**arguments)
+    with pytest.raises(InputError, match="did you mean math"):
+        mindrl.verifier("maths")
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ def test_what_a_run_shows_and_leaves(tmp_path, tiny, capsys):
     assert [row["step"] for row in rows if "eval/accuracy" in row] == [0, 2, 4, 5]
     assert [row["actor/lr"] for row in rows[1:]] == pytest.approx([1e-3, 8e-4, 6e-4, 4e-4, 2e-4])
     assert {"reward/mean", "actor/loss", "actor/grad_norm", "token_mult_prob_error", "time/step"} <= rows[1].keys()
-    assert {path.name for path in run.glob("[!.]*")} == {
+    assert {path.name for path in run.glob("[!.]*") if not path.name.startswith("mindrl_")} == {
+        "evaluations",
         "recipe.yaml",
         "metrics.jsonl",
         "samples.jsonl",
@@ -272,7 +273,8 @@ def test_evaluation_on_named_sets(tmp_path, tiny, capsys):
     ]
     assert 0 < found["eval/all/mean@16"] == found["eval/all/reward@16"] < found["eval/all/pass@16"] == 1
     assert main(["eval", *runs.as_arguments(tmp_path / "unused", runs.sampling_settings(tiny()), settings)]) == 0
-    assert "eval/accuracy: 0.75\n" in capsys.readouterr().out and not (tmp_path / "unused").exists()
+    assert "eval/accuracy: 0.75\n" in capsys.readouterr().out
+    assert [path.name for path in (tmp_path / "unused").iterdir()] == ["eval"]
     with pytest.raises(InputError, match="max_prompt_tokens is 3"):
         mindrl.evaluate(runs.EMPTY_RECIPE, **runs.sampling_settings(tiny()) | settings | {"eval.max_prompt_tokens": 3})
 

@@ -49,6 +49,8 @@ class Verifier(Section):
     """It scores only rows whose `data_source` is listed."""
     options: dict[str, Any] = {}
     """Further keyword arguments of the function."""
+    shaping: bool | None = None
+    """True if it says nothing of correctness. Unset: `length`, the formats, `step`, and any of negative weight."""
 
 
 class Reward(Section):
@@ -68,6 +70,8 @@ class Reward(Section):
     """For rehearsals: adds made-up amounts to the rewards of a flat group, so that a random model gets a gradient."""
     timeout: Positive = 5.0
     """Seconds for one verifier on one sample, after which its process is replaced."""
+    max_failure_rate: Fraction = 0.5
+    """The run stops when a verifier gives no grade to a larger share of its samples, or to all."""
     memory_mb: Count = 2048
     """Memory that a verifier's process may take beyond what it held once loaded (Linux)."""
     workers: Count | Auto = "auto"

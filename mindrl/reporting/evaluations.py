@@ -1,0 +1,75 @@
+"""Saved evaluations, as the report shows them: accuracy by set and source, and some responses."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from checkpoint_convert.model_config import read_json
+from mindrl.reporting.metrics import Metrics
+from mindrl.reporting.run_folder import RunFolder
+from mindrl.reporting.sample_records import read_responses, with_short_texts
+
+# `mindrl eval` writes these two files into a numbered folder of this one.
+STANDALONE_FOLDER, RESPONSES_FILE, SUMMARY_FILE = "eval", "responses.jsonl", "summary.json"
+_SUMMARY_VERSION = 1
+# Of each source: this many that were not judged correct, and as many that were.
+_RESPONSES_SHOWN = 5
+_MOST_SOURCES_WITH_RESPONSES = 20
+
+
+@dataclass
+class SourceResult:
+    """Of the greedy responses to one set's rows of one `data_source`."""
+
+    rows: int = 0
+    judged: int = 0
+    correct: int = 0
+    ungraded: int = 0
+    wrong_responses: list[dict[str, Any]] = field(default_factory=list)
+    right_responses: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, record: dict[str, Any], keeps_responses: bool) -> None:
+        self.rows += 1
+        self.judged += "correct" in record
+        self.correct += bool(record.get("correct"))
+        self.ungraded += "failure" in record
+        kept = self.right_responses if record.get("correct") else self.wrong_responses
+        if keeps_responses and len(kept) < _RESPONSES_SHOWN:
+            kept.append(with_short_texts(record))
+
+
+@dataclass
+class Evaluation:
+    title: str
+    file: Path
+    # By (set, data_source); either may be "".
+    sources: dict[tuple[str, str], SourceResult]
+
+
+def summary_record(model: str, metrics: Metrics) -> dict[str, Any]:
+    return {"version": _SUMMARY_VERSION, "model": model, "metrics": metrics}
+
+
+def _read(title: str, file: Path, run: Path) -> Evaluation:
+    sources: dict[tuple[str, str], SourceResult] = defaultdict(SourceResult)
+    for record in read_responses(file):
+        if record["greedy"]:
+            result = sources[record["set"], str(record.get("data_source", ""))]
+            result.add(record, keeps_responses=len(sources) <= _MOST_SOURCES_WITH_RESPONSES)
+    return Evaluation(title, file.relative_to(run), dict(sorted(sources.items())))
+
+
+def read_evaluations(folder: RunFolder) -> list[Evaluation]:
+    """A run's last evaluation and its first, and then each one that `mindrl eval` made in its folder."""
+    saved = {step: file for step, file in folder.saved_evaluations().items() if file.stat().st_size}
+    steps = sorted({min(saved), max(saved)}, reverse=True) if saved else []
+    found = [_read(f"Step {step}", saved[step], folder.path) for step in steps]
+    numbered = [
+        path for path in folder.path.glob(f"{STANDALONE_FOLDER}/*/{SUMMARY_FILE}") if path.parent.name.isdecimal()
+    ]
+    for path in sorted(numbered, key=lambda path: int(path.parent.name)):
+        if path.with_name(RESPONSES_FILE).is_file():
+            title = f"mindrl eval of {read_json(path).get('model')}"
+            found.append(_read(title, path.with_name(RESPONSES_FILE), folder.path))
+    return found
