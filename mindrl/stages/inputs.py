@@ -32,6 +32,7 @@ from mindrl.data.tokenizer import Tokenizer, has_tokenizer
 from mindrl.environments.interface import ENVIRONMENTS
 from mindrl.errors import InputError
 from mindrl.planning.checks import fit_problems
+from mindrl.rewards.key_check import check_keys
 from mindrl.rewards.names import VERIFIERS
 from mindrl.rewards.pool import VerifierPool
 from mindrl.rewards.scorer import Scorer
@@ -180,17 +181,19 @@ class Inputs:
             self._make_room(self.eval_prompts[name], maker)
             log_preview(f"data.eval.{name}".rstrip("."), rows, self.eval_prompts[name][0], self.tokenizer)
         if self.generates:
-            self.scorer.routing.check_sets(self.checked_prompts, self._has_other_reward)
+            self._check_rewards()
+
+    def _check_rewards(self) -> None:
+        """On every set; of a large one, on the sample that is checked before step 1."""
+        train = self.train_prompts.checked if isinstance(self.train_prompts, LazyPrompts) else self.train_prompts
+        sets = [prompts for prompts in (train, *self.eval_prompts.values()) if prompts]
+        self.scorer.routing.check_sets([prompt for prompts in sets for prompt in prompts], self._has_other_reward)
+        for prompts in sets:
+            check_keys(prompts, self.scorer)
 
     @property
     def _has_other_reward(self) -> bool:
         return "reward_model" in self.roles or self.environment is not None
-
-    @property
-    def checked_prompts(self) -> list[Prompt]:
-        """Of all sets; of a large one, the sample that is checked before step 1."""
-        train = self.train_prompts.checked if isinstance(self.train_prompts, LazyPrompts) else self.train_prompts
-        return [*train, *(prompt for prompts in self.eval_prompts.values() for prompt in prompts)]
 
     @property
     def example_prompt(self) -> Prompt:
