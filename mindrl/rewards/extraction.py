@@ -1,26 +1,79 @@
-"""Finding the answer in a response."""
+"""The marks that a response puts around its thinking and its answer."""
 
 import re
+from typing import NamedTuple
+
+_THINKING_TAG = re.compile(r"<(/?)think(?:ing)?>")
+# TeX needs no braces around one token: `\boxed 5`.
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{| +(?P<bare>-?\w+(?:\.\d+)?))")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_ANSWER_BLOCK = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.DOTALL)
+_STYLE = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|boldsymbol|bm)\s*\{([^{}]*)\}")
 
 
-def boxed_answers(text: str) -> list[str]:
-    found, resume = [], 0
-    for opening in re.finditer(r"\\boxed\s*\{", text):
-        if opening.start() < resume:
-            continue
-        depth, resume = 1, len(text)
-        for brace in re.compile(r"[{}]").finditer(text, opening.end()):
-            depth += 1 if brace[0] == "{" else -1
-            if depth == 0:
-                found.append(text[opening.end() : brace.start()].strip())
-                resume = brace.end()
-                break
+class Box(NamedTuple):
+    content: str
+    start: int
+    end: int
+
+
+def with_opening_tag(response: str, prompt: str, in_thinking: bool) -> str:
+    """The response, with the `<think>` that the chat template or the prompt wrote for it."""
+    is_open = in_thinking or prompt.rstrip().endswith("<think>")
+    return "<think>" + response if is_open and not response.lstrip().startswith("<think>") else response
+
+
+def after_thinking(response: str, prompt: str = "", in_thinking: bool = False) -> str:
+    """What follows the last `</think>`, up to any thinking that never closes."""
+    response = with_opening_tag(response, prompt, in_thinking)
+    start = max((tag.end() for tag in _THINKING_TAG.finditer(response) if tag[1]), default=0)
+    unclosed = _THINKING_TAG.search(response, start)
+    return response[start : unclosed.start() if unclosed else None]
+
+
+def closing_brace(text: str, start: int) -> int | None:
+    """The position of the brace that closes a group whose content begins at `start`."""
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return brace.start()
+    return None
+
+
+def boxes(text: str) -> list[Box]:
+    """The outermost boxes that hold something. One that is cut off holds nothing."""
+    found, position = [], 0
+    while opening := _BOX.search(text, position):
+        if opening["bare"]:
+            content, position = opening["bare"], opening.end()
+        elif (end := closing_brace(text, opening.end())) is not None:
+            content, position = text[opening.end() : end].strip(), end + 1
+        else:
+            break
+        if content:
+            found.append(Box(content, opening.start(), position))
     return found
 
 
-def final_answer(response: str) -> str:
+def boxed_answers(text: str) -> list[str]:
+    return [box.content for box in boxes(text)]
+
+
+def answer_blocks(text: str) -> list[str]:
+    """The `<answer>` blocks that hold something. The last may be open, since its closing tag can be a stop string."""
+    return [block.strip() for block in _ANSWER_BLOCK.findall(text) if block.strip()]
+
+
+def without_styles(text: str) -> str:
+    """`\\text{Paris}` becomes `Paris`, and likewise for LaTeX's other fonts."""
+    for _ in range(2):  # \text{\textbf{...}}
+        text = _STYLE.sub(r"\1", text)
+    return text
+
+
+def final_answer(response: str, prompt: str = "", in_thinking: bool = False) -> str:
     """After any thinking: the last <answer> block, the last box within that, or else all the rest."""
-    text = response.rpartition("</think>")[2]
-    if "<answer>" in text:
-        text = text.rpartition("<answer>")[2].partition("</answer>")[0]
+    text = after_thinking(response, prompt, in_thinking)
+    text = [text, *answer_blocks(text)][-1]
     return [text, *boxed_answers(text)][-1].strip()

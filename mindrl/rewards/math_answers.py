@@ -1,100 +1,85 @@
-"""The `math` verifier: math-verify, after removing what only looks like an answer."""
+"""The `math` verifier: it finds a response's final answer, and then compares that with the key."""
 
-import logging
 import re
-from fractions import Fraction
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from math_verify import parse, verify
+from mindrl.rewards.echoes import Question
+from mindrl.rewards.extraction import after_thinking, boxed_answers, closing_brace
+from mindrl.rewards.final_answers import find_final_answer
+from mindrl.rewards.formulas import formulas_in, words_in
+from mindrl.rewards.latex import tidied, wording
+from mindrl.rewards.math_equality import parsed, same_answer
+from mindrl.rewards.score import Score
+from mindrl.rewards.spellings import is_missing_value, key_texts, ordinary_characters
 
-# It warns that its own time limits are off. The pool's limit is real: it ends the process.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
-
-_NUMBER = r"\d+(?:,\d{3})*(?:\.\d+)?"
-_OPERATOR = r"(?:\*\*|[-+*/^x\u00d7\u00f7\u2212\u00b7]|\\times|\\cdot|\\div)"
-_ARITHMETIC = re.compile(rf"(?<![\d.,]){_NUMBER}(?:[ )]*{_OPERATOR}[ (]*-?{_NUMBER})+")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_CANDIDATE = rf"\$?-?{_NUMBER}\$?"
-_ALTERNATIVES = re.compile(
-    rf"(?<![\d.,]){_CANDIDATE}(?:(?:,? or (?:maybe |perhaps )?|[,;] (?:and )?|\s+){_CANDIDATE})+"
-)
-_ANNOUNCED = re.compile(rf"(?i)answer(?: is|:) *({_CANDIDATE})\.?(?=\s*(?:[a-z]|$))")
+_ASKS_FOR_RATIO = re.compile(r"(?i)\b(?:ratios?|odds|proportion|scale)\b|\u6bd4")
+_LONGEST_ANSWER = 5000
+_MOST_FORMULAS = 50
 
 
-def _parse(text: str) -> list[Any]:
-    return parse(text, parsing_timeout=None, raise_on_error=True)
+class _Key(NamedTuple):
+    formula: str
+    wording: str
 
 
-def _squeezed(text: str) -> str:
-    return re.sub(r"[\s$]", "", _LATEX_FRACTION.sub(r"\1/\2", text))
+def _stated_value(text: str) -> str:
+    """A key's value, where the key is a worked solution or a sentence such as "The area is 5"."""
+    if boxed := boxed_answers(text):
+        return ", ".join(find_final_answer(text, Question("")).formulas or boxed)
+    if last_line := re.search(r"(?m)^#### *(.+)\Z", text):
+        return last_line[1]
+    formulas = formulas_in(text, factorials=True)
+    if len(formulas) == 1 and len(words_in(text[formulas[0].end :])) <= 2:
+        lead_in = text[: formulas[0].start]
+        if re.search(r"(?:\b(?:is|are|equals|about|approximately)|:) *$", lead_in):
+            return formulas[0].text
+        if not lead_in and not text[formulas[0].end :].isascii():  # a unit in another script
+            return formulas[0].text
+    return text
 
 
-def _is_simple_fraction(text: str) -> bool:
-    match = re.fullmatch(r"(\d{1,30})/(\d{1,30})", text)
-    return match is not None and int(match[2]) > 1 and str(Fraction(int(match[1]), int(match[2]))) == text
+@lru_cache(maxsize=4096)
+def _read_key(text: str) -> _Key:
+    formula = tidied(_stated_value(text))
+    if is_missing_value(text) or not formula:
+        raise ValueError(f"the key {text[:80]!r} holds no answer")
+    if closing_brace(text + " }", 0) != len(text) + 1:
+        raise ValueError(f"the braces of the key {text[:80]!r} do not match")
+    if re.search(r"[\a\b\f\v]|\t(?:imes|ext|heta|an)|\r(?:ight|ho)", text):  # control characters, once commands
+        raise ValueError(f"the key {text[:80]!r} has lost a backslash; in JSON, write \\\\frac for \\frac")
+    parsed(formula)  # a key that hangs the parser does so for every response, even an empty one
+    return _Key(formula, wording(tidied(text)))
 
 
-def _without_echoes(response: str, question: str, answer: str) -> str:
-    """Drop the question's sentences, and arithmetic on the question's numbers that is left undone."""
-    for sentence in re.split(r"(?<=[.?!])\s+", question.strip()):
-        if len(sentence.split()) > 3:
-            response = response.replace(sentence, " ")
-    given, squeezed_question = set(re.findall(_NUMBER, question)), _squeezed(question)
+def math(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
+    """1 when the response's final answer equals `answer`, or any of a list of answers; else 0.
 
-    def keep_or_drop(match: re.Match[str]) -> str:
-        expression = _squeezed(match[0])
-        is_result = expression in _squeezed(answer) or (
-            _is_simple_fraction(expression) and expression not in squeezed_question
-        )
-        return match[0] if is_result or not set(re.findall(_NUMBER, match[0])) <= given else " ? "
-
-    return _LATEX_FRACTION.sub(keep_or_drop, _ARITHMETIC.sub(keep_or_drop, response))
+    `prompt` is the question, and `in_thinking` tells that the chat template has opened `<think>`.
+    Raises ValueError for a key that cannot be read, whatever the response.
+    """
+    return judge(after_thinking(response, prompt, in_thinking), answer, prompt)
 
 
-def _hedges(response: str, answer: str) -> bool:
-    """Whether the response offers several numbers where one is wanted."""
-    if not re.fullmatch(_CANDIDATE, answer):
-        return False
-    if boxed := re.findall(r"\\boxed\{\s*(-?" + _NUMBER + r")\s*\}", response.strip().rpartition("\n\n")[2]):
-        return len(set(boxed)) > 1
-    if len({number.strip("$") for number in _ANNOUNCED.findall(response)}) > 2:  # a second may be a correction
-        return True
-    for match in _ALTERNATIVES.finditer(response):
-        candidates = {float(number.replace(",", "")) for number in re.findall(_NUMBER, match[0])}
-        is_last = not re.search(r"\d", response[match.end() :])
-        is_announced = re.search(
-            r"(?i)answers?\W*(?:\w+\W+){0,3}$", response[max(match.start() - 40, 0) : match.start()]
-        )
-        is_one_number = re.fullmatch(r"\$?\d{1,3}( \d{3})+", match[0])
-        if not is_one_number and len(candidates) > (1 if " or " in match[0] else 2) and (is_last or is_announced):
-            return True
-    return False
-
-
-def _final_part(response: str) -> str:
-    response = response.rpartition("</think>")[2]
-    if len(tagged := re.findall(r"<answer>(.*?)</answer>", response, re.DOTALL)) == 1:
-        return tagged[0]
-    # GSM8K's two conventions for a final answer.
-    return re.sub(r"(?m)^(?:####|A:) *(?=\$?-?\.?\d[^\n]*\s*\Z)", "The final answer is ", response)
-
-
-def math(response: str, answer: Any, prompt: str = "") -> float:
-    """1 when the response's final answer equals `answer`, or any of a list of answers."""
-    if isinstance(answer, list):
-        return max(math(response, one, prompt) for one in answer)
-    answer = str(answer).strip()
-    if re.fullmatch(rf"-?{_NUMBER}", answer):
-        expected = _parse(answer)
-    else:
-        expected = _parse(answer if "\\boxed" in answer or answer.count("$") > 1 else f"\\boxed{{{answer}}}")
-    if not expected:
-        raise ValueError(f"cannot read the data's answer {answer[:80]!r} as mathematics")
-    response = _without_echoes(_final_part(response), prompt, answer)
-    if _hedges(response, answer):
-        return 0.0
-    return float(verify(expected, _parse(response), timeout_seconds=None, raise_on_error=True))
-
-
-# Loads the LaTeX parser now, and not within the first sample's time limit.
-_parse(r"\boxed{\frac{1}{2}}")
+def judge(text: str, answer: Any, prompt: str) -> Score:
+    """As `math`, for a text that holds no thinking."""
+    keys = [_read_key(key) for key in key_texts(answer)]
+    if not keys:
+        raise ValueError(f"the key {answer!r} holds no answer")
+    found = find_final_answer(ordinary_characters(text), Question(ordinary_characters(prompt)))
+    for said in found.wordings:
+        if len(said) <= _LONGEST_ANSWER and wording(tidied(said)) in [key.wording for key in keys]:
+            return Score(1, said)
+    if not found.formulas:
+        return Score(0, found.wordings[0] if found.is_marked else None)
+    stated = ", ".join(found.formulas)
+    if len(stated) > _LONGEST_ANSWER or len(found.formulas) > _MOST_FORMULAS:
+        return Score(0, stated)
+    formulas, asks_for_ratio = list(map(tidied, found.formulas)), _ASKS_FOR_RATIO.search(prompt) is not None
+    for key in keys:
+        # Several formulas are right if each is the key, as in "1/2 or 0.5", or if together they are its list.
+        if all(same_answer(key.formula, formula, asks_for_ratio) for formula in formulas):
+            return Score(1, stated)
+        if len(formulas) > 1 and same_answer(key.formula, ", ".join(formulas), asks_for_ratio):
+            return Score(1, stated)
+    return Score(0, stated)

@@ -3,39 +3,53 @@
 import re
 from typing import Any
 
-from mindrl.rewards.extraction import boxed_answers
-from mindrl.rewards.math_answers import math
+from mindrl.rewards.extraction import after_thinking, boxed_answers, with_opening_tag
+from mindrl.rewards.math_answers import judge
+from mindrl.rewards.score import Score
+from mindrl.rewards.spellings import ordinary_characters
 from mindrl.rewards.text_answers import think_answer_format
 
 _STEP_MARKERS = re.compile(r"\A\d+\.|\n[-*]|Step \d+:|(?:First|Second|Next|Finally),")
 
 
-def boxed_accuracy(response: str, answer: Any, prompt: str = "") -> float:
-    """Judges the last box alone."""
-    boxes = boxed_answers(response)
-    return math(f"\\boxed{{{boxes[-1]}}}", answer, prompt) if boxes else 0.0
+def _last_box(text: str, answer: Any, prompt: str) -> Score:
+    boxes = boxed_answers(text)
+    # Also with no box, so that a key that cannot be read fails for all of its group.
+    return judge(f"\\boxed{{{boxes[-1]} }}" if boxes else "", answer, prompt)
 
 
-def graded_accuracy(response: str, answer: Any, prompt: str = "") -> float:
-    if not boxed_answers(response):
-        return -1.0
-    return 1.0 if boxed_accuracy(response, answer, prompt) else -0.5
+def boxed_accuracy(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
+    """Judges the last box after any thinking, and nothing else."""
+    return _last_box(after_thinking(response, prompt, in_thinking), answer, prompt)
 
 
-def formatted_accuracy(response: str, answer: Any, prompt: str = "") -> float:
+def graded_accuracy(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
+    """1 for a right last box, -0.5 for a wrong one, and -1 for none."""
+    score = boxed_accuracy(response, answer, prompt, in_thinking)
+    if score.extracted is None:
+        return Score(-1)
+    return Score(1 if score else -0.5, score.extracted)
+
+
+def formatted_accuracy(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
     """The response opens with <think>, and ends with an <answer> block that holds a box."""
-    final = response.partition("</think>")[2].partition("<answer>")[2]
-    is_formatted = response.startswith("<think>") and final.endswith("</answer>")
-    return boxed_accuracy(final, answer, prompt) if is_formatted else 0.0
+    response = with_opening_tag(response, prompt, in_thinking)
+    final = after_thinking(response).partition("<answer>")[2]
+    is_formatted = response.startswith("<think>") and response.endswith("</answer>")
+    return _last_box(final if is_formatted else "", answer, prompt)
 
 
-def answer_line_accuracy(response: str, answer: Any, prompt: str = "") -> float:
+def answer_line_accuracy(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
     """1 or -1, for the last `Answer:` line in the last 300 characters."""
-    lines = re.findall(r"(?i)answer *:\s*(.+)", response[-300:])
-    return 1.0 if lines and math(f"The final answer is {lines[-1]}", answer, prompt) else -1.0
+    ending = ordinary_characters(after_thinking(response, prompt, in_thinking)[-300:])
+    lines = re.findall(r"(?i)answer[ *]*:[\s*]*(.+)", ending)
+    score = judge(f"Answer: {lines[-1]}" if lines else "", answer, prompt)
+    return Score(1 if score else -1, score.extracted)
 
 
-def strict_format(response: str) -> float:
+def strict_format(response: str, prompt: str = "", in_thinking: bool = False) -> float:
+    """1 for `format` with exactly one box, which is in the answer; else -0.5."""
+    response = with_opening_tag(response, prompt, in_thinking)
     boxes = boxed_answers(response)
     has_one_box = len(boxes) == 1 and boxes == boxed_answers(response.partition("<answer>")[2])
     return 1.0 if has_one_box and response == response.strip() and think_answer_format(response) else -0.5

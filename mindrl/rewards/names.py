@@ -17,3 +17,9 @@ VERIFIERS = {
     "step": f"{_MINDSPEED}:steps",
     "strict_format": f"{_MINDSPEED}:strict_format",
 }
+
+# Those that compare a response with the row's key, and those among them that read the key as mathematics.
+MATH_VERIFIERS = frozenset(
+    ("math", "acc", "acc_for_dapo", "acc_for_ppo", "base_acc", "math_17k_acc", "math_verify_reward")
+)
+READ_A_KEY = MATH_VERIFIERS | {"exact_match", "multiple_choice"}

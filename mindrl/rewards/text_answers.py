@@ -3,41 +3,67 @@
 import re
 from typing import Any
 
-from mindrl.rewards.extraction import boxed_answers, final_answer
+from mindrl.rewards.extraction import (
+    after_thinking,
+    answer_blocks,
+    boxed_answers,
+    final_answer,
+    with_opening_tag,
+    without_styles,
+)
+from mindrl.rewards.score import Score
+from mindrl.rewards.spellings import key_texts, ordinary_characters
 
 _THINK_THEN_ANSWER = re.compile(r"\s*<think>.*</think>\s*<answer>.*</answer>\s*", re.DOTALL)
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_ANSWER_LINE = re.compile(r"(?im)^[ *#]*(?:final )?answer[ *]*:[ *]*(.+?)[ *]*$")
+_CHOICE = r"[(\[*$]*([A-J])[)\]*$]*(?![A-Za-z0-9_'])"
 
 
-def _normalized(text: Any) -> str:
-    return " ".join(str(text).casefold().split()).rstrip(".")
+def _normalized(text: str) -> str:
+    text = without_styles(ordinary_characters(text)).replace("\u2019", "'")
+    return " ".join(text.casefold().split()).rstrip(".\u3002") or text.strip()
 
 
-def exact_match(response: str, answer: Any) -> float:
+def exact_match(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
     """Ignores letter case, spacing and a final full stop. `answer` may list several that are right."""
-    return float(
-        _normalized(final_answer(response)) in map(_normalized, answer if isinstance(answer, list) else [answer])
-    )
+    # A key that looks like a list may also be the very text that is wanted.
+    keys = key_texts(answer) + ([answer] if isinstance(answer, str) and answer.strip() else [])
+    if not keys:
+        raise ValueError(f"the key {answer!r} holds no answer")
+    text, right = final_answer(response, prompt, in_thinking), set(map(_normalized, keys))
+    lines = set(_ANSWER_LINE.findall(ordinary_characters(text)))
+    if _normalized(text) not in right and len(lines) == 1:
+        text = lines.pop()
+    return Score(_normalized(text) in right, text or None)
 
 
-def multiple_choice(response: str, answer: Any) -> float:
-    """`answer` is a letter from A to J. Naming several letters earns nothing."""
-    expected = str(answer).strip().strip("().").upper()
-    if not re.fullmatch("[A-J]", expected):
-        raise ValueError(f"the data's answer {answer!r} is not a letter from A to J")
-    text = final_answer(response)
-    if announced := list(re.finditer(r"(?i)\b(?:answer|option|choice)(?: is)?[:\s*]+", text)):
+def _chosen_letter(text: str) -> str | None:
+    """The one letter that a text opens with, or announces."""
+    text = without_styles(ordinary_characters(text))
+    announcement = r"(?i)\b(?:answer|option|choice)(?: is)?[:\s*]+|\u7b54\u6848[\u662f\u4e3a: ]+"
+    if announced := list(re.finditer(announcement, text)):
         text = text[announced[-1].end() :]
-    letter = r"[(*]*([A-J])[)*]*(?![\w'])"
-    chosen = re.match(rf"\s*(?:\\text\{{)?{letter}(?P<more>\s*(?:[,/&]|,? ?or |,? ?and )\s*{letter})?", text)
-    is_word = chosen is not None and re.match(r"\s*[AI] (?!is\b|because\b)[a-z]", text) and not announced
-    if not chosen or chosen["more"] or is_word or len(set(boxed_answers(response.rpartition("</think>")[2]))) > 1:
-        return 0.0
-    return float(chosen[1] == expected)
+    chosen = re.match(rf"\s*{_CHOICE}(?P<more>\s*(?:[,/&\u3001\u6216\u548c]|,? ?or |,? ?and )\s*{_CHOICE})?", text)
+    is_word = re.match(r"\s*[AI] (?!is\b|because\b)[a-z]", text) and not announced
+    return None if not chosen or chosen["more"] or is_word else chosen[1]
 
 
-def think_answer_format(response: str) -> float:
-    """One <think> block, then one <answer> block, and nothing else."""
+def multiple_choice(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
+    """`answer` is a letter from A to J, or a list of the letters that are right. Naming several earns nothing."""
+    right = [without_styles(key).strip("().$ ").upper() for key in key_texts(answer)]
+    if not right or not all(re.fullmatch("[A-J]", letter) for letter in right):
+        raise ValueError(f"the key {answer!r} is not a letter from A to J")
+    text = after_thinking(response, prompt, in_thinking)
+    letter = _chosen_letter(final_answer(text))
+    if any(len(set(map(_chosen_letter, marks))) > 1 for marks in (boxed_answers(text), answer_blocks(text))):
+        letter = None
+    return Score(letter in right, letter)
+
+
+def think_answer_format(response: str, prompt: str = "", in_thinking: bool = False) -> float:
+    """One <think> block, which the chat template may have opened, then one <answer> block, and nothing else."""
+    response = with_opening_tag(response, prompt, in_thinking)
     return float(all(response.count(tag) == 1 for tag in _TAGS) and _THINK_THEN_ANSWER.fullmatch(response) is not None)
 
 

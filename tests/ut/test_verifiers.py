@@ -87,8 +87,7 @@ def test_a_result_counts_and_its_echo_does_not(first, second, operator):
 def test_math_agrees_with_gsm8ks_labels():
     rows = runs.read_jsonl(runs.SHARED / "data/gsm8k/graded_solutions.jsonl")
     agreed = sum(math(row["response"], row["answer"]) == row["is_correct"] for row in rows)
-    print(f"{agreed} of {len(rows)}")
-    assert agreed >= 0.99 * len(rows)
+    assert agreed == len(rows) == 1200
 
 
 def test_exact_match():

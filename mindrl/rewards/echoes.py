@@ -1,0 +1,72 @@
+"""Recognising a question's own words and arithmetic in a response. math-verify would work `45 - 7` out for it."""
+
+import re
+from fractions import Fraction
+
+from mindrl.rewards.spellings import NUMBER
+
+_OPERATORS = {
+    "*": r"\\times|\\cdot|[\u00d7\u00b7]|(?<=\d) ?x ?(?=\d)|\btimes\b|\bmultiplied by\b",
+    "/": r"\\div|\u00f7|\bdivided by\b",
+    "-": r"\u2212|\bminus\b",
+    "+": r"\bplus\b",
+    "^": r"\*\*",
+}
+_ARITHMETIC = re.compile(rf"[-(]*{NUMBER}\)*(?:[-+*/^][-(]*{NUMBER}\)*)+")
+_ASKS_TO_CHOOSE = re.compile(r"(?i)\b(?:which|pick|choose|select|least|(?:bigg|larg|small|great|less)(?:er|est))\b")
+
+
+def _squeezed(text: str) -> str:
+    """One spelling for each operator, and no spaces or braces."""
+    text = re.sub(r"\\[dt]?frac\s*\{(\d+)\}\s*\{(\d+)\}", r"(\1/\2)", text)
+    for operator, spellings in _OPERATORS.items():
+        text = re.sub(spellings, operator, text)
+    text = re.sub(r"(?<=\d) +(?=\d)", "~", text)  # a mixed number is not one long fraction
+    text = re.sub(r"\\left|\\right|\\[,;!]|[\s${}]", "", text)
+    return re.sub(r"(?<!\d)\((\d+/\d+)\)", r"\1", text)
+
+
+def _is_reduced_fraction(text: str) -> bool:
+    match = re.fullmatch(r"-?(\d{1,30})/(\d{1,30})", text)
+    return match is not None and int(match[2]) > 1 and Fraction(int(match[1]), int(match[2])).numerator == int(match[1])
+
+
+class Question:
+    def __init__(self, text: str) -> None:
+        self.text, self.squeezed = text.strip(), _squeezed(text)
+        self.numbers = set(re.findall(NUMBER, text))
+        self.offers_choices = _ASKS_TO_CHOOSE.search(text) is not None
+
+    def without_sentences(self, response: str) -> str:
+        """The response, less the sentences that it copies from the question."""
+        for sentence in re.split(r"(?<=[.?!])\s+", self.text):
+            if len(sentence.split()) > 3:
+                response = response.replace(sentence, " ? ")
+        return response
+
+    def is_echoed_by(self, formula: str) -> bool:
+        """Whether an unmarked formula is copied from the question, or only strings its numbers together."""
+        squeezed = _squeezed(formula)
+        if self._quotes(squeezed) and re.search(r"[\w)][-+*/^(]|\\[a-z]+[\w(]*\d", squeezed):
+            return not self.offers_choices
+        return self._is_arithmetic_on_givens(squeezed) and not _is_reduced_fraction(squeezed)
+
+    def is_left_undone_by(self, formula: str) -> bool:
+        """Whether all of a marked answer is the question's sum. A fraction or a power is a result, unless asked for."""
+        with_numbers = [side for side in _squeezed(formula).split("=") if re.search(r"\d", side)]
+        return bool(with_numbers) and all(map(self._is_undone, with_numbers))
+
+    def _is_undone(self, squeezed: str) -> bool:
+        if not self._is_arithmetic_on_givens(squeezed) or _is_reduced_fraction(squeezed):
+            return False
+        if self._quotes(squeezed):
+            return not self.offers_choices
+        return not re.search(r"[/^]", squeezed)
+
+    def _quotes(self, squeezed: str) -> bool:
+        if squeezed not in self.squeezed:
+            return False
+        return re.search(rf"(?<!\d){re.escape(squeezed)}(?!\d)", self.squeezed) is not None
+
+    def _is_arithmetic_on_givens(self, squeezed: str) -> bool:
+        return _ARITHMETIC.fullmatch(squeezed) is not None and set(re.findall(NUMBER, squeezed)) <= self.numbers
