@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from checkpoint_convert import unrecorded
 from checkpoint_convert.destination import whole_or_nothing
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.files.safetensors import write_safetensors
@@ -27,6 +28,9 @@ from checkpoint_convert.shards import Shard, cut
 from checkpoint_convert.source import Source, name_some
 from checkpoint_convert.target import Target
 from checkpoint_convert.weights import plain
+from checkpoint_convert.written import Record, digest
+
+RECORD_FILE = "mindrl_model_files.jsonl"
 
 
 class _Planner:
@@ -96,17 +100,28 @@ def _plan(source: Source, target: Target, planner: _Planner) -> tuple[int, Calla
     return _size([carried, *([chunk for chunks in files.values() for chunk in chunks] or [tensors])]), write
 
 
-def _check_destination(destination: Path, inputs: Iterable[Path], overwrite: bool) -> None:
+def _check_destination(destination: Path, inputs: Iterable[Path]) -> None:
     for folder in inputs:
         if folder.resolve().is_relative_to(destination.resolve()):
             raise CheckpointError(f"{destination} is or holds the input {folder}; choose another destination")
     if destination.exists() and not destination.is_dir():
         raise CheckpointError(f"{destination} is a file; the destination is a folder")
-    if destination.exists() and any(destination.iterdir()):
-        if not overwrite:
-            raise CheckpointError(f"{destination} already exists; choose another, or pass --overwrite")
-        if not any((destination / name).exists() for name in ("config.json", "latest_checkpointed_iteration.txt")):
-            raise CheckpointError(f"{destination} is not a checkpoint, so --overwrite will not replace it")
+
+
+def _own_record(destination: Path, overwrite: bool) -> tuple[Record, list[Path], list[Path]]:
+    """The destination's record; and where it has none yet, the files that are ours, and those that may be."""
+    record = Record(destination / RECORD_FILE, lambda text: print(f"note: {text}"))
+    if not destination.exists() or not any(destination.iterdir()):
+        return record, [], []
+    is_recorded = bool(record.files(destination))
+    if not is_recorded and not unrecorded.was_converted(destination):
+        raise CheckpointError(
+            f"{destination} already exists, and is not a checkpoint that mindrl converted, so --overwrite will not "
+            "replace it; choose another destination, or remove it yourself"
+        )
+    if not overwrite:
+        raise CheckpointError(f"{destination} already exists; choose another, or pass --overwrite")
+    return (record, [], []) if is_recorded else (record, *unrecorded.model_files(destination))
 
 
 def convert(
@@ -116,14 +131,24 @@ def convert(
     target: Target,
     overwrite: bool = False,
     check: Callable[[Path], None] | None = None,
+    record: Record | None = None,
 ) -> None:
-    """Write `source`, with the tokenizer in `model_files`. `check` sees the result before it takes its name."""
-    _check_destination(destination, (source.folder, model_files), overwrite)
+    """Write `source`, with the tokenizer in `model_files`. `check` sees the result before it takes its name.
+
+    With `overwrite`, it replaces the files of an earlier result, and no others. A run passes its own `record`,
+    which then says which files those are.
+    """
+    _check_destination(destination, (source.folder, model_files))
+    earlier: list[Path] = []
+    doubtful: list[Path] = []
+    if record is None:
+        destination = destination.resolve() if destination.is_symlink() else destination
+        record, earlier, doubtful = _own_record(destination, overwrite)
     with tqdm(desc="converting", unit="B", unit_scale=True, disable=None, leave=False) as progress:
         planner = _Planner(source, getattr(torch, target.dtype) if target.dtype else None, progress)
         size, write = _plan(source, target, planner)
         progress.reset(size)
-        with whole_or_nothing(destination) as folder:
+        with whole_or_nothing(destination, record, doubtful) as folder:
             if size > (free := shutil.disk_usage(folder).free):
                 raise OSError(errno.ENOSPC, f"No space left on device: {size:,} bytes are needed and {free:,} are free")
             write(folder)
@@ -131,3 +156,5 @@ def convert(
             progress.close()
             if check:
                 check(folder)
+            if earlier:
+                record.add({path: digest(path) for path in earlier})

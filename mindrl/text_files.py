@@ -21,8 +21,8 @@ from mindrl.errors import InputError
 log = logging.getLogger("mindrl")
 
 MIB = 2**20
-# With more candidates, the library takes cp1252's £ for cp1250's Ł. Only UTF-16 has zero bytes.
-_ENCODINGS, _ENCODINGS_WITH_ZEROS = ["utf_8", "gb18030", "cp1252"], ["utf_16_le", "utf_16_be"]
+# With more candidates, the library takes cp1252's £ for cp1250's Ł.
+_ENCODINGS, _UTF_16 = ["utf_8", "gb18030", "cp1252"], ["utf_16_le", "utf_16_be"]
 # The library's measure of garbled text. At its default, 0.2, most short Korean files pass for GB18030.
 _MOST_CHAOS = 0.1
 _SAMPLE_BYTES = 2**15
@@ -39,13 +39,18 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
+def _has_wide_characters(sample: bytes) -> bool:
+    """Nearly any bytes are valid UTF-16, so it is a candidate only where zeros alternate with other bytes."""
+    return bool(re.search(rb"([^\0]\0){4}", sample[:256]))
+
+
 def _sample(file: IO[bytes]) -> bytes:
     """The start of the file with its long runs of ASCII shortened, since a data set may not fit in memory."""
     sample = b""
     while chunk := file.read(_SAMPLE_BYTES):
         if len(sample) >= _SAMPLE_BYTES:
             # Cut before a byte that cannot be inside a character: a zero in UTF-16, else a space or punctuation.
-            if b"\0" in sample[:256]:
+            if _has_wide_characters(sample):
                 return sample[: sample.rfind(b"\0") // 2 * 2]
             return sample.rstrip(bytes(range(0x30, 0x100)))
         if chunk.isascii() and b"\0" not in chunk:  # as the expression would, but much faster
@@ -60,7 +65,7 @@ def _detect_encoding(sample: bytes) -> str:
         sample,
         steps=1,
         chunk_size=len(sample),
-        cp_isolation=_ENCODINGS_WITH_ZEROS if b"\0" in sample[:256] else _ENCODINGS,
+        cp_isolation=_UTF_16 if _has_wide_characters(sample) else _ENCODINGS,
         threshold=math.inf,  # or valid UTF-8 that is full of symbols would lose to cp1252
         preemptive_behaviour=False,  # a prompt that mentions `charset=...` declares nothing
     )
@@ -68,7 +73,7 @@ def _detect_encoding(sample: bytes) -> str:
         return "utf_8"
     for match in matches:  # the best comes first
         # Formulas in Chinese text count as chaos, but the library still recognises the language.
-        if match.chaos < _MOST_CHAOS or "Chinese" in match.languages or match.encoding in _ENCODINGS_WITH_ZEROS:
+        if match.chaos < _MOST_CHAOS or "Chinese" in match.languages or match.encoding in _UTF_16:
             return match.encoding
     return "utf_8"
 
@@ -120,7 +125,8 @@ def open_as_utf8(
         file.seek(0)
         head = file.read(MIB)
         file.seek(0)
-        if name == "utf-8" and not head.startswith(codecs.BOM_UTF8) and (b"\n" in head or b"\r" not in head):
+        ends_lines_with_cr = b"\r" in head.partition(b"\n")[0].rstrip(b"\r")
+        if name == "utf-8" and not head.startswith(codecs.BOM_UTF8) and not ends_lines_with_cr:
             return file
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         with io.TextIOWrapper(file, name) as text:

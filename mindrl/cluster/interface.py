@@ -1,8 +1,9 @@
 """What the driver needs of a cluster, whether that is this process or many nodes."""
 
+import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -43,9 +44,9 @@ def remove_tree(path: Path) -> None:
 
 
 def move_tree(source: Path, destination: Path) -> None:
-    if source.exists():
+    if os.path.lexists(source):
         destination.parent.mkdir(parents=True, exist_ok=True)
-        source.rename(destination)
+        shutil.move(source, destination)
 
 
 class Cluster(ABC):
@@ -60,8 +61,8 @@ class Cluster(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def keep_logs(self, folder: Path) -> None:  # noqa: B027
-        """Say, before `start`, where the workers' logs belong."""
+    def keep_logs(self, folder: Path, claim: Callable[[Path], object] | None = None) -> None:  # noqa: B027
+        """Say, before `start`, where the workers' logs belong. `claim` is called with each before it is written."""
 
     def meeting(self, workers: WorkerGroup) -> Meeting:
         """A place where these workers can meet any others."""
@@ -70,11 +71,15 @@ class Cluster(ABC):
     def path_for_workers(self, path: Path) -> Path:
         return path.resolve() if self.shares_storage else path
 
+    def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Call a module's function once for each file system, the driver's first, and return the results."""
+        return [function(*arguments)]
+
     def remove(self, path: Path) -> None:
-        remove_tree(path)
+        self.on_every_node(remove_tree, path)
 
     def move(self, source: Path, destination: Path) -> None:
-        move_tree(source, destination)
+        self.on_every_node(move_tree, source, destination)
 
     def provide(self, folder: Path, workers: WorkerGroup, patterns: Sequence[str]) -> None:  # noqa: B027
         """Bring to each rank's node the files in `folder` that match that rank's pattern."""

@@ -3,7 +3,7 @@
 import gc
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,8 +38,8 @@ class LocalCluster(Cluster):
         device.prepare_process()
         self.worker: Worker | None = None
 
-    def keep_logs(self, folder: Path) -> None:
-        self.logs.folder = folder
+    def keep_logs(self, folder: Path, claim: Callable[[Path], object] | None = None) -> None:
+        self.logs.folder, self.logs.claim = folder, claim
 
     def start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:
         self.roles, folder = list(pools[0].roles), self.cleanup.enter_context(spool())

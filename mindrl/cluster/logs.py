@@ -3,12 +3,13 @@
 import logging
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from checkpoint_convert.written import naming
 from mindrl.cluster.interface import remove_tree
 from mindrl.config.schema import Recipe
 from mindrl.config.secrets import Secrets
@@ -41,6 +42,7 @@ class WorkerLogs:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.secrets = recipe, Secrets(recipe)
         self.folder: Path | None = None
+        self.claim: Callable[[Path], object] | None = None
         self.temporary: Path | None = None
         self.is_named = self.has_warned = False
         self.begun: set[Path] = set()
@@ -65,8 +67,10 @@ class WorkerLogs:
             where = f"rank {source.rank} is process {source.process_id} on {source.host}"
             text = f"=== {datetime.now():%Y-%m-%d %H:%M:%S}: {where} ===\n{text}"
         try:
+            if self.claim and path not in self.begun:
+                self.claim(path)
             path.parent.mkdir(parents=True, exist_ok=True)
-            with open(path, "a", encoding="utf-8") as file:
+            with naming(path), open(path, "a", encoding="utf-8") as file:
                 file.write(self.secrets.hidden(text))
             self.begun.add(path)
         except OSError as error:

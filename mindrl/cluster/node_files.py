@@ -9,6 +9,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from checkpoint_convert.written import naming
+
 _PART = 64 * 2**20
 DRIVER = "driver"
 
@@ -27,7 +29,7 @@ def _read(path: Path, offset: int) -> bytes:
 def _append(path: Path, node: str, offset: int, size: int, data: bytes) -> None:
     incoming = path.with_name(f"{path.name}.incoming-{node}")
     incoming.parent.mkdir(parents=True, exist_ok=True)
-    with open(incoming, "ab" if offset else "wb") as file:
+    with naming(path), open(incoming, "ab" if offset else "wb") as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
@@ -46,9 +48,9 @@ def _all_nodes() -> list[str]:
     return [DRIVER, *(node["NodeID"] for node in ray.nodes() if node["Alive"])]
 
 
-def on_every_node(function: Callable[..., None], *arguments: Any) -> None:
+def on_every_node(function: Callable[..., Any], *arguments: Any) -> list[Any]:
     # The driver first: its folder may be a node's too.
-    ray.get([_on(node, function, *arguments) for node in _all_nodes()])
+    return ray.get([_on(node, function, *arguments) for node in _all_nodes()])
 
 
 def copy_missing(folder: Path, wanted: Mapping[str, Sequence[str]]) -> None:

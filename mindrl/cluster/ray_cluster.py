@@ -3,15 +3,16 @@
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
 
 from mindrl.cluster import node_files
-from mindrl.cluster.interface import Cluster, Meeting, WorkerGroup, by_layout, move_tree, remove_tree
+from mindrl.cluster.interface import Cluster, Meeting, WorkerGroup, by_layout
 from mindrl.cluster.logs import LoggedRank, WorkerLogs
 from mindrl.cluster.ray_logs import RemoteReader
 from mindrl.cluster.ray_placement import Slot, reserve
@@ -34,8 +35,8 @@ class RayCluster(Cluster):
         self.cleanup = ExitStack()
         self.cleanup.callback(logs.close)
 
-    def keep_logs(self, folder: Path) -> None:
-        self.logs.folder = folder
+    def keep_logs(self, folder: Path, claim: Callable[[Path], object] | None = None) -> None:
+        self.logs.folder, self.logs.claim = folder, claim
 
     def _environment(self, slot: Slot, devices: int) -> dict[str, str]:
         environment = {}
@@ -113,15 +114,10 @@ class RayCluster(Cluster):
             ray.wait(closing, num_returns=len(closing), timeout=3)  # a rank may be dead or stuck
         self.cleanup.close()
 
-    def remove(self, path: Path) -> None:
+    def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         if self.shares_storage:
-            return super().remove(path)
-        node_files.on_every_node(remove_tree, path)
-
-    def move(self, source: Path, destination: Path) -> None:
-        if self.shares_storage:
-            return super().move(source, destination)
-        node_files.on_every_node(move_tree, source, destination)
+            return super().on_every_node(function, *arguments)
+        return node_files.on_every_node(function, *arguments)
 
     def provide(self, folder: Path, workers: WorkerGroup, patterns: Sequence[str]) -> None:
         if not self.shares_storage:

@@ -15,9 +15,9 @@ _SECRET_LAST_WORDS = {"pass", "pat", "auth", "pw", "sig", "signature"}
 _CREDENTIAL_KINDS = set(_WORD.findall("api access auth private subscription license account session refresh hf hub"))
 _DATA_KINDS = set(
     _WORD.findall(
-        "answer prompt response label target question input output text content solution truth reward score source sort "
-        "group field column row cache public stop eos bos pad unk sep mask end start special think thinking image tool "
-        "first last per max min num"
+        "answer prompt response label target question input output text content solution truth reward score "
+        "source sort group field column row cache public stop eos bos pad unk sep mask end start special think "
+        "thinking image tool first last per max min num"
     )
 )
 # After a secret's word, these make it a fact about the secret, as in HF_TOKEN_PATH and token_limit.

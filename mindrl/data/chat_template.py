@@ -87,19 +87,24 @@ class ChatTemplate:
         rendered = self._probe("system", "user")
         return bool(rendered) and _MARKS["system"] not in rendered
 
+    def _hides_tools(self, *roles: str) -> bool:
+        rendered = self._probe(*roles)
+        return bool(self.tools and rendered) and rendered == self._probe(*roles, tools=None)
+
+    @cached_property
+    def tools_need_system_message(self) -> bool:
+        """Some templates list the tools only inside one."""
+        return self._hides_tools("user") and self._probe("system", "user") != self._probe("system", "user", tools=None)
+
     @cached_property
     def ignored_settings(self) -> list[str]:
         """A warning for the tools, and for each of the options, that the template never reads."""
         if not self._usual:
             return []  # rendering a prompt will say what is wrong
         warnings = []
-        if self.tools and self._usual == self._probe("user", tools=None):
-            # Some templates list the tools only inside a system message.
-            needs_system = self._probe("system", "user") != self._probe("system", "user", tools=None)
+        if self._hides_tools("user") and not self.tools_need_system_message:
             warnings.append(
-                "the chat template shows the environment's tools only in a system message; set data.system_prompt"
-                if needs_system
-                else "the chat template ignores the environment's tools, so the model is not told of them; "
+                "the chat template ignores the environment's tools, so the model is not told of them; "
                 "describe them in data.system_prompt"
             )
         known = _variables(self._source(self._arguments))

@@ -137,11 +137,11 @@ def _is_left_out(key: str, prompt_key: str, fields: Fields, origin: str) -> bool
 def choose_columns(table: Table, data: Data) -> Columns:
     """From the recipe's keys, or else from the usual names in the table's first rows."""
     first, origin = [table.fields(index) for index in range(min(len(table), _FIRST_ROWS))], table.name
-    candidates = prompt_keys(data)
-    prompt = next((key for key in candidates for row in first if lookup(row, key, origin) is not None), candidates[0])
+    candidates, names = prompt_keys(data), {folded(name) for fields in first for name in fields}
+    filled = (key for key in candidates for fields in first if lookup(fields, key, origin) is not None)
+    prompt = next(filled, None) or next((key for key in candidates if key in names), candidates[0])
     input_key = None
     if data.prompt_key == "auto" and prompt == "instruction":
-        names = {folded(name) for fields in first for name in fields}
         input_key = next((key for key in _INPUT_KEYS if key in names), _INPUT_KEYS[0])
     unused = [key for key in _PARTS_OF_A_QUESTION if key not in (folded(prompt), input_key)]
     left_out = [key for key in unused if any(_is_left_out(key, prompt, fields, origin) for fields in first)]

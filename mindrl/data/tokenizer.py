@@ -208,6 +208,11 @@ class Tokenizer:
                 "move its text to data.prompt_template",
                 row.origin,
             )
+        if messages[0]["role"] != "system" and template.tools_need_system_message:
+            self._warn_once(
+                "the chat template shows the environment's tools only in a system message; set data.system_prompt",
+                row.origin,
+            )
         return render_chat(messages, partial(template.render, origin=row.origin), row.origin), True
 
 

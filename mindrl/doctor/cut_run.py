@@ -60,7 +60,7 @@ class CutRun:
         cut.write_files()
         with report.checking("training", tries_the_recipe=True), started(self.recipe, self.logs) as session:
             self._train(session)
-        if self.folder.rollouts_file(1).exists():
+        if 1 in self.folder.saved_rollouts():
             with report.checking("the comparison with CPU"):
                 self._compare_trainer()
         else:
@@ -76,7 +76,7 @@ class CutRun:
         inputs, roles, rollout = session.inputs, session.roles, self.recipe.rollout
         self.folder.path.mkdir()
         self.switches_in_use = session.on_ranks("actor", switches.switches_in_use)[0]
-        with closing(Trackers(self.recipe, self.folder.path, 0)) as trackers:
+        with closing(Trackers(self.recipe, self.folder, 0)) as trackers:
             saver = Saver(self.folder.path, inputs, roles, session.cluster)
             loop = Loop(inputs, roles, session.state, self.folder, saver, trackers)
             log.info("training for %d steps", STEPS)
@@ -121,7 +121,7 @@ class CutRun:
             self.disagreements = []  # which that explains
 
     def _without_engine(self, overrides: switches.Overrides) -> Recipe:
-        replay = {"rollout.engine": "replay", "rollout.path": str(self.folder.rollouts_file(1))}
+        replay = {"rollout.engine": "replay", "rollout.path": str(self.folder.saved_rollouts()[1])}
         return overridden(self.recipe, {**replay, "algorithm.kl_coef": 0.0, "algorithm.kl_target": None, **overrides})
 
     def _check_resume(self, session: Session) -> None:
@@ -139,7 +139,7 @@ class CutRun:
 
     def _trace(self, session: Session) -> Trace:
         actor, recipe = session.roles["actor"], self.recipe
-        saved = Replay(self.folder.rollouts_file(1), actor.spec.model.shape, recipe.rollout.replay_routes)
+        saved = Replay(self.folder.saved_rollouts()[1], actor.spec.model.shape, recipe.rollout.replay_routes)
         groups = choose_samples(saved.samples(1), self.tokens)
         # The positions are spread out to the recipe's longest, which the CPU could not reach token by token.
         stride = self.cut.real_longest // min(self.tokens, self.cut.longest)

@@ -37,13 +37,11 @@ log = logging.getLogger("mindrl")
 
 def rollouts_of(recipe: Recipe, step: int) -> Path:
     folder = RunFolder(Path(recipe.run.dir or "").expanduser())
-    if not folder.rollouts_file(step).exists():
-        saved = [
-            str(int(path.stem.removeprefix("step_"))) for path in sorted(folder.path.glob("rollouts/step_*.jsonl"))
-        ]
+    if step not in (files := folder.saved_rollouts()):
+        saved = [str(number) for number in files]
         advice = f"its last saved steps are {', '.join(saved[-5:])}" if saved else "train with run.save_rollouts=true"
         raise InputError(f"--step {step}: {folder.path} has no rollouts of that step; {advice}")
-    return folder.rollouts_file(step)
+    return files[step]
 
 
 class SavedStep:

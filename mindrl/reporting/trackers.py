@@ -7,12 +7,12 @@ import threading
 import time
 import uuid
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from mindrl.config.schema import Recipe
 from mindrl.config.secrets import stored_values
+from mindrl.reporting.run_folder import RunFolder
 
 log = logging.getLogger("mindrl")
 
@@ -20,34 +20,38 @@ _CLOSING_SECONDS = 120.0
 Steps = Iterable[tuple[int, dict[str, float]]]
 
 
-def _to_tensorboard(steps: Steps, recipe: Recipe, folder: Path, done: int) -> None:
+def _to_tensorboard(steps: Steps, recipe: Recipe, folder: RunFolder, done: int) -> None:
     from torch.utils.tensorboard import SummaryWriter
 
-    # Hides the steps that a resumed run makes again.
-    with SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1 if done else None) as writer:
+    with folder.recording_new_entries("tensorboard") as path:
+        # Hides the steps that a resumed run makes again.
+        writer = SummaryWriter(str(path), purge_step=done + 1 if done else None)
+    with writer:
         for step, metrics in steps:
             for key, value in metrics.items():
                 writer.add_scalar(key, value, step)
             writer.flush()
 
 
-def _to_wandb(steps: Steps, recipe: Recipe, folder: Path, done: int) -> None:
+def _to_wandb(steps: Steps, recipe: Recipe, folder: RunFolder, done: int) -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    (id_file := folder / "wandb" / "id.txt").parent.mkdir(exist_ok=True)
-    if not id_file.exists():
-        id_file.write_text(uuid.uuid4().hex[:16])
+    id_file = folder.path / "wandb" / "id.txt"
+    if not folder.record.owns(id_file):
+        folder.write(id_file, uuid.uuid4().hex[:16])
     # The command line and the working tree, which it would otherwise keep, may hold secrets.
     private = {"console": "off", "x_disable_meta": True, "disable_git": True, "disable_code": True, "quiet": True}
     options: dict[str, Any] = {
         "project": "mindrl",
-        "name": folder.resolve().name,
-        "dir": str(folder),
+        "name": folder.path.resolve().name,
+        "dir": str(folder.path),
         "resume": "allow",
     }
     options |= {"id": id_file.read_text(), "config": stored_values(recipe), **recipe.run.wandb}
-    with wandb.init(**{**options, "settings": {**private, **options.get("settings", {})}}) as run:
+    with folder.recording_new_entries("wandb"):
+        run = wandb.init(**{**options, "settings": {**private, **options.get("settings", {})}})
+    with run:
         # Its own steps only ever rise, and a resumed run repeats some.
         run.define_metric("*", step_metric="step")
         for step, metrics in steps:
@@ -74,7 +78,7 @@ class _Tracker(threading.Thread):
 
 
 class Trackers:
-    def __init__(self, recipe: Recipe, folder: Path, done: int) -> None:
+    def __init__(self, recipe: Recipe, folder: RunFolder, done: int) -> None:
         self.trackers = [_Tracker(name, recipe, folder, done) for name in dict.fromkeys(recipe.run.trackers)]
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from checkpoint_convert.files.checksums import check_small_files
 from checkpoint_convert.formats.fingerprint import combined_digest, tensor_digests, windows_per_tensor
 from checkpoint_convert.model_config import read_json
 from checkpoint_convert.model_files import find_model
@@ -106,6 +107,7 @@ def record_models(inputs: Inputs, cluster: Cluster, state: RunState, is_resumed:
 
 def check_models(inputs: Inputs, cluster: Cluster, checkpoint: Path, roles: Iterable[str]) -> None:
     """Raise if a model that one of `roles` needs beside `checkpoint` is not the one that the run trained with."""
+    check_small_files(checkpoint)  # its config.json describes the actor
     if saved := read_state(checkpoint).model_fingerprints:
         found = _fingerprints(inputs, cluster, _read_from_their_paths(inputs, roles), saved)
         refuse(f"cannot use {checkpoint}", _problems(inputs, found, saved))

@@ -1,5 +1,6 @@
 """Whole runs, from a checked recipe: training, and gathering a checkpoint."""
 
+import errno
 import logging
 import shlex
 from collections.abc import Iterator
@@ -23,20 +24,23 @@ from mindrl.planning.text import by_reason
 from mindrl.reporting import console
 from mindrl.reporting.run_folder import RunFolder
 from mindrl.reporting.trackers import Trackers
-from mindrl.stages.exporting import export_policy
+from mindrl.stages.clearing import clear_the_way
+from mindrl.stages.exporting import export_policy, is_exported
 from mindrl.stages.inputs import Inputs
 from mindrl.stages.loop import Loop
-from mindrl.stages.resuming import choose_checkpoint, clear_the_way, starting_state
+from mindrl.stages.resuming import check_inputs, choose_checkpoint, offering_an_earlier_checkpoint, starting_state
 from mindrl.stages.roles import locate_all, start_roles
 from mindrl.stages.saving import Saver
-from mindrl.text_files import write_atomically
+from mindrl.stages.unrecorded_runs import adopt_unrecorded_files
 from mindrl.training.checkpoints import complete_checkpoints, find_checkpoint
 
 log = logging.getLogger("mindrl")
 
 
-def _folder(recipe: Recipe) -> RunFolder:
-    return RunFolder(Path(recipe.run.dir or "").expanduser())
+def _run_dir(recipe: Recipe) -> Path:
+    """Absolute, since the user's code may change the working directory. Separate nodes each have their own."""
+    path = Path(recipe.run.dir or "").expanduser()
+    return path if recipe.cluster.address and recipe.cluster.no_shared_storage else path.absolute()
 
 
 def _notices(inputs: Inputs, device: str, pools: list[Pool]) -> list[str]:
@@ -72,41 +76,57 @@ def _pointing_to(logs: Path) -> Iterator[None]:
         raise
 
 
-def _attempt(recipe: Recipe, resume: str, started: list[bool]) -> None:
+@contextmanager
+def _naming_a_full_disk(run: Path) -> Iterator[None]:
+    """For a failed write that nothing has named more closely."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and error.filename is None:
+            error.filename = str(run)
+        raise
+
+
+def _attempt(recipe: Recipe, run: Path, resume: str, started: list[bool]) -> None:
     """`started` gains an item once the run's folder is this run's."""
-    folder = _folder(recipe)
-    folder.keeps_worker_logs = bool(started)
+    folder = RunFolder(run)
     with ExitStack() as stack:
         log_file = stack.enter_context(console.to_file(Secrets(recipe).hidden))
         stack.enter_context(_pointing_to(folder.worker_logs))
+        stack.enter_context(_naming_a_full_disk(run))
         inputs = Inputs(recipe, True, stack)
         cluster, device, pools = connect(recipe, inputs.roles, stack)
         checkpoint = choose_checkpoint(folder, resume)
+        stack.enter_context(offering_an_earlier_checkpoint(checkpoint))
         state = starting_state(inputs, checkpoint)
         inputs.read_models()
         inputs.read_prompts()
         _check_replay(inputs)
         stack.enter_context(folder.locked())
+        check_inputs(inputs, cluster, checkpoint, state)
+        adopt_unrecorded_files(folder)
         if checkpoint and state.step >= (recipe.run.steps or 0):
-            export_policy(checkpoint, folder.path, inputs, cluster)
+            if not is_exported(folder, checkpoint):
+                clear_the_way(folder, recipe, checkpoint, state.step, cluster, is_restart=bool(started))
+            export_policy(checkpoint, folder, inputs, cluster)
             log.info("trained nothing: %s has %d steps already; raise run.steps to continue", checkpoint, state.step)
             return
 
         weights = locate_all(inputs, cluster, checkpoint)
-        clear_the_way(folder, inputs, checkpoint, state.step, cluster)
+        clear_the_way(folder, recipe, checkpoint, state.step, cluster, is_restart=bool(started))
         started.append(True)
-        log_file.path = folder.path / "train.log"
-        cluster.keep_logs(folder.worker_logs)
-        write_atomically(folder.path / "recipe.yaml", recipe_yaml(recipe))
+        log_file.path = folder.record.claim(folder.log_file)
+        cluster.keep_logs(folder.worker_logs, folder.record.claim)
+        folder.write_recipe(recipe_yaml(recipe))
         for notice in _notices(inputs, device.name, pools):
             log.warning("%s", notice)
         log.info(
             "%s in %s, %s", recipe.stage, folder.path, f"resuming from {checkpoint}" if checkpoint else "from the start"
         )
         roles = start_roles(inputs, cluster, device, pools, weights, state, checkpoint, training=True)
-        trackers = stack.enter_context(closing(Trackers(recipe, folder.path, state.step)))
+        trackers = stack.enter_context(closing(Trackers(recipe, folder, state.step)))
         Loop(inputs, roles, state, folder, Saver(folder.path, inputs, roles, cluster), trackers).run()
-        export_policy(complete_checkpoints(folder.path)[-1], folder.path, inputs, cluster)
+        export_policy(complete_checkpoints(folder.path)[-1], folder, inputs, cluster)
 
 
 def _summarize(folder: RunFolder) -> None:
@@ -122,24 +142,25 @@ def _summarize(folder: RunFolder) -> None:
 
 
 def run_training(recipe: Recipe) -> Path:
-    started: list[bool] = []
+    run, started = _run_dir(recipe), list[bool]()
     for restarts_left in reversed(range(recipe.run.max_restarts + 1)):
         # `never` is about earlier runs, not about this one's own checkpoints.
         resume = "auto" if started and recipe.run.resume == "never" else recipe.run.resume
         try:
-            _attempt(recipe, resume, started)
+            _attempt(recipe, run, resume, started)
             break
         except WorkerError as error:
             if not restarts_left:
                 raise
             log.warning("%s; restarting from the last checkpoint (%d more restarts allowed)", error, restarts_left - 1)
-    _summarize(_folder(recipe))
-    return _folder(recipe).path
+    _summarize(RunFolder(run))
+    as_given = Path(recipe.run.dir or "").expanduser()
+    return as_given if as_given.absolute() == run else run
 
 
 def gather_checkpoint(recipe: Recipe) -> Path:
     """Bring every node's files of a checkpoint to this one."""
-    chosen = _folder(recipe).path if recipe.run.resume in ("auto", "never") else Path(recipe.run.resume).expanduser()
+    chosen = _run_dir(recipe) if recipe.run.resume in ("auto", "never") else Path(recipe.run.resume).expanduser()
     checkpoint = find_checkpoint(chosen)
     with ExitStack() as stack:
         connect(recipe, recipe.roles(), stack)[0].gather(checkpoint, ["*"])

@@ -22,7 +22,6 @@ from mindrl.cli import main
 from mindrl.training.checkpoint_files import tensor_files
 from tests.support import runs
 
-pytestmark = pytest.mark.usefixtures("forked")
 KEEP = {"run.save_interval": 1, "run.keep_checkpoints": 9, "actor.optimizer.lr": 1e-2}
 
 
@@ -116,10 +115,8 @@ def test_a_full_disk_names_the_file(tmp_path):
         ({"actor.lora.rank": 4}, 3),
         ({"stage": "ray_ppo", "model.dtype": "bfloat16", "critic.optimizer.lr": 1e-2}, 8),
         ({"actor.backend": "fsdp2", "model.dtype": "bfloat16"}, 4),
-        ({"cluster.devices": 2, "actor.parallel.tp": 2}, 6),
-        ({"cluster.devices": 2, "actor.backend": "fsdp2"}, 6),
     ],
-    ids=["lora", "ppo", "fsdp2", "tp", "fsdp2 on two"],
+    ids=["lora", "ppo", "fsdp2"],
 )
 @pytest.mark.slow_after(1)
 def test_zeroed_bytes_in_any_file_are_named_on_resuming(tmp_path, tiny, rollouts, capsys, extra, count):
@@ -136,6 +133,19 @@ def test_zeroed_bytes_in_any_file_are_named_on_resuming(tmp_path, tiny, rollouts
         error = capsys.readouterr().err
         assert f"{path} is " in error and offered(error) == [f"run.resume={tmp_path}/checkpoints/step_0000001"]
         path.write_bytes(whole)
+
+
+@pytest.mark.slow
+def test_a_workers_finding_reaches_the_user(tmp_path, tiny, rollouts, capsys):
+    def command(steps):
+        settings = runs.replay_settings(tiny(), rollouts, steps) | {"cluster.devices": 2, "actor.parallel.tp": 2}
+        return ["train", *runs.as_arguments(tmp_path, settings, KEEP)]
+
+    assert main(command(2)) == 0
+    zero(path := next(runs.last_checkpoint(tmp_path).glob("optimizer/exp_avg/*/mp_rank_01/*.pt")))
+    assert main(command(3)) == 2
+    error = capsys.readouterr().err
+    assert f"{path} is damaged" in error and offered(error) == [f"run.resume={tmp_path}/checkpoints/step_0000001"]
 
 
 def test_every_other_reader_names_the_file(tmp_path, tiny, capsys):

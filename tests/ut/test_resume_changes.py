@@ -172,7 +172,8 @@ def test_checkpoints_of_the_first_release_resume(tmp_path, tiny):
     archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=runs.ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path / "release", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tmp_path / "release", filter="data")
     common = {"run.save_interval": 1, "cluster.cpu_gemm": "default"}
     cases = {
         "ppo": {"stage": "ray_ppo", "model.dtype": "bfloat16", "algorithm.kl_coef": 0.1},

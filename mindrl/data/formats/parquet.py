@@ -15,6 +15,14 @@ from mindrl.errors import InputError
 from mindrl.text_files import MIB
 
 
+def _with_short_floats(group: Any) -> Any:
+    """A float32's 0.1 stays 0.1, where widening it would give the key 0.10000000149."""
+    for index, field in enumerate(group.schema):
+        if pa.types.is_float32(field.type):
+            group = group.set_column(index, field.name, group.column(index).cast(pa.string()).cast(pa.float64()))
+    return group
+
+
 class ParquetTable(Table):
     """A row group is read when one of its rows is first needed."""
 
@@ -44,7 +52,7 @@ class ParquetTable(Table):
 
     def _read_group(self, number: int) -> Any:
         try:
-            return self.file.read_row_group(number)
+            return _with_short_floats(self.file.read_row_group(number))
         finally:  # a file that was written over may fail to parse, or give other rows
             if version(os.fstat(self.source.fileno())) != self.version:
                 raise changed(self.name)
