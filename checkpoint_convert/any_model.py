@@ -46,6 +46,10 @@ class ListedModel(ModelConfig):
     code: Path | None = None
 
     @property
+    def has_family(self) -> bool:
+        return False
+
+    @property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         return self.listed  # type: ignore[return-value]
 
@@ -86,7 +90,9 @@ def build_empty(fields: Config, code: Path | None = None) -> Any:
     auto = transformers.AutoModelForSequenceClassification if scalar else transformers.AutoModelForCausalLM
     trusted = {"trust_remote_code": True} if code and fields.get("auto_map") else {}
     if not trusted and fields.get("model_type") not in transformers.CONFIG_MAPPING:
-        advice = "set model.trust_remote_code" if fields.get("auto_map") else "upgrade transformers"
+        advice = "upgrade transformers"
+        if fields.get("auto_map"):
+            advice = "set model.trust_remote_code, or for convert --trust-remote-code"
         raise CheckpointError(f"transformers does not know the architecture {fields.get('model_type')!r}; {advice}")
     try:
         if trusted:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from checkpoint_convert import target_flags
 from checkpoint_convert.errors import CheckpointError, VerificationError
 from checkpoint_convert.family import add_family
-from checkpoint_convert.model_config import ModelConfig, head_fields, parse_model_config, read_model_config
+from checkpoint_convert.model_config import ModelConfig, head_fields, parse_model_config, read_json, read_model_config
 from checkpoint_convert.model_files import find_model
 from checkpoint_convert.weights import SCALAR_BIAS_FIELD
 
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace a checkpoint at DST")
     add("--config", "--hf-cfg-dir", metavar="MODEL", help="where config.json and the tokenizer are, if not in SRC")
     add("--family", type=Path, metavar="FILE.py", help="a file that declares a further architecture")
+    add("--trust-remote-code", action="store_true", help="run the model's own code, for a checkpoint of FSDP2's")
     add("--drop", action="append", default=[], metavar="PATTERN", help="leave out unexpected tensors that match")
     add("--source-etp", type=int, metavar="N", help="expert TP of a source that does not record it")
     target_flags.add_arguments(parser)
@@ -51,7 +52,7 @@ def _convert(args: argparse.Namespace, megatron: MegatronLogits | None) -> None:
         add_family(args.family)
     folder = find_model(source_name)
     model_files = _model_files(args, folder)
-    model = read_model_config(model_files)
+    model = _read_model(args, folder, model_files)
 
     import torch
 
@@ -61,23 +62,44 @@ def _convert(args: argparse.Namespace, megatron: MegatronLogits | None) -> None:
 
     source = open_checkpoint(
         folder,
-        _with_stored_head(model, folder, args.drop),
+        _with_stored_head(model, folder, args.drop) if model.has_family else model,
         args.drop,
         etp=args.source_etp,
         recipe_layout=target_flags.stated_source_layout(args),
     )
     target, notes = target_flags.read_target(args, source)
+    if target.format != "hf" and not model.has_family:
+        raise CheckpointError(f"Megatron does not run this {model.family.model_type} model; only --to hf is possible")
     print(f"{source_name}: {model.family.model_type}, {source.description}")
     for note in source.notes + notes:
         print(f"note: {note}")
 
     def verify(written: Path) -> None:
-        result, dtype = open_checkpoint(written, read_model_config(written)), args.dtype and getattr(torch, args.dtype)
+        result = open_checkpoint(written, read_model_config(written) if model.has_family else model)
+        dtype = args.dtype and getattr(torch, args.dtype)
         print("verified:", verify_tensors(source, result, dtype))
-        print(verify_logits(source, result, dtype, megatron))
+        if model.has_family:  # without a weight map, equal tensors are the whole proof
+            print(verify_logits(source, result, dtype, megatron))
 
     convert(source, model_files, destination, target, args.overwrite, verify if args.verify else None)
     print(f"wrote {destination}: {target.format}" + (f", {target.layout}" if target.format == "mp_rank" else ""))
+
+
+def _read_model(args: argparse.Namespace, folder: Path, model_files: Path) -> ModelConfig:
+    """By its family. FSDP2 also trains models that have none, and transformers describes those."""
+    try:
+        return read_model_config(model_files)
+    except CheckpointError:
+        from checkpoint_convert.any_model import describe
+        from checkpoint_convert.formats.blocks import has_blocks
+        from checkpoint_convert.formats.megatron_folder import iteration_folder
+
+        iteration = iteration_folder(folder)
+        if iteration is None or not has_blocks(iteration):
+            raise
+    fields = read_json(model_files / "config.json")
+    code = model_files if args.trust_remote_code and fields.get("auto_map") else None
+    return describe(fields, code)
 
 
 def _with_stored_head(model: ModelConfig, folder: Path, drop: Sequence[str]) -> ModelConfig:

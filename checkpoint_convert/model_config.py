@@ -20,6 +20,11 @@ class ModelConfig:
     family: Family
     shape: ModelShape
 
+    @property
+    def has_family(self) -> bool:
+        """Whether a weight map brings it to Megatron. Otherwise only transformers describes it, and FSDP2 runs it."""
+        return True
+
     @cached_property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every Hugging Face tensor of the model, in the order of the forward pass."""

@@ -48,11 +48,13 @@ def read_blocks(iteration: Path, model: ModelConfig) -> Source:
             raise CheckpointError(f"{path} is of a newer format; upgrade mindrl")
         for key, tensor in read_safetensors(path).items():
             match = re.fullmatch(r"(.*)@(\d+)", key)
-            if (
-                not match
-                or match[1] not in model.tensor_shapes
-                or tensor.shape[1:] != model.tensor_shapes[match[1]][1:]
-            ):
+            shape = model.tensor_shapes.get(match[1]) if match else None
+            if shape is None and ".lora_" in key:
+                raise CheckpointError(
+                    f"{iteration.parent} holds LoRA adapters, not a whole model. Its run's hf/ has them merged in; "
+                    "to train or evaluate from this checkpoint, give it as run.resume"
+                )
+            if not match or shape is None or tensor.shape[1:] != shape[1:]:
                 raise CheckpointError(f"{path}: {key} does not fit the model")
             starts = (int(match[2]), *[0] * len(tensor.shape))
             region = tuple(range(start, start + size) for start, size in zip(starts, tensor.shape, strict=False))

@@ -76,13 +76,9 @@ def parse_role_model(recipe: Recipe, role: str, fields: Mapping[str, Any], origi
         raise CheckpointError(f"{origin}: {error}") from None
 
 
-def has_family(model: ModelConfig) -> bool:
-    return type(model) is ModelConfig
-
-
 def with_head(model: ModelConfig, scalar: bool) -> ModelConfig:
     fields = {**model.fields, **head_fields(model.family, scalar)}
-    if has_family(model):
+    if model.has_family:
         return parse_model_config(fields)
     from checkpoint_convert.any_model import describe
 
@@ -91,7 +87,7 @@ def with_head(model: ModelConfig, scalar: bool) -> ModelConfig:
 
 def as_saved(model: ModelConfig, folder: Path) -> ModelConfig:
     """With the config.json that a checkpoint of it holds."""
-    return read_model_config(folder) if has_family(model) else replace(model, fields=read_json(folder / "config.json"))
+    return read_model_config(folder) if model.has_family else replace(model, fields=read_json(folder / "config.json"))
 
 
 def role_adapters(recipe: Recipe, role: str, model: ModelConfig) -> "AdapterSpec | None":

@@ -7,7 +7,6 @@ from typing import Any
 
 from checkpoint_convert.any_model import build_empty, describe
 from checkpoint_convert.model_config import ModelConfig, parse_model_config
-from mindrl.config.models import has_family
 from mindrl.errors import InputError
 
 _IN_A_LAYER = re.compile(r"(.*?)\.(\d+)\.(.*)")
@@ -15,7 +14,7 @@ _LEFT_OUT = ("quantization_config", "num_nextn_predict_layers")
 
 
 def with_fields(model: ModelConfig, fields: dict[str, Any]) -> ModelConfig:
-    return parse_model_config(fields) if has_family(model) else describe(fields, vars(model)["code"])
+    return parse_model_config(fields) if model.has_family else describe(fields, vars(model)["code"])
 
 
 def _transformers_config(model: ModelConfig) -> Any:
@@ -28,7 +27,7 @@ def layer_kinds(model: ModelConfig) -> list[Hashable]:
     for name, shape in model.tensor_shapes.items():
         if found := _IN_A_LAYER.fullmatch(name):
             tensors[int(found[2])].add((found[3], shape))
-    types = None if has_family(model) else getattr(_transformers_config(model), "layer_types", None)
+    types = None if model.has_family else getattr(_transformers_config(model), "layer_types", None)
     return [(frozenset(tensors[layer]), types and types[layer]) for layer in range(model.shape.layers)]
 
 
@@ -41,7 +40,7 @@ def cut_model(real: ModelConfig, fewest_layers: int) -> ModelConfig:
             fields[key] = [layer for layer in value if layer < depth]
         elif isinstance(value, list) and len(value) == len(kinds) and key not in ("architectures", "eos_token_id"):
             fields[key] = value[:depth]
-    spellings = {} if has_family(real) else _transformers_config(real).attribute_map
+    spellings = {} if real.has_family else _transformers_config(real).attribute_map
     cut = with_fields(real, {**fields, spellings.get("num_hidden_layers", "num_hidden_layers"): depth})
     if cut.shape.layers != depth:
         raise InputError(f"{real.family.model_type} does not state its depth as num_hidden_layers, so it cannot be cut")

@@ -8,7 +8,7 @@ from checkpoint_convert.model_config import ModelConfig, parse_model_config
 from checkpoint_convert.model_files import find_model
 from mindrl.config.freezing import freeze_problems
 from mindrl.config.keys import schema_keys
-from mindrl.config.models import has_family, with_head
+from mindrl.config.models import with_head
 from mindrl.config.schema import Recipe, names_in
 from mindrl.data.formats.indexed import is_indexed
 from mindrl.data.sources import data_exists
@@ -32,7 +32,7 @@ class StandIns:
         self.overrides: dict[str, Any] = {}
         self.notes: list[str] = []
         real = shapes.models.get("actor")
-        self.real = real if real and has_family(real) else self._unknown_model(real)
+        self.real = real if real and real.has_family else self._unknown_model(real)
         self.replays = recipe.replays and Path(recipe.rollout.path or "").expanduser().exists()
         self.has_tokenizer = self._find_tokenizer()
         self._models(shapes)

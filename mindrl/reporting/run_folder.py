@@ -20,7 +20,6 @@ from mindrl.text_files import write_atomically
 
 log = logging.getLogger("mindrl")
 RECORD_FILE = "mindrl_run_files.jsonl"
-OUTPUTS = ()
 _SAMPLES_VERSION = 1
 _OF_A_STEP = re.compile(r"(?:rollouts|evaluations)/step_(\d{7,})\.jsonl|profiles/step_(\d+)(?:/.*)?")
 

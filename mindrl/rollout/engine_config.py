@@ -8,7 +8,6 @@ from typing import Any
 from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.rope import without_engines_fields
 from checkpoint_convert.shape import ModelShape
-from mindrl.config.models import has_family
 from mindrl.errors import InputError
 from mindrl.models.rope import amplitude, yarn_gain
 
@@ -90,9 +89,9 @@ def _other_fields(model: ModelConfig) -> dict[str, Any]:
 
 
 def engine_config(model: ModelConfig, dtype: str, engine: str) -> dict[str, Any]:
-    if has_family(model):
+    if model.has_family:
         _check_latent_rope(model.shape, engine)
-    fields = _family_fields(model) if has_family(model) else _other_fields(model)
+    fields = _family_fields(model) if model.has_family else _other_fields(model)
     for name in ("auto_map", "quantization_config"):
         fields.pop(name, None)
     return fields | {"dtype": dtype, "torch_dtype": dtype}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from checkpoint_convert.model_config import read_json
-from mindrl.config.models import as_saved, has_family
+from mindrl.config.models import as_saved
 from mindrl.config.placement import TRAINED
 from mindrl.config.resuming import changes
 from mindrl.data.prompts import LazyPrompts
@@ -76,7 +76,7 @@ def _changed_config(inputs: Inputs, role: str, folder: Path) -> list[str]:
     keys = sorted(key for key in {*before, *now} if key not in _REWRITTEN_FIELDS and before.get(key) != now.get(key))
     if not keys:
         return []
-    if has_family(model):  # whose shape says which fields matter
+    if model.has_family:  # whose shape says which fields matter
         saved = as_saved(model, folder)
         if (saved.shape, saved.tensor_shapes) == (model.shape, model.tensor_shapes):
             return []
