@@ -182,7 +182,8 @@ def test_what_a_killed_export_left_is_removed(tmp_path, train):
     run = train(tmp_path / "run", 1)
     killed = (
         "import os, sys; from pathlib import Path; from checkpoint_convert.destination import whole_or_nothing\n"
-        "with whole_or_nothing(Path(sys.argv[1]), None) as new: (new / 'model.safetensors').touch(); os.kill(os.getpid(), 9)"
+        "with whole_or_nothing(Path(sys.argv[1]), None) as new:\n"
+        "    (new / 'model.safetensors').touch(); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", killed, run / "hf"], cwd=runs.ROOT).returncode == -signal.SIGKILL
     assert len(list(run.glob(".hf.partial-*"))) == 1
