@@ -26,7 +26,7 @@ def _recorded(rewards: list[float], completion_ids: list[list[int]]) -> list[flo
 def math_reward(prompts: list[Any], completions: list[Any], answer: list[str], **more: Any) -> list[float]:
     with timed(metrics, "reward"):
         rows = zip(prompts, completions, answer, strict=True)
-        rewards = [math(completion[0]["content"], right, prompt[-1]["content"]) for prompt, completion, right in rows]
+        rewards = [float(math(reply[0]["content"], right, prompt[-1]["content"])) for prompt, reply, right in rows]
     return _recorded(rewards, more["completion_ids"])
 
 
