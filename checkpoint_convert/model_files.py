@@ -138,7 +138,20 @@ def find_model(name: str, weights: bool = True) -> Path:
 
 
 @cache
+def _model_commit(name: str) -> str | None:
+    """The commit of a Hub model's config.json. As in transformers, all of its files come from that one commit."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(name, "config.json")).parent.name
+    except EntryNotFoundError:  # a repository may hold only a tokenizer
+        return None
+
+
+@cache
 def download(name: str, patterns: tuple[str, ...], quiet: bool, kind: str = "model") -> Path:
+    """Fetch the files of a Hub model or dataset that match `patterns`, and return their folder in the cache."""
     from huggingface_hub import snapshot_download
     from tqdm import tqdm
 
@@ -147,7 +160,9 @@ def download(name: str, patterns: tuple[str, ...], quiet: bool, kind: str = "mod
             super().__init__(*args, **{**options, "disable": quiet or None})
 
     try:
-        return Path(snapshot_download(name, repo_type=kind, allow_patterns=list(patterns), tqdm_class=Bar))
+        commit = _model_commit(name) if kind == "model" else None
+        folder = snapshot_download(name, repo_type=kind, revision=commit, allow_patterns=list(patterns), tqdm_class=Bar)
+        return Path(folder)
     except Exception as error:  # the Hub's client raises its own errors and those of its HTTP library
         reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
         local = "folder" if kind == "model" else "file"
