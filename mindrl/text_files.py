@@ -3,7 +3,6 @@
 import codecs
 import io
 import logging
-import math
 import os
 import re
 import tempfile
@@ -22,60 +21,23 @@ log = logging.getLogger("mindrl")
 
 MIB = 2**20
 # With more candidates, the library takes cp1252's £ for cp1250's Ł.
-_ENCODINGS, _UTF_16 = ["utf_8", "gb18030", "cp1252"], ["utf_16_le", "utf_16_be"]
-# The library's measure of garbled text. At its default, 0.2, most short Korean files pass for GB18030.
+_ENCODINGS = ["utf_8", "gb18030", "cp1252", "utf_16_le", "utf_16_be"]
+# The library's limit on garbled text. At its default, 0.2, most short Korean files pass for GB18030.
 _MOST_CHAOS = 0.1
 _SAMPLE_BYTES = 2**15
-_LONG_ASCII = re.compile(rb"([\x01-\x7f]{24})[\x01-\x7f]+([\x01-\x7f]{24})")
+# After an even number of bytes, of which the last is below "0", a character ends in all of these encodings.
+_WHOLE_CHARACTERS = re.compile(rb"(?:..)*.[\0-/]", re.DOTALL)
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turns an OSError into an InputError that names `path`."""
     try:
         yield
     except FileNotFoundError:
         raise InputError(f"the file {path} does not exist") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-
-
-def _has_wide_characters(sample: bytes) -> bool:
-    """Nearly any bytes are valid UTF-16, so it is a candidate only where zeros alternate with other bytes."""
-    return bool(re.search(rb"([^\0]\0){4}", sample[:256]))
-
-
-def _sample(file: IO[bytes]) -> bytes:
-    """The start of the file with its long runs of ASCII shortened, since a data set may not fit in memory."""
-    sample = b""
-    while chunk := file.read(_SAMPLE_BYTES):
-        if len(sample) >= _SAMPLE_BYTES:
-            # Cut before a byte that cannot be inside a character: a zero in UTF-16, else a space or punctuation.
-            if _has_wide_characters(sample):
-                return sample[: sample.rfind(b"\0") // 2 * 2]
-            return sample.rstrip(bytes(range(0x30, 0x100)))
-        if chunk.isascii() and b"\0" not in chunk:  # as the expression would, but much faster
-            chunk = chunk[:24] + chunk[24:][-24:]
-        sample = _LONG_ASCII.sub(rb"\1\2", sample + chunk)
-    return sample
-
-
-def _detect_encoding(sample: bytes) -> str:
-    """UTF-8 where the library places nothing, so that decoding names the line that is not."""
-    matches = charset_normalizer.from_bytes(
-        sample,
-        steps=1,
-        chunk_size=len(sample),
-        cp_isolation=_UTF_16 if _has_wide_characters(sample) else _ENCODINGS,
-        threshold=math.inf,  # or valid UTF-8 that is full of symbols would lose to cp1252
-        preemptive_behaviour=False,  # a prompt that mentions `charset=...` declares nothing
-    )
-    if any("utf_8" in match.could_be_from_charset for match in matches):
-        return "utf_8"
-    for match in matches:  # the best comes first
-        # Formulas in Chinese text count as chaos, but the library still recognises the language.
-        if match.chaos < _MOST_CHAOS or "Chinese" in match.languages or match.encoding in _UTF_16:
-            return match.encoding
-    return "utf_8"
 
 
 def marked_encoding(head: bytes) -> str | None:
@@ -97,12 +59,41 @@ def _first_fault(file: IO[bytes], encoding: str) -> int | None:
     return None
 
 
-def _encoding(file: IO[bytes], path: Path, stated: str | None, remedy: str, warn: Callable[[str], None]) -> str:
-    declared = marked_encoding(file.read(4)) or stated
+def _sample(file: IO[bytes]) -> bytes:
+    """The first line and the next ones that are not plain ASCII, since a data set may not fit in memory."""
     file.seek(0)
-    name = codecs.lookup(declared or _detect_encoding(_sample(file))).name
+    sample = file.readline(1024)
+    while line := file.readline(1024):
+        if not line.isascii() or b"\0" in line:
+            sample += line
+        if len(sample) > _SAMPLE_BYTES:
+            return whole[0] if (whole := _WHOLE_CHARACTERS.match(sample)) else sample
+    return sample
+
+
+def _encoding(file: IO[bytes], path: Path, stated: str | None, remedy: str, warn: Callable[[str], None]) -> str:
+    """The encoding that is declared, or UTF-8 if the file is that, or else the library's choice."""
+    head = file.read(4)
+    declared = marked_encoding(head) or stated
+    name = codecs.lookup(declared or "utf-8").name
+    line = _first_fault(file, name)
+    # English in UTF-16 is valid UTF-8 too, but no text begins with NUL.
+    if not declared and (line or b"\0" in head):
+        match = charset_normalizer.from_bytes(
+            _sample(file),
+            steps=1,
+            chunk_size=_SAMPLE_BYTES,
+            threshold=_MOST_CHAOS,
+            cp_isolation=_ENCODINGS,
+            preemptive_behaviour=False,  # a prompt that mentions `charset=...` declares nothing
+            enable_fallback=False,
+        ).best()
+        if match is None:
+            raise InputError(f"{path}:{line or 1} is not UTF-8 text; mend that line, or {remedy}")
+        name = codecs.lookup(match.encoding).name
+        line = _first_fault(file, name)
     is_unicode = name.startswith("utf")
-    if line := _first_fault(file, name):
+    if line:
         raise InputError(
             f"{path}:{line} is not {name.upper() if is_unicode else name} text; mend that line, or {remedy}"
         )
@@ -138,6 +129,7 @@ def open_as_utf8(
 
 
 def read_text(path: Path, most_mib: int, warn: Callable[[str], None] = log.warning) -> str:
+    """The text of a small file, with "\\n" as its line end."""
     with reading(path):
         if path.stat().st_size > most_mib * MIB:
             raise InputError(f"{path} is larger than the limit of {most_mib} MiB for such a file")

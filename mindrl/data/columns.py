@@ -22,6 +22,8 @@ _FINAL_ANSWERS = (
     "gt_answer",
     "reference_answer",
     "short_answer",
+    "numeric_answer",
+    "finalanswer",
 )
 _ANSWER_KEYS = (
     "answer",
@@ -33,8 +35,10 @@ _ANSWER_KEYS = (
     "label",
     "target",
 )
+# These mean other things too, so they are the key only beside a worked solution.
+_VAGUE_KEYS = ("answers", "gold", "gt", "final", "result")
 # Where the first holds worked solutions, one of the others is the key.
-_BESIDE_WORKED_SOLUTIONS = {"answer": _FINAL_ANSWERS, "solution": ("target", "label")}
+_BESIDE_WORKED_SOLUTIONS = {"answer": _FINAL_ANSWERS, "solution": ("target", "label", *_VAGUE_KEYS)}
 _PROSE = re.compile(r"[^\W\d_]{2,} [^\W\d_]{2,}|[\u4e00-\u9fff]{4}")
 # What an `instruction` is about, in Alpaca's and Dolly's layouts.
 _INPUT_KEYS = ("input", "context")
@@ -53,10 +57,14 @@ _PARTS_OF_A_QUESTION = (
 # Keys are chosen from so many first rows; from the second number, where a column is empty in those.
 _FIRST_ROWS, _MORE_ROWS = 20, 1000
 
-_MEDIA_COLUMN = re.compile(r"(decoded_)?(image|img|video|audio)s?(_?\d+|_paths?|_files?|_urls?)?")
+_MEDIA_COLUMN = re.compile(
+    r"(decoded_)?(image|img|picture|photo|video|audio)s?(_?\d+|_paths?|_files?|_urls?|_bytes|_base64)?|multi_modal_data"
+)
 _MEDIA_MARK = re.compile(r"<\|?(image|img|video|audio)[ _]?(\d*|pad)\|?>", re.IGNORECASE)
+# An address, a PNG or JPEG in base64, or a file's name.
 _MEDIA_FILE = re.compile(
-    r"^data:(image|video|audio)/|\.(png|jpe?g|gif|webp|bmp|mp4|avi|mov|wav|mp3|flac)\b", re.IGNORECASE
+    r"^(data:(image|video|audio)/|https?://|iVBORw0KGgo|/9j/)|\.(png|jpe?g|gif|webp|bmp|mp4|avi|mov|wav|mp3|flac)\b",
+    re.IGNORECASE,
 )
 
 
@@ -74,6 +82,7 @@ class Columns:
 
 
 def prompt_keys(data: Data) -> Sequence[str]:
+    """The names that the prompt's column may have, with the best first."""
     return _PROMPT_KEYS if data.prompt_key == "auto" else [data.prompt_key]
 
 
@@ -116,8 +125,9 @@ def _answer_keys(table: Table, first: list[Fields]) -> list[str]:
         value for value in values if _is_worked_solution(value) and not (keys[0] == "solution" and _is_boxed(value))
     ]
     if 2 * len(worked) > len(values):
-        for key in (key for key in _BESIDE_WORKED_SOLUTIONS.get(keys[0], ()) if key in keys):
-            if not any(isinstance(value, bool) for value in _values(key, rows, table.name)):
+        for key in _BESIDE_WORKED_SOLUTIONS.get(keys[0], ()):
+            beside = _values(key, rows, table.name)
+            if beside and not any(isinstance(value, bool | dict) for value in beside):
                 return [key, *(other for other in keys if other != key)]
     return keys
 
@@ -157,8 +167,9 @@ def _holds_media(value: Any) -> bool:
 
 def refuse_media(fields: Fields, prompt: Any, origin: str) -> None:
     """Raises for a row whose question comes with an image, a video or a sound."""
-    for name in (name for name in fields if _MEDIA_COLUMN.fullmatch(folded(name))):
-        if _holds_media(fields[name]) or _MEDIA_MARK.search(str(prompt)):
+    messages = [one for one in prompt if isinstance(one, dict)] if isinstance(prompt, list) else []
+    for name, value in (pair for holder in (fields, *messages) for pair in holder.items()):
+        if _MEDIA_COLUMN.fullmatch(folded(str(name))) and (_holds_media(value) or _MEDIA_MARK.search(str(prompt))):
             raise InputError(
                 f"{origin} needs its column {name!r}, but {TEXT_ONLY}; "
                 "leave out such rows, or remove the column if the prompts are whole without it"

@@ -96,6 +96,8 @@ def read_message(stored: Any, where: str, null_filled: bool) -> Message:
     others = {
         name: value for name, value in stored.items() if value is not None and folded(name) not in ("role", "content")
     }
+    if isinstance(content, dict) and "type" in content:
+        content = [content]
     if isinstance(content, list) and content:
         content = "".join(_text_of_part(part, where) for part in content)
     if content in (None, []) and others.get("function_call") and not others.get("tool_calls"):  # OpenAI's older form

@@ -1,6 +1,5 @@
 """A finished run's curves, from its folder, its metrics.jsonl or its log."""
 
-import codecs
 import math
 import re
 from collections import defaultdict
@@ -10,6 +9,7 @@ from typing import Any
 
 from mindrl.data.formats.jsonl import read_records
 from mindrl.errors import InputError
+from mindrl.text_files import marked_encoding, reading
 
 # By metric, then by step.
 Curves = dict[str, dict[int, float]]
@@ -28,9 +28,11 @@ _STEP_LINE = re.compile(r'[^"]{0,200}?\[[-\d :.,]+\] +iteration:? +(\d+) */ *\d+
 _MEMORY_LINE = re.compile(
     r'[^"]{0,200}?\[Rank (\d+)\] \(after (\d+) iterations\) memory \(MB\) \| allocated: (\S+) \| max allocated: (\S+)'
 )
+_TERMINAL_CODE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\(B)")
 
 
 def metric_for(key: str, curves: Curves) -> str:
+    """The run's metric that a baseline's name, such as `lm loss`, stands for; or else that name."""
     return next((name for name in (key, *_MEANINGS.get(key, ())) if name in curves), key)
 
 
@@ -56,21 +58,34 @@ def _number(value: Any) -> float:
         return math.nan
 
 
+def _log_lines(path: Path) -> Iterator[str]:
+    """Without the colours and no-break spaces that a terminal or a web page adds."""
+    with reading(path):
+        with open(path, "rb") as raw:
+            encoding = marked_encoding(raw.read(4)) or "utf-8"
+        # Other programs write to a log too, in any encoding. The lines that matter are ASCII.
+        with open(path, encoding=encoding, errors="replace") as file:
+            for line in file:
+                yield re.sub(r"[^\S\n]", " ", _TERMINAL_CODE.sub("", line))
+
+
 def _log_rows(path: Path, steps: bool = True) -> Iterator[dict[str, Any]]:
-    with open(path, "rb") as file:
-        encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    with open(path, encoding=encoding, errors="replace") as file:
-        for line in file:
-            if steps and (match := _STEP_LINE.match(line)):
-                fields = (field.rpartition(":") for field in match[2].split("|"))
-                yield {"step": int(match[1]), **{key.strip(): value for key, colon, value in fields if colon}}
-            elif match := _MEMORY_LINE.match(line):
-                names = (memory_metric(int(match[1]), f"{kind} memory") for kind in ("allocated", "max allocated"))
-                yield {"step": int(match[2]), **dict(zip(names, match.groups()[2:], strict=True))}
+    ends_with_bar = False
+    for line in _log_lines(path):
+        if steps and (match := _STEP_LINE.match(line)):
+            parts = match[2].split("|")
+            if ends_with_bar and not line.endswith("\n"):
+                parts.pop()  # a kill may have cut 6.5E-03 to 6.5
+            ends_with_bar = line.rstrip().endswith("|")
+            fields = (part.rpartition(":") for part in parts)
+            yield {"step": int(match[1]), **{key.strip(): value for key, colon, value in fields if colon}}
+        elif match := _MEMORY_LINE.match(line):
+            names = (memory_metric(int(match[1]), f"{kind} memory") for kind in ("allocated", "max allocated"))
+            yield {"step": int(match[2]), **dict(zip(names, match.groups()[2:], strict=True))}
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:
-    if path.suffix != ".jsonl":
+    if path.suffix.lower() != ".jsonl":
         yield from _log_rows(path)
         return
     yield from read_records(path)
@@ -79,12 +94,16 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_curves(path: Path) -> Curves:
+    """The curves of a run's folder, a `.jsonl` file of metrics, or a log. A value that is no number becomes NaN."""
     path = path / "metrics.jsonl" if path.is_dir() else path
     if not path.is_file():
         raise InputError(f"the file {path} does not exist")
     curves: Curves = defaultdict(dict)
     for row in _rows(path):
-        if type(step := row.pop("step", None)) is not int:
+        step = row.pop("step", None)
+        if isinstance(step, float) and step.is_integer():  # as pandas writes it
+            step = int(step)
+        if type(step) is not int:
             raise InputError(f"{path} has a line without a whole-number step")
         # A resumed run logs some steps twice, and the later line counts.
         for key, value in row.items():

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 from typing import IO
 
-from mindrl.data.formats.table import ROW_MIB, Fields, TextTable, folded, too_large
+from mindrl.data.formats.table import ROW_MIB, Fields, TextTable, folded, lookup, too_large
 from mindrl.errors import InputError
 from mindrl.text_files import MIB
 
@@ -21,8 +21,9 @@ _SEPARATORS = ",\t;|"
 # A header is looked for among so many first lines.
 _FIRST_LINES = 50
 _SUMMARY_LABEL = re.compile(
-    r"((grand|sub|overall)[ -]?)?(totals?|totale|sum|summe|gesamt|gesamtergebnis|average|avg|mean|count)"
-    r"( (général|general|rows|questions|count))?|[合总總小共][计計]|汇总|平均值?|итого|всего|합계",
+    r"((grand|sub|sum|overall)[ -]?)?"
+    r"(totals?|totale|totaal|totalt|sum|suma|summa|summe|razem|gesamt|gesamtergebnis|average|avg|mean|count)"
+    r"( (général|general|rows|questions|count|sum))?|[合总總小共][计計]|汇总|平均值?|итого|всего|합계",
     re.IGNORECASE,
 )
 
@@ -43,12 +44,20 @@ def _cells(line: str, separator: str) -> list[str]:
         return []
 
 
+def _is_summary_label(cell: str) -> bool:
+    return bool(_SUMMARY_LABEL.fullmatch(re.sub(r"\s*([:\uff1a(]\s*(\d+ ?\w*\)?)?)?$", "", cell[:40], count=1)))
+
+
 def _summary_label(cells: list[str]) -> str | None:
     """The label of a row that sums up the others, such as `Total,1234` or `Total: 20 rows,`."""
     first, *others = (cell.strip() for cell in cells if cell.strip())
-    if not _SUMMARY_LABEL.fullmatch(re.sub(r"\s*([:\uff1a(]\s*(\d+ ?\w*\)?)?)?$", "", first[:40], count=1)):
+    if not _is_summary_label(first):
         return None
     return None if any(re.search(r"[^\W\d_]{2}", cell) and not cell.startswith("=") for cell in others) else first
+
+
+def _not_a_prompt(origin: str, label: str) -> str:
+    return f"{origin} looks like a spreadsheet's {label!r} row, not a prompt; remove it"
 
 
 def _find_header(name: str, file: IO[bytes], prompt_keys: Collection[str]) -> tuple[int, str, list[str]]:
@@ -93,6 +102,11 @@ class DelimitedTable(TextTable):
             self.quoting = csv.QUOTE_NONE
             places = self._find_rows(header_line)
         super().__init__(name, file, places)
+        # With words beside it, as in `Total,12 apples`, it may be a prompt, so it is only named.
+        last = self.fields(len(self) - 1) if len(self) else {}
+        prompt = next(filter(None, (lookup(last, key, name) for key in prompt_keys)), "")
+        if _is_summary_label(prompt):
+            log.warning("%s, or it is used as one", _not_a_prompt(self.origin(len(self) - 1), prompt))
 
     def _find_rows(self, header_line: int) -> array:
         self.file.seek(0)
@@ -131,7 +145,7 @@ class DelimitedTable(TextTable):
             ) from None
         if summaries:
             number, label = summaries[-1]
-            problem = f"{self.name}:{number} looks like a spreadsheet's {label!r} row, not a prompt; remove it"
+            problem = _not_a_prompt(f"{self.name}:{number}", label)
             if number == places[-4]:
                 raise InputError(f"{problem}, or move it up if it is one")
             log.warning("%s, or it is used as one", problem)
