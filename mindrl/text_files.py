@@ -105,7 +105,10 @@ def _encoding(file: IO[bytes], path: Path, stated: str | None, remedy: str, warn
 def open_as_utf8(
     path: Path, encoding: str | None = None, remedy: str = "save it as UTF-8", warn: Callable[[str], None] = log.warning
 ) -> IO[bytes]:
-    """The file, or a temporary copy, with a newline at the end of each line. A byte-order mark beats `encoding`."""
+    """The file as UTF-8 with no mark and a newline after each line: itself, or else a temporary copy.
+
+    A byte-order mark beats `encoding`. `remedy` ends the warning for a guessed encoding, and the error for a wrong one.
+    """
     with reading(path):
         file = open(path, "rb")  # noqa: SIM115
         try:

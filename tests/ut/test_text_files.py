@@ -55,7 +55,7 @@ def test_a_file_with_no_mark_wherever_its_telling_rows_are(tmp_path, prompt, enc
         ("小明有五個蘋果, 吃了兩個, 還剩下幾個?", "big5"),
         ("철수는 사과를 다섯 개 가지고 있습니다. 두 개를 먹으면 몇 개가 남습니까?", "euc_kr"),
         ("Маша купила пять яблок и съела два. Сколько яблок осталось?", "cp1251"),
-        (POLISH, "cp1250"),
+        pytest.param(POLISH, "cp1250", marks=pytest.mark.xfail(strict=True, reason="the library takes it for cp1252")),
     ],
 )
 def test_one_row_in_another_encoding_is_refused_until_it_is_stated(tmp_path, prompt, encoding):
@@ -64,6 +64,14 @@ def test_one_row_in_another_encoding_is_refused_until_it_is_stated(tmp_path, pro
         with pytest.raises(InputError, match=r"is not UTF-8 text; .* set data\.encoding"):
             read_rows(str(path), Data())
         assert read_rows(str(path), Data(encoding=encoding))[0].prompt == prompt
+
+
+def test_cp1250_is_never_read_without_a_word(tmp_path):
+    (path := tmp_path / "a.jsonl").write_bytes(line(POLISH).encode("cp1250"))
+    warnings = []
+    open_as_utf8(path, None, "set data.encoding", warnings.append).close()
+    assert warnings == [f"{path} is not UTF-8, and is read as cp1252; if that is wrong, set data.encoding"]
+    assert read_rows(str(path), Data(encoding="cp1250"))[0].prompt == POLISH
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
