@@ -20,7 +20,7 @@ def _files(path: Path) -> list[Path]:
     """In a run's `rollouts/`, not the copies and notes that someone has put beside its own files."""
     if not path.is_dir():
         return [path]
-    files = sorted(path.glob("*.jsonl"))
+    files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".jsonl")
     if not (path.parent / "metrics.jsonl").exists() or path.name != "rollouts":
         return files
     saved = [file for file in files if re.fullmatch(r"step_\d{7,}", file.stem)]

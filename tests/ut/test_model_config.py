@@ -80,7 +80,7 @@ def test_deepseek_v3_has_671_billion_parameters():
         ({"architectures": ["LlamaForSequenceClassification"]}, "num_labels is 2"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
         ({"rope_scaling": {"type": "yarn"}}, "needs the field 'factor'"),
-        ({"rope_scaling": {**YARN, "extrapolation_factor": 2}}, "extrapolation_factor"),
+        ({"rope_scaling": {**YARN, "low_freq_factor": 2}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),

@@ -38,7 +38,8 @@ def test_flat_rewards_are_varied_and_the_real_run_is_left_alone(rehearse, tmp_pa
 @pytest.mark.parametrize(
     ("settings", "code", "message"),
     [
-        ({"reward": "def score(response): return 1 / (len(response) % 2)"}, 1, "a verifier raised on"),
+        ({"reward": "def score(response): return 1 / (sum(map(ord, response)) % 7)"}, 1, "a verifier raised on"),
+        ({"reward": "def score(response): return 1 / 0"}, 1, "failed on 12 of 12 samples"),
         ({"reward": "def score(response): return 'good'"}, 1, "returned 'good'"),
         ({"reward": "def score(:"}, 2, "SyntaxError"),
         ({"actor.optimizer.lr": 0}, 1, "no weight changed"),
