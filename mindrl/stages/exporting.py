@@ -27,6 +27,7 @@ from mindrl.training.checkpoints import STATE_FILE, read_state
 _EXPORTS = ("hf", "adapter")
 # The checkpoint's name, and what tells it from another checkpoint of the same step.
 _STEP_FILE, _ORIGIN_FILE = "mindrl_step.txt", "mindrl_export.json"
+_CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "adapter_model.safetensors")
 
 
@@ -49,7 +50,8 @@ def exported_step(folder: RunFolder) -> int:
 def _is_foreign(folder: RunFolder, path: Path) -> bool:
     if not path.is_dir():
         return os.path.lexists(path)
-    return any((path / name).exists() for name in _WEIGHTS) and not folder.record.files(path)
+    is_model = all(any((path / name).exists() for name in names) for names in (_CONFIGS, _WEIGHTS))
+    return is_model and not folder.record.files(path)
 
 
 def foreign_exports(folder: RunFolder, has_adapter: bool) -> list[Path]:

@@ -153,7 +153,7 @@ def test_turns_keep_their_ids_and_observations_stay_out_of_the_loss(tiny, tmp_pa
     [
         ({"options": {"fault": "raise"}}, RunError, r"Echo, on builtin:sums.*raised KeyError: 'lost'"),
         ({"options": {"fault": "hang"}, "timeout": 0.2}, RunError, r"took over 0\.2 s"),
-        ({"options": {"fault": "text"}}, RunError, "returned 'not feedback' from step"),
+        ({"options": {"fault": "text"}}, RunError, "must return a Feedback .* not 'not feedback'"),
         ({"options": {"tunrs": 1}}, InputError, "options do not fit .*tunrs"),
         ({"name": "calculater"}, InputError, "did you mean calculator"),
     ],

@@ -20,7 +20,7 @@ reward:
 """
 REWARD = """
 def judged(response, answer_key, url, headers):
-    if len(response) % 2:
+    if len(response) % 4 == 1:
         raise ValueError(f"{url} refused {headers}")
     return len(set(response))
 """

@@ -60,7 +60,7 @@ class User:
         path.write_bytes(content := self.random.randbytes(24))
         return content
 
-    def put_files(self):
+    def put_files(self, number):
         choose, checkpoints = self.random.choice, complete_checkpoints(self.run)
         for _ in range(6):
             path = choose([*(self.run / name for name in FOLDERS), *checkpoints]) / choose(FREE_NAMES)
@@ -68,7 +68,7 @@ class User:
                 self.in_place[path] = content
         if content := self.write(self.run / choose(TAKEN_NAMES)):
             self.somewhere.append(content)
-        folder, number = self.run / choose(FOLDERS), len(self.links)
+        folder = self.run / choose(FOLDERS)
         (folder / f"empty{number}").mkdir(parents=True)
         self.empty_folders.append(folder / f"empty{number}")
         self.links[folder / f"link{number}"] = choose([*checkpoints, self.run / "hf", Path("nowhere")])
@@ -101,7 +101,7 @@ def test_whatever_a_user_puts_in_a_runs_folder_stays(tmp_path, train, seed):
     user, steps = User(tmp_path / "run", seed), 2
     choose, settings = user.random.choice, {"run.keep_checkpoints": 2}
     for number in range(5):
-        user.put_files()
+        user.put_files(number)
         checkpoints, start = complete_checkpoints(user.run), {}
         action = choose(["go on", "run again", "start afresh", "go back", "delete the last"]) if number else None
         if action == "go on":
@@ -139,6 +139,14 @@ def test_another_runs_finished_checkpoint_does_not_overwrite_this_runs_model(tmp
     runs.assert_bit_equal(runs.tensors(run / "hf"), runs.tensors(other / "hf"))
     runs.assert_bit_equal(runs.tensors(run / "previous/1/hf"), own)
     assert contents(other) == untouched
+
+
+def test_a_model_of_the_users_in_hf_is_moved_in_one_piece(tmp_path, tiny, train):
+    theirs = shutil.copytree(tiny("qwen3"), tmp_path / "run/hf")
+    (theirs / "README.md").write_text("mine")
+    before = contents(theirs)
+    assert_exports_its_last_checkpoint(train(tmp_path / "run", 1))
+    assert contents(tmp_path / "run/previous/1/hf") == before
 
 
 def test_a_recipe_with_the_users_comments_stays(tmp_path, train):
