@@ -37,6 +37,7 @@ setup(
         "safetensors>=0.6",
         "sentencepiece",
         "tqdm",
+        "typing-extensions>=4.6",
         "xxhash>=3",
     ],
     extras_require={

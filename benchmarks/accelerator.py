@@ -30,7 +30,7 @@ class Benchmark:
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self.args, self.folder, self.size = args, folder, SIZES[args.size]
         self.device = get_device(args.device)
-        self.dtype, self.on_cpu = self.device.default_dtype, self.device.name == "cpu"
+        self.dtype, self.on_cpu = self.device.default_dtype, self.device.traits.is_host
         self.deadline = time.monotonic() + 60 * args.minutes
         # On a CPU, vLLM repacks its weights, and TRL's way of loading new ones then fails.
         self.results = Results({}, {}, {}, [], trl_has_vllm=bool(find_spec("vllm")) and not self.on_cpu)

@@ -17,15 +17,17 @@ import numpy as np
 
 from benchmarks.measure import print_table
 from checkpoint_convert.model_config import parse_model_config
+from mindrl.checkpoints.state import RunState
+from mindrl.cluster.role_handle import RoleHandle
 from mindrl.config.schema import Recipe
 from mindrl.data.sample import Sample
+from mindrl.inputs.code import load_algorithm
+from mindrl.protocol.results import UpdateResult
+from mindrl.protocol.specs import EngineSpec
 from mindrl.reporting.metrics import sample_metrics
+from mindrl.roles import Role
 from mindrl.stages import ray_grpo
-from mindrl.stages.inputs import Inputs
 from mindrl.stages.step import Step
-from mindrl.training.checkpoints import RunState
-from mindrl.training.role import RoleHandle
-from mindrl.training.spec import EngineSpec, UpdateResult
 
 MODEL = {"model_type": "llama", "hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 128}
 MODEL |= {"num_hidden_layers": 61, "vocab_size": 129280}
@@ -37,7 +39,7 @@ class SimulatedRanks:
     def __init__(self) -> None:
         self.seconds, self.bytes = 0.0, 0
 
-    def submit(self, role: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> Any:
+    def submit(self, engine: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> Any:
         results: list[Any] = []
         for share in {id(own[0]): own[0] for own in arguments}.values():
             buffers: list[pickle.PickleBuffer] = []
@@ -56,9 +58,9 @@ def _time_step(prompt_length: int, response_length: int) -> list[object]:
     actor = {"parallel": {"tp": 4, "pp": 8}}
     settings = {"model": {"path": "-"}, "rollout": {"engine": "replay"}, "algorithm": {"kl_coef": 0.2}, "actor": actor}
     recipe, ranks, random = Recipe.model_validate(settings), SimulatedRanks(), np.random.default_rng(0)
-    inputs = Inputs(recipe, True, ExitStack())
+    inputs: Any = SimpleNamespace(recipe=recipe, algorithm=load_algorithm(recipe))  # all that a step reads of them
     spec = EngineSpec(recipe.actor, parse_model_config(MODEL), None, "bfloat16", True, 1.0)
-    roles = {name: RoleHandle(name, replace(spec, token_budget=10240), ranks) for name in inputs.roles}
+    roles = {name: RoleHandle(name, replace(spec, token_budget=10240), ranks) for name in recipe.roles()}
     samples = []
     for group in range(384):
         prompt = random.integers(0, 129280, prompt_length, dtype=np.int32)
@@ -67,11 +69,11 @@ def _time_step(prompt_length: int, response_length: int) -> list[object]:
             logprobs = -random.random(response_length, dtype=np.float32)
             samples.append(Sample(group, prompt, response, sampler_logprobs=logprobs, reward=float(random.integers(2))))
 
-    step = Step(1, inputs, roles, RunState(kl_coef=0.2, roles={"actor": {"applied_updates": 0}}))
+    step = Step(1, inputs, roles, RunState(kl_coef=0.2, roles={Role.ACTOR: {"applied_updates": 0}}))
     start = time.perf_counter()
     sample_metrics(samples)
     rollouts: Any = SimpleNamespace(
-        sync_weights=lambda step: None, sample_and_reward=lambda step: samples, sampling_ahead=ExitStack
+        update_weights=lambda step: None, generate=lambda step: samples, generating_ahead=ExitStack
     )
     ray_grpo.train_step(step, rollouts)
     return [f"{prompt_length} + {response_length}", time.perf_counter() - start - ranks.seconds, ranks.bytes / 1e9]

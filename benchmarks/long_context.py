@@ -13,12 +13,12 @@ import torch
 from benchmarks.measure import print_table
 from benchmarks.random_model import write_llama
 from mindrl.algorithms.objectives import PolicyObjective
-from mindrl.cluster.connect import connect
 from mindrl.config.schema import Recipe
 from mindrl.data.sample import Sample
-from mindrl.stages.inputs import Inputs
-from mindrl.stages.roles import locate_all, start_roles
-from mindrl.training.checkpoints import RunState
+from mindrl.driver.roles import locate_weights, start_roles
+from mindrl.driver.session import open_session
+from mindrl.protocol.engines import RoleEngine
+from mindrl.roles import Role
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -31,23 +31,16 @@ def _growth(model: Path, cp: int, lengths: list[int]) -> list[float]:
         {"model": {"path": str(model)}, "rollout": {"engine": "replay"}, "actor": actor, "cluster": cluster}
     )
     with ExitStack() as stack:
-        inputs = Inputs(recipe, True, stack)
-        inputs.read_models()
-        nodes, device, pools = connect(recipe, inputs.roles, stack)
-        role = start_roles(inputs, nodes, device, pools, locate_all(inputs, nodes, None), RunState(), None, True)[
-            "actor"
-        ]
-        objective, random, peaks = (
-            PolicyObjective(recipe.algorithm, inputs.policy_loss, 0.0),
-            np.random.default_rng(0),
-            [],
-        )
+        session = open_session(recipe, stack)
+        role = start_roles(session, locate_weights(session))[Role.ACTOR]
+        objective = PolicyObjective(recipe.algorithm, session.inputs.algorithm.policy_loss, 0.0)
+        random, peaks = np.random.default_rng(0), []
         for length in (64, *lengths):
             # Half prompt, and two responses of a quarter each.
             prompt, columns = random.integers(0, 4096, length // 2), {"advantages": 1.0, "weights": 1 / length}
             samples = [Sample(0, prompt, random.integers(0, 4096, length // 4), columns=columns) for _ in range(2)]
-            role.update(samples, objective, 1e-6)()
-            peaks.append(max(usage.peak for usage in role.everywhere("take_usage").result()) / 2**20)
+            role.start_update(samples, objective, 1e-6)()
+            peaks.append(max(usage.peak for usage in role.engine.call(RoleEngine.take_usage).result()) / 2**20)
     return [peak - peaks[0] for peak in peaks[1:]]
 
 

@@ -13,18 +13,16 @@ import torch
 
 from benchmarks.roofline import Ceilings, Group, limits
 from benchmarks.top_kernels import Kernels, kernel_times
-from mindrl.cluster.connect import connect
 from mindrl.cluster.local import LocalCluster
 from mindrl.config.loading import find_recipe, load_recipe
 from mindrl.data.sample import Sample
+from mindrl.driver.roles import locate_weights, start_roles
+from mindrl.driver.session import open_session
+from mindrl.protocol.sampler import NATIVE_SAMPLER
 from mindrl.reporting.metrics import by_group
-from mindrl.reporting.run_folder import RunFolder
-from mindrl.rollout.requests import NATIVE_SAMPLER
+from mindrl.roles import Role
+from mindrl.rollout.generator import Generator
 from mindrl.stages import ray_grpo
-from mindrl.stages.generation import Generator
-from mindrl.stages.inputs import Inputs
-from mindrl.stages.resuming import starting_state
-from mindrl.stages.roles import locate_all, start_roles
 from mindrl.stages.rollouts import Rollouts
 from mindrl.stages.step import Step
 from patches import Device
@@ -32,7 +30,7 @@ from patches import Device
 
 def _ceilings(device: Device, dtype: torch.dtype) -> Ceilings:
     """A large product; and a copy that no cache holds, with the bytes read and written."""
-    source = torch.ones(2**24 if device.name == "cpu" else 2**28, device=device.torch_device)
+    source = torch.ones(2**24 if device.traits.is_host else 2**28, device=device.torch_device)
     target, times = torch.empty_like(source), []
     for _ in range(5):
         device.api.synchronize()
@@ -58,9 +56,9 @@ class _ProfiledStep(Step):
 
 
 class _Rollouts(Rollouts):
-    def sample_and_reward(self, step: Step) -> list[Sample]:
+    def generate(self, step: Step) -> list[Sample]:
         with step.profiled("sampling") if isinstance(step, _ProfiledStep) else nullcontext():
-            return super().sample_and_reward(step)
+            return super().generate(step)
 
 
 def main(results: Path, overrides: dict[str, Any], profiles: bool) -> None:
@@ -72,18 +70,15 @@ def main(results: Path, overrides: dict[str, Any], profiles: bool) -> None:
 
     recipe = load_recipe(find_recipe("quickstart"), overrides, True)
     with ExitStack() as stack:
-        inputs = Inputs(recipe, True, stack)
-        cluster, device, pools = connect(recipe, inputs.roles, stack)
-        state = starting_state(inputs, None)
-        inputs.read_models()
-        inputs.read_prompts()
-        roles = start_roles(inputs, cluster, device, pools, locate_all(inputs, cluster, None), state, None, True)
-        rollouts = _Rollouts(Generator(inputs, roles, cluster), RunFolder(results.parent), 0)
+        session = open_session(recipe, stack)
+        inputs, cluster, device, state = session.inputs, session.cluster, session.device, session.state
+        roles = start_roles(session, locate_weights(session))
+        rollouts = _Rollouts(inputs, Generator(inputs, roles, cluster), 0)
         dtype = getattr(torch, recipe.model.dtype)
         ceilings = _ceilings(device, dtype)
         assert isinstance(cluster, LocalCluster) and cluster.worker
         sampler = cluster.worker.engines[NATIVE_SAMPLER].replica.spec
-        sizes = f"micro-batches have up to {roles['actor'].spec.token_budget} tokens, and the KV cache "
+        sizes = f"micro-batches have up to {roles[Role.ACTOR].spec.token_budget} tokens, and the KV cache "
         sizes += f"{sampler.cache_tokens}; it is {'kept' if sampler.keeps_cache else 'freed'} during the update"
 
         for number in range(1, recipe.run.steps or 0):
@@ -98,7 +93,7 @@ def main(results: Path, overrides: dict[str, Any], profiles: bool) -> None:
                 {
                     **step.metrics,
                     "perf/peak_memory_mb": device.peak_memory() / 2**20,
-                    "limits": limits(inputs.models["actor"], dtype.itemsize, groups, ceilings),
+                    "limits": limits(inputs.models[Role.ACTOR].config, dtype.itemsize, groups, ceilings),
                     "ceilings": ceilings,
                     "device": device.describe(0),
                     "notices": [sizes, *device.notices],

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import print_table
-from mindrl.cluster.connect import connect
 from mindrl.config.loading import find_recipe, load_recipe
+from mindrl.driver.roles import locate_weights, start_roles
+from mindrl.driver.session import open_session
+from mindrl.roles import Role
 from mindrl.rollout.engine import RolloutEngine
-from mindrl.stages.inputs import Inputs
-from mindrl.stages.roles import locate_all, start_roles
-from mindrl.training.checkpoints import RunState
 
 # The embedding, which cannot be split, is 108 MiB.
 BUCKET_MB = 112
@@ -66,15 +65,13 @@ def _measure(settings: dict[str, Any], repeats: int) -> list[float]:
     common = {"data.eval": None, "rollout.sync.bucket_mb": BUCKET_MB, "model.dtype": "float32"}
     recipe = load_recipe(find_recipe("quickstart"), {**common, **settings})
     with ExitStack() as stack:
-        inputs = Inputs(recipe, True, stack)
-        cluster, device, pools = connect(recipe, inputs.roles, stack)
+        session = open_session(recipe, stack)
         import ray
 
-        inputs.read_models()
-        inputs.read_prompts()
-        roles = start_roles(inputs, cluster, device, pools, locate_all(inputs, cluster, None), RunState(), None, True)
-        engine = RolloutEngine(recipe.rollout, roles["actor"], roles["sampler"], cluster)
-        hosts = [host for group in engine.groups for host in group.actors]  # type: ignore[attr-defined]
+        roles = start_roles(session, locate_weights(session))
+        engine = RolloutEngine(recipe.rollout, roles[Role.ACTOR], roles[Role.SAMPLER], session.cluster)
+        assert engine.weight_sync
+        hosts = [host for group in engine.weight_sync.groups for host in group.actors]  # type: ignore[attr-defined]
 
         def everywhere(function: Callable[[Any], Any]) -> list[Any]:
             return ray.get([host.__ray_call__.remote(function) for host in hosts])

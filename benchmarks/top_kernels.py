@@ -39,7 +39,7 @@ def _by_torch(device: Device, found: Kernels) -> Iterator[None]:
     with torch.profiler.profile(activities=[kind], experimental_config=every_thread) as profile:
         yield
         device.api.synchronize()
-    if device.name == "cpu":
+    if device.traits.is_host:
         found += _ranked((event.name, event.self_cpu_time_total / 1e6) for event in profile.events() or ())
     else:  # as they were recorded: making a tree of a step's 200,000 would take a minute
         events = profile.profiler.kineto_results.events()

@@ -64,7 +64,7 @@ def _split_up_projection(weight: Weight, shape: ModelShape) -> list[Weight]:
     if names is None or shape.latent is None:
         return [weight]
     source = weight.parts[0]
-    per_head, cut = source.shape[0] // shape.heads, shape.latent.plain_size
+    per_head, cut = source.shape[0] // shape.heads, shape.latent.qk_nope_head_dim
     heads = [source.rows[start : start + per_head] for start in range(0, source.shape[0], per_head)]
     return [
         Weight(

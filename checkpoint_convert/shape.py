@@ -24,10 +24,15 @@ class Experts:
 class LatentAttention:
     query_rank: int | None
     kv_rank: int
-    plain_size: int
+    qk_nope_head_dim: int
     rope_size: int
     value_size: int
     interleaved_rope: bool
+
+    @property
+    def plain_size(self) -> int:
+        """The released name of `qk_nope_head_dim`, which a user's family may read."""
+        return self.qk_nope_head_dim
 
 
 @dataclass(frozen=True)

@@ -84,8 +84,8 @@ def latent_attention(shape: ModelShape, latent: LatentAttention) -> list[Weight]
     def weight(name: str, hf_name: str, *size: int, split: Split = Split.NONE) -> Weight:
         return plain(f"self_attention.{name}.weight", f"self_attn.{hf_name}.weight", *size, split=split)
 
-    query_rows = shape.heads * (latent.plain_size + latent.rope_size)
-    kv_rows = shape.heads * (latent.plain_size + latent.value_size)
+    query_rows = shape.heads * (latent.qk_nope_head_dim + latent.rope_size)
+    kv_rows = shape.heads * (latent.qk_nope_head_dim + latent.value_size)
     if latent.query_rank is None:
         query = [weight("linear_q_proj", "q_proj", query_rows, shape.hidden_size, split=Split.ROWS)]
     else:

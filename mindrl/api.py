@@ -15,7 +15,7 @@ def train(recipe: str | Path, /, **overrides: Any) -> Path:
     `recipe` is a YAML path or a bundled name. An override is a section, as in `run={"steps": 3}`,
     or a dotted key, as in `**{"run.steps": 3}`.
     """
-    return _run("stages.runs", "run_training", _runnable(recipe, overrides, training=True))
+    return _run("driver.train", "run_training", _runnable(recipe, overrides, training=True))
 
 
 def rehearse(recipe: str | Path, /, **overrides: Any) -> Path:
@@ -25,12 +25,12 @@ def rehearse(recipe: str | Path, /, **overrides: Any) -> Path:
 
 def evaluate(recipe: str | Path, /, **overrides: Any) -> dict[str, float]:
     """Evaluate `model.path` on `data.eval`, and return the metrics."""
-    return _run("stages.evaluation_run", "run_evaluation", _runnable(recipe, overrides, training=False))
+    return _run("driver.evaluate", "run_evaluation", _runnable(recipe, overrides, training=False))
 
 
 def gather(recipe: str | Path, /, **overrides: Any) -> Path:
     """Bring a run's last checkpoint from nodes that share no storage to this one, and return its folder."""
-    return _run("stages.runs", "gather_checkpoint", _runnable(recipe, overrides, training=True))
+    return _run("driver.train", "gather_checkpoint", _runnable(recipe, overrides, training=True))
 
 
 def plan(recipe: str | Path, /, *, suggest: bool = False, **overrides: Any) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def _run(module: str, function: str, recipe: "Recipe", *arguments: Any) -> Any:
 
     # Before torch is imported, since this process may be a worker itself.
     with environment(recipe.cluster.env):
-        with importing("patches"):
+        with importing("patches.devices.device"):
             from mindrl.reporting.console import to_console
             from patches import DeviceError
 

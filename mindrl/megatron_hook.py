@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 from mindrl.api import train
 from mindrl.config.dialects.megatron_flags import SECTION
 from mindrl.config.loading import literal_yaml, parse_overrides
+from mindrl.config.stages import STAGES
 from mindrl.errors import InputError, exit_code
 from patches import Device, Patch, get_device, import_megatron, undo_patches
 
 Function = Callable[..., Any]
-_STAGES = ("ray_grpo", "ray_ppo")
 
 
 def _given(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def _parse_args(original: Function, device: Device) -> Function:
         def add_ours(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
             parsers.append(parser := extra_args_provider(parser) if extra_args_provider else parser)
             group = parser.add_argument_group(title="mindrl")
-            group.add_argument("--stage", choices=_STAGES, help="train by RL instead")
+            group.add_argument("--stage", choices=list(STAGES), help="train by RL instead")
             group.add_argument("--rl", nargs="+", action="extend", default=[], metavar="key=value", help="recipe keys")
             return parser
 

@@ -8,7 +8,7 @@ def _shape(config: Config) -> ModelShape:
     latent = LatentAttention(
         query_rank=config["q_lora_rank"] and size(config, "q_lora_rank"),
         kv_rank=size(config, "kv_lora_rank"),
-        plain_size=size(config, "qk_nope_head_dim"),
+        qk_nope_head_dim=size(config, "qk_nope_head_dim"),
         rope_size=size(config, "qk_rope_head_dim"),
         value_size=size(config, "v_head_dim"),
         interleaved_rope=config["rope_interleave"],
@@ -28,7 +28,7 @@ def _shape(config: Config) -> ModelShape:
     # Every head has its own key and value, expanded from the latent.
     return decoder_shape(
         {**config, "num_key_value_heads": None},
-        head_size=latent.plain_size + latent.rope_size,
+        head_size=latent.qk_nope_head_dim + latent.rope_size,
         latent=latent,
         experts=experts,
     )

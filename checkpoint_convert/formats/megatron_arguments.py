@@ -42,7 +42,7 @@ def _model_arguments(shape: ModelShape) -> dict[str, Any]:
             "multi_latent_attention": True,
             "q_lora_rank": latent.query_rank,
             "kv_lora_rank": latent.kv_rank,
-            "qk_head_dim": latent.plain_size,
+            "qk_head_dim": latent.qk_nope_head_dim,
             "qk_pos_emb_head_dim": latent.rope_size,
             "v_head_dim": latent.value_size,
         }

@@ -98,8 +98,8 @@ def reinforce_plus_plus(episodes: Episodes, config: Algorithm) -> Tensor:
 
 def _raw_gae(episodes: Episodes, config: Algorithm) -> Tensor:
     next_values = torch.cat([episodes.values[:, 1:], torch.zeros_like(episodes.values[:, :1])], 1)
-    surprises = episodes.token_rewards + config.gamma * next_values - episodes.values
-    return _discounted_sums(surprises, config.gamma * config.lam)
+    td_errors = episodes.token_rewards + config.gamma * next_values - episodes.values
+    return _discounted_sums(td_errors, config.gamma * config.lam)
 
 
 def gae(episodes: Episodes, config: Algorithm) -> Tensor:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state as state
 
 from mindrl.errors import RunError
-from mindrl.training.spec import EngineSpec
+from mindrl.protocol.specs import EngineSpec
 from patches import Device
 from patches.selftest.collectives import check_collectives
 
@@ -36,7 +36,7 @@ def _open_links(device: Device, group: dist.ProcessGroup | None, is_ring: bool) 
 
 
 def _training_groups(spec: EngineSpec) -> Iterator[dist.ProcessGroup | None]:
-    role, shape = spec.role, spec.model.shape
+    role, shape = spec.role_config, spec.model.shape
     trains_experts = shape.experts and (not spec.adapters or any("experts" in name for name in spec.adapters.weights))
     if trains_experts:
         yield state.get_expert_data_parallel_group()
@@ -59,8 +59,8 @@ def _training_groups(spec: EngineSpec) -> Iterator[dist.ProcessGroup | None]:
 
 
 def open_for_engine(device: Device, spec: EngineSpec) -> None:
-    parallel = spec.role.parallel
-    if spec.model.shape.experts and spec.role.backend == "megatron":
+    parallel = spec.role_config.parallel
+    if spec.model.shape.experts and spec.role_config.backend == "megatron":
         open_group(device, state.get_expert_tensor_and_model_parallel_group())  # the dispatcher's counts
     for group in _training_groups(spec) if spec.trainable else ():
         open_group(device, group)

@@ -7,16 +7,17 @@ from mindrl.cluster.logs import WorkerLogs
 from mindrl.cluster.ray_runtime import attach_to_ray, prepare_private_ray
 from mindrl.config.loading import refuse
 from mindrl.config.placement import Pool, plan_pools, pool_problems
-from mindrl.config.schema import Recipe, Role
+from mindrl.config.schema import Recipe, RoleConfig
 from mindrl.config.schema.running import NATIVE_SAMPLER_SWITCHES
 from mindrl.errors import InputError
 from mindrl.planning.checks import fit_problems
 from mindrl.planning.shapes import Shapes
+from mindrl.roles import Role
 from patches import Device, Switches, get_device
 from patches.devices.registry import name_in_cluster
 
 
-def connect(recipe: Recipe, roles: Mapping[str, Role], stack: ExitStack) -> tuple[Cluster, Device, list[Pool]]:
+def connect(recipe: Recipe, roles: Mapping[Role, RoleConfig], stack: ExitStack) -> tuple[Cluster, Device, list[Pool]]:
     """The cluster that the recipe asks for, with no worker started yet. `stack` closes it."""
     # A kernel that the run does not use is not tested before it.
     unused = {} if recipe.samples_natively else dict.fromkeys(NATIVE_SAMPLER_SWITCHES, False)

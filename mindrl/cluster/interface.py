@@ -5,35 +5,18 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Parallel
-
-# Where ranks find each other: rank 0's host and port; a file, on one machine; or nothing, for one rank.
-# A file, because torch's TCP store asks DNS for its peer's name even on loopback.
-Meeting = tuple[str, int] | str | None
-
-
-class Pending(Protocol):
-    def result(self) -> list[Any]:
-        """Each rank's result, once all have one."""
-
-    def handles(self) -> list[Any]:
-        """Stand-ins for the results, to pass to another call without fetching them."""
+from mindrl.protocol.calls import WorkerGroup
+from mindrl.protocol.worker import Rendezvous
+from mindrl.roles import Role
 
 
-class WorkerGroup(Protocol):
-    @property
-    def size(self) -> int: ...
-
-    def submit(self, role: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> Pending:
-        """Call a method of a role's engine, or with no role of the worker, with each rank's arguments."""
-
-
-def by_layout(pool: Pool) -> list[tuple[Parallel, list[str]]]:
-    """The roles that can share processes."""
-    groups: dict[tuple[int, ...], tuple[Parallel, list[str]]] = {}
+def by_layout(pool: Pool) -> list[tuple[Parallel, list[Role]]]:
+    """A pool's roles, grouped by layout. Megatron's parallel state is global, so only these can share processes."""
+    groups: dict[tuple[int, ...], tuple[Parallel, list[Role]]] = {}
     for name, role in pool.roles.items():
         groups.setdefault(role.parallel.process_key, (role.parallel, []))[1].append(name)
     return list(groups.values())
@@ -55,7 +38,7 @@ class Cluster(ABC):
     shares_storage = True
 
     @abstractmethod
-    def start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:
+    def start(self, pools: Sequence[Pool]) -> dict[Role, WorkerGroup]:
         """Workers for each role, joined in their process groups."""
 
     @abstractmethod
@@ -64,8 +47,8 @@ class Cluster(ABC):
     def keep_logs(self, folder: Path, claim: Callable[[Path], object] | None = None) -> None:  # noqa: B027
         """Say, before `start`, where the workers' logs belong. `claim` is called with each before it is written."""
 
-    def meeting(self, workers: WorkerGroup) -> Meeting:
-        """A place where these workers can meet any others."""
+    def rendezvous(self, workers: WorkerGroup) -> Rendezvous:
+        """A rendezvous for a new process group of these workers and any others."""
         return None
 
     def path_for_workers(self, path: Path) -> Path:

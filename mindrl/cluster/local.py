@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mindrl.cluster.interface import Cluster, WorkerGroup
+from mindrl.cluster.interface import Cluster
 from mindrl.cluster.logs import LoggedRank, WorkerLogs
 from mindrl.cluster.worker import Worker
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Parallel
 from mindrl.errors import WorkerError
+from mindrl.protocol.calls import WorkerGroup
 from mindrl.reporting.spool import SpoolReader, spool
+from mindrl.roles import Role
 from patches import Device
 
 
@@ -25,8 +27,6 @@ class _Done:
 
     def result(self) -> list[Any]:
         return [self.value]
-
-    handles = result
 
 
 class LocalCluster(Cluster):
@@ -41,7 +41,7 @@ class LocalCluster(Cluster):
     def keep_logs(self, folder: Path, claim: Callable[[Path], object] | None = None) -> None:
         self.logs.folder, self.logs.claim = folder, claim
 
-    def start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:
+    def start(self, pools: Sequence[Pool]) -> dict[Role, WorkerGroup]:
         self.roles, folder = list(pools[0].roles), self.cleanup.enter_context(spool())
         rank = LoggedRank(self.roles, 0, socket.gethostname(), os.getpid())
         self.cleanup.enter_context(self.logs.following(SpoolReader(self.logs.recipe, [folder]), {folder: rank}))
@@ -49,10 +49,10 @@ class LocalCluster(Cluster):
         self.worker.join(0, 1, None, self.device, 0, Parallel())
         return dict.fromkeys(self.roles, self)
 
-    def submit(self, role: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> _Done:
+    def submit(self, engine: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> _Done:
         assert self.worker
         try:
-            return _Done(self.worker.call(role, method, *arguments[0]))
+            return _Done(self.worker.call(engine, method, *arguments[0]))
         except WorkerError as error:
             if error.server:
                 error.log = self.logs.for_failure(self.roles, 0, error.server)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from checkpoint_convert.source import Source
 from mindrl.cluster.worker import Worker
-from mindrl.config.schema import Parallel, Role
+from mindrl.config.schema import Parallel, RoleConfig
 from mindrl.data.packing import pack
 from mindrl.models.network import Network
 from mindrl.models.stream import TreeStream
@@ -17,7 +17,7 @@ from patches import get_device
 def checkpoint_logits(source: Source, tokens: Tensor) -> Tensor:
     with closing(Worker()) as worker:
         worker.join(0, 1, None, get_device("cpu"), 0, Parallel())
-        network = Network(source.model, Role(), torch.float32, worker.device, lambda: None)
+        network = Network(source.model, RoleConfig(), torch.float32, worker.device, lambda: None)
         network.load(source)
         network.set_training(False)
         model, shape = network.chunks[0], source.model.shape

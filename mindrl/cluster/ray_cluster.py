@@ -12,7 +12,7 @@ import psutil
 import ray
 
 from mindrl.cluster import node_files
-from mindrl.cluster.interface import Cluster, Meeting, WorkerGroup, by_layout
+from mindrl.cluster.interface import Cluster, by_layout
 from mindrl.cluster.logs import LoggedRank, WorkerLogs
 from mindrl.cluster.ray_logs import RemoteReader
 from mindrl.cluster.ray_placement import Slot, reserve
@@ -22,7 +22,10 @@ from mindrl.config import schema
 from mindrl.config.placement import Pool
 from mindrl.errors import WorkerError
 from mindrl.host import ending_with_us, usable_cores
+from mindrl.protocol.calls import WorkerGroup, on_workers, wait_for_all
+from mindrl.protocol.worker import Rendezvous, WorkerInterface
 from mindrl.reporting.spool import SpoolReader
+from mindrl.roles import Role
 from patches import Device
 
 
@@ -31,7 +34,7 @@ class RayCluster(Cluster):
         self.settings, self.device, self.logs = settings, device, logs
         self.shares_storage = not (settings.address and settings.no_shared_storage)
         self.groups: list[RayGroup] = []
-        self.meetings: dict[int, Meeting] = {}
+        self.rendezvous_of_groups: dict[int, Rendezvous] = {}
         self.cleanup = ExitStack()
         self.cleanup.callback(logs.close)
 
@@ -46,13 +49,13 @@ class RayCluster(Cluster):
             environment[self.device.visible_devices_variable] = ",".join(slot.device_ids)
         return {**environment, **self.settings.env}
 
-    def start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:
+    def start(self, pools: Sequence[Pool]) -> dict[Role, WorkerGroup]:
         try:
             return self._start(pools)
         except (ray.exceptions.RayError, psutil.NoSuchProcess) as error:
             raise WorkerError(f"a worker could not start: {str(error).strip().splitlines()[-1]}") from error
 
-    def _start(self, pools: Sequence[Pool]) -> dict[str, WorkerGroup]:
+    def _start(self, pools: Sequence[Pool]) -> dict[Role, WorkerGroup]:
         devices = sum(pool.devices for pool in pools)
         if not self.settings.address:
             self.cleanup.enter_context(private_ray(devices, self.device.ray_resource))
@@ -78,11 +81,10 @@ class RayCluster(Cluster):
             self.cleanup.enter_context(ending_with_us(map(psutil.Process, process_ids)))  # a stuck one ignores Ray
         calls = []
         for group, slots, parallel in joining:
-            meeting = self.meetings[id(group)] = self._meeting(group, slots)
-            arguments = [(rank, len(slots), meeting, self.device, s.index, parallel) for rank, s in enumerate(slots)]
-            calls.append(group.submit(None, "join", arguments))
-        for call in calls:
-            call.result()
+            rendezvous = self.rendezvous_of_groups[id(group)] = self._rendezvous(group, slots)
+            arguments = [(rank, len(slots), rendezvous, self.device, s.index, parallel) for rank, s in enumerate(slots)]
+            calls.append(on_workers(group).call_each(WorkerInterface.join, arguments))
+        wait_for_all(calls)
         return {role: group for group in self.groups for role in group.roles}
 
     def _follow_logs(self, followers: ExitStack) -> list[int]:
@@ -98,19 +100,21 @@ class RayCluster(Cluster):
             followers.enter_context(self.logs.following(reader, ranks))
         return [source.process_id for ranks in by_node.values() for source in ranks.values()]
 
-    def _meeting(self, group: RayGroup, slots: Sequence[Slot]) -> Meeting:
+    def _rendezvous(self, group: RayGroup, slots: Sequence[Slot]) -> Rendezvous:
         if all(is_loopback(slot.host) for slot in slots):
             return self._new_file()
-        return group.submit(None, "open_store", [(rank, slot.host) for rank, slot in enumerate(slots)]).result()[0]
+        hosts = [(rank, slot.host) for rank, slot in enumerate(slots)]
+        return on_workers(group).call_each(WorkerInterface.open_store, hosts).result()[0]
 
     def _new_file(self) -> str:
         return os.path.join(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mindrl-")), "store")
 
-    def meeting(self, workers: WorkerGroup) -> Meeting:
-        return own if isinstance(own := self.meetings[id(workers)], tuple) else self._new_file()
+    def rendezvous(self, workers: WorkerGroup) -> Rendezvous:
+        return own if isinstance(own := self.rendezvous_of_groups[id(workers)], tuple) else self._new_file()
 
     def close(self) -> None:
-        if closing := [actor.call.remote(None, "close_sampler") for group in self.groups for actor in group.actors]:
+        method = WorkerInterface.close_sampler.__name__
+        if closing := [actor.call.remote(None, method) for group in self.groups for actor in group.actors]:
             ray.wait(closing, num_returns=len(closing), timeout=3)  # a rank may be dead or stuck
         self.cleanup.close()
 

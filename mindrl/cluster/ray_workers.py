@@ -19,8 +19,9 @@ from checkpoint_convert import CheckpointError
 from mindrl.cluster.logs import WorkerLogs
 from mindrl.cluster.worker import Worker
 from mindrl.errors import InputError, RunError, WorkerError
+from mindrl.protocol.sampler import NATIVE_SAMPLER
 from mindrl.reporting.spool import redirect_own_output, spool
-from mindrl.rollout.requests import NATIVE_SAMPLER
+from mindrl.roles import Role
 
 # After one rank fails, its peers fail on their next collective. This long is allowed for the first cause to arrive.
 _GRACE_SECONDS = 3.0
@@ -49,10 +50,10 @@ class RayWorker:
         redirect_own_output()
         return folder, socket.gethostname(), os.getpid()
 
-    def call(self, role: str | None, method: str, *arguments: Any) -> Any:
+    def call(self, engine: str | None, method: str, *arguments: Any) -> Any:
         self.thread = threading.get_ident()
         try:
-            return self.worker.call(role, method, *arguments)
+            return self.worker.call(engine, method, *arguments)
         except Exception as error:
             bad_input = isinstance(error, InputError | CheckpointError)
             summary = (
@@ -86,7 +87,7 @@ class RayWorker:
 
 @dataclass
 class RayGroup:
-    roles: list[str]
+    roles: list[Role]
     actors: list[Any]
     # The Ray node of each rank.
     nodes: list[str]
@@ -99,7 +100,7 @@ class RayGroup:
     def size(self) -> int:
         return len(self.actors)
 
-    def submit(self, role: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> "RayCall":
+    def submit(self, engine: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> "RayCall":
         stored: dict[int, Any] = {}
 
         def once(argument: Any) -> Any:
@@ -109,9 +110,10 @@ class RayGroup:
             return stored.get(id(argument), argument)
 
         references = [
-            actor.call.remote(role, method, *map(once, own)) for actor, own in zip(self.actors, arguments, strict=True)
+            actor.call.remote(engine, method, *map(once, own))
+            for actor, own in zip(self.actors, arguments, strict=True)
         ]
-        return RayCall(self, f"{role or ' and '.join(self.roles)} rank {{}}", method, references)
+        return RayCall(self, f"{engine or ' and '.join(self.roles)} rank {{}}", method, references)
 
     def statuses(self, patience: float) -> list[_Status | None]:
         asked = [actor.status.remote() for actor in self.actors]
@@ -134,9 +136,6 @@ class RayCall:
     label: str
     method: str
     references: list[Any]
-
-    def handles(self) -> list[Any]:
-        return self.references
 
     def result(self) -> list[Any]:
         poll = min(self.group.hang_timeout / 4, 2.0)

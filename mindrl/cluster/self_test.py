@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 import torch.distributed as dist
 
-from mindrl.cluster.interface import WorkerGroup
 from mindrl.errors import RunError
+from mindrl.protocol.calls import WorkerGroup, on_workers
+from mindrl.protocol.worker import WorkerInterface
 from patches import Device
 from patches.selftest.collectives import check_collectives
 from patches.selftest.finding import Finding
@@ -49,7 +50,7 @@ def check_rank(device: Device, dtype: str, quick: bool, on_progress: Callable[[]
 
 def self_test(workers: WorkerGroup, dtype: str, quick: bool) -> list[Finding]:
     """Rank 0's findings, each replaced by the first rank's that failed."""
-    by_rank = workers.submit(None, "self_test", [(dtype, quick)] * workers.size).result()
+    by_rank = on_workers(workers).call(WorkerInterface.self_test, dtype, quick).result()
     return [
         next(
             (one._replace(name=f"{one.name} on rank {r}") for r, one in enumerate(same) if one.status == "FAIL"),

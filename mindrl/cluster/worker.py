@@ -16,16 +16,18 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from mindrl.cluster.backends import engine_class
 from mindrl.host import importing
-from mindrl.rollout.requests import NATIVE_SAMPLER
-from mindrl.training.backends import engine_class
+from mindrl.protocol.sampler import NATIVE_SAMPLER
+from mindrl.protocol.worker import WorkerInterface
+from mindrl.roles import Role
 
 if TYPE_CHECKING:
-    from mindrl.cluster.interface import Meeting
     from mindrl.config.schema import Parallel
-    from mindrl.rollout.sync.plan import BucketPlan
-    from mindrl.rollout.sync.stream import WeightStream
-    from mindrl.training.spec import EngineSpec, NativeSamplerSpec, Payload
+    from mindrl.protocol.specs import EngineSpec, NativeSamplerSpec
+    from mindrl.protocol.weight_sync import Payload, StreamSpec
+    from mindrl.protocol.worker import Rendezvous
+    from mindrl.sampling.weight_stream import WeightStream
     from patches import Device
     from patches.selftest.finding import Finding
 
@@ -33,11 +35,11 @@ if TYPE_CHECKING:
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
-def _own_address(meeting: Meeting) -> str:
-    if not isinstance(meeting, tuple):
+def _own_address(rendezvous: Rendezvous) -> str:
+    if not isinstance(rendezvous, tuple):
         return "127.0.0.1"
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
-        route.connect(meeting)  # sends nothing
+        route.connect(rendezvous)  # sends nothing
         return route.getsockname()[0]
 
 
@@ -45,62 +47,67 @@ def _interface_of(address: str) -> str:
     return next(name for name, held in psutil.net_if_addrs().items() if any(one.address == address for one in held))
 
 
-def _keep_to_one_network(meeting: Meeting, backend_variable: str | None) -> None:
-    """That which reaches rank 0. Between nodes, the device's own backend knows better."""
-    address = _own_address(meeting)
+def _keep_to_one_network(rendezvous: Rendezvous, backend_variable: str | None) -> None:
+    """Bind gloo to the interface that reaches rank 0. On one machine, bind the device's own backend to it too."""
+    address = _own_address(rendezvous)
     # Left to itself, gloo takes the address of the host's name, which on Debian and Ubuntu is 127.0.1.1.
-    for variable in ("GLOO_SOCKET_IFNAME", None if isinstance(meeting, tuple) else backend_variable):
+    for variable in ("GLOO_SOCKET_IFNAME", None if isinstance(rendezvous, tuple) else backend_variable):
         if variable and variable not in os.environ:
             os.environ[variable] = _interface_of(address)
     # And vLLM finds its address by routing towards a public DNS server.
     os.environ.setdefault("VLLM_HOST_IP", address)
 
 
-def _store(meeting: Meeting, size: int) -> Any:
+def _store(rendezvous: Rendezvous, size: int) -> Any:
     import torch.distributed as dist
 
-    if isinstance(meeting, tuple):
-        return dist.TCPStore(*meeting, timeout=_COLLECTIVE_TIMEOUT)
-    return dist.FileStore(meeting, size) if meeting else dist.HashStore()
+    if isinstance(rendezvous, tuple):
+        return dist.TCPStore(*rendezvous, timeout=_COLLECTIVE_TIMEOUT)
+    return dist.FileStore(rendezvous, size) if rendezvous else dist.HashStore()
 
 
-class Worker:
+class Worker(WorkerInterface):
+    """`WorkerInterface` describes the methods that the driver calls."""
+
     def __init__(self) -> None:
+        # It rises for as long as the rank gets on. The driver watches it for hangs.
         self.progress = 0
+        # By role, and the native sampler under its own name.
         self.engines: dict[str, Any] = {}
         self.store: Any = None
         self.stream: WeightStream | None = None
         self.profile = ExitStack()
 
-    def call(self, role: str | None, method: str, *arguments: Any) -> Any:
+    def call(self, engine: str | None, method: str, *arguments: Any) -> Any:
+        """Run a call that has arrived from the driver, on one of the engines or on the worker itself."""
         self._advance()
         try:
-            return getattr(self.engines[role] if role else self, method)(*arguments)
+            return getattr(self.engines[engine] if engine else self, method)(*arguments)
         finally:
             self._advance()
 
-    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a module's function on this rank, with the worker first."""
+    def apply(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return function(self, *arguments)
 
     def _advance(self) -> None:
         self.progress += 1
 
     def open_store(self, rank: int, host: str) -> tuple[str, int] | None:
-        """On rank 0: where the other ranks find it."""
-        from mindrl.cluster.side_groups import listening_store
+        from mindrl.protocol.side_groups import listening_store
 
         if rank:
             return None
         self.store, port = listening_store(host)
         return host, port
 
-    def join(self, rank: int, size: int, meeting: Meeting, device: Device, index: int, parallel: Parallel) -> None:
+    def join(
+        self, rank: int, size: int, rendezvous: Rendezvous, device: Device, index: int, parallel: Parallel
+    ) -> None:
         import torch.distributed as dist
 
         import patches
 
-        _keep_to_one_network(meeting, device.interface_variable)
+        _keep_to_one_network(rendezvous, device.interface_variable)
         for name, value in device.worker_environment.items():
             os.environ.setdefault(name, value)
         self.device = device
@@ -114,7 +121,7 @@ class Worker:
 
         # Megatron's advice on Transformer Engine and CUDA settings, and torch's notices about Megatron's calls.
         warnings.filterwarnings("ignore", module=r"(megatron|torch\.distributed)\.")
-        self.store = self.store or _store(meeting, size)
+        self.store = self.store or _store(rendezvous, size)
         dist.init_process_group(
             self.device.backend, store=self.store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT
         )
@@ -154,64 +161,58 @@ class Worker:
     def free_memory(self) -> int:
         return self.device.free_memory()
 
-    def add_engine(self, role: str, spec: EngineSpec) -> None:
+    def add_engine(self, role: Role, spec: EngineSpec) -> None:
         from mindrl.cluster.communicators import open_for_engine
 
         if not spec.rollout:
             open_for_engine(self.device, spec)
-        kind = engine_class(spec.rollout.engine if spec.rollout else spec.role.backend, self.device.name)
+        kind = engine_class(spec.rollout.engine if spec.rollout else spec.role_config.backend)
         self.engines[role] = kind(spec, self.device, self._advance)
 
-    def add_native_sampler(self, role: str, spec: NativeSamplerSpec) -> None:
-        """It samples from the model of `role`."""
+    def add_native_sampler(self, role: Role, spec: NativeSamplerSpec) -> None:
         from mindrl.cluster.communicators import open_for_native_sampler
         from mindrl.sampling.native.sampler import NativeSampler
 
         open_for_native_sampler(self.device)
         self.engines[NATIVE_SAMPLER] = NativeSampler(self.engines[role], spec)
 
-    def open_stream(
-        self,
-        plans: dict[Payload, list[BucketPlan]],
-        senders: list[int],
-        size: int,
-        meeting: Meeting,
-        rank: int | None,
-        on_host: bool,
-    ) -> None:
-        """Join the `size` ranks between which weights are synced, unless `rank` is None."""
+    def open_stream(self, spec: StreamSpec, rank: int | None) -> None:
         import torch
         import torch.distributed as dist
 
         from mindrl.cluster.communicators import open_group
-        from mindrl.cluster.side_groups import side_group
-        from mindrl.rollout.sync.stream import WeightStream
+        from mindrl.protocol.side_groups import side_group
+        from mindrl.sampling.weight_stream import WeightStream
 
         if rank is None:
             return
-        backend, device = ("gloo", torch.device("cpu")) if on_host else (self.device.backend, self.device.torch_device)
-        group = (
-            side_group("sync", _store(meeting, size), rank, size, backend, _COLLECTIVE_TIMEOUT) if size > 1 else None
-        )
-        open_group(self.device, None if on_host else group)
-        actor_rank = dist.get_rank() if "actor" in self.engines else None
-        self.stream = WeightStream(plans, group, senders, actor_rank, device, self._advance)
+        backend, device = self.device.backend, self.device.torch_device
+        if spec.on_host:
+            backend, device = "gloo", torch.device("cpu")
+        group = None
+        if spec.size > 1:
+            group = side_group(
+                "sync", _store(spec.rendezvous, spec.size), rank, spec.size, backend, _COLLECTIVE_TIMEOUT
+            )
+        if not spec.on_host:
+            open_group(self.device, group)
+        actor_rank = dist.get_rank() if Role.ACTOR in self.engines else None
+        self.stream = WeightStream(spec.plans, group, spec.senders, actor_rank, device, self._advance)
 
     def sync_weights(self, version: int, payload: Payload) -> None:
         if not self.stream:
             return
-        actor, sampler = self.engines.get("actor"), self.engines.get("sampler")
+        actor, sampler = self.engines.get(Role.ACTOR), self.engines.get(Role.SAMPLER)
         with actor.blocks(payload) if actor else nullcontext({}) as own:
             buckets = self.stream.buckets(own, payload, receives=sampler is not None)
             if sampler:
                 sampler.load_weights(buckets, version, payload)
-            for _ in buckets:
+            for _ in buckets:  # a rank sends its parts as it goes through the buckets
                 pass
 
     def close_sampler(self) -> None:
-        """A server of ours must end, and somebody else's must be left as it was found."""
-        if close := getattr(self.engines.pop("sampler", None), "close", None):
-            close()
+        if sampler := self.engines.pop(Role.SAMPLER, None):
+            sampler.close()
 
     def close(self) -> None:
         import torch.distributed as dist

@@ -11,6 +11,8 @@ from mindrl.config.keys import changed_keys, schema_keys
 from mindrl.config.schema import Recipe
 from mindrl.config.schema.running import NATIVE_SAMPLER_SWITCHES
 from mindrl.errors import nearest
+from mindrl.roles import TRAINED, Role
+from patches.devices.traits import traits_of
 
 _DEVICES = ("auto", "cpu", "cuda", "npu", "xpu")
 _SAMPLING = ("prompts_per_step", "samples_per_prompt", "top_k", "top_p", "min_p", "devices")
@@ -33,16 +35,17 @@ def _common_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
     template, names = recipe.data.prompt_template, [verifier.name for verifier in recipe.reward.verifiers]
     yield template is not None and "{prompt}" not in template, "data.prompt_template must contain {prompt}"
     yield (
-        recipe.eval_sets and not (recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens) and recipe.replays,
+        recipe.eval_sets
+        and not (recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens)
+        and not recipe.generates_rollouts,
         "data.eval needs eval.max_new_tokens or rollout.max_new_tokens",
     )
     if (device := recipe.cluster.device) not in _DEVICES:
         known = [*_DEVICES, *(entry.name for entry in entry_points(group="mindrl.devices"))]
         yield device not in known, f"cluster.device is {device!r}; {nearest(device, known)}"
-    yield not recipe.replays and not recipe.rollout.max_new_tokens, "rollout.max_new_tokens is required"
+    yield recipe.generates_rollouts and not recipe.rollout.max_new_tokens, "rollout.max_new_tokens is required"
     yield (
-        not (names or recipe.reward_model.path or recipe.rollout.environment.name)
-        and (recipe.eval_sets or not recipe.replays),
+        not (names or recipe.reward_model.path or recipe.rollout.environment.name) and recipe.generates,
         "reward.verifiers is empty and reward_model.path is unset, so nothing would give a reward",
     )
     yield recipe.data.split is not None and not any(recipe.data.split[:1]), "data.split must begin with a share above 0"
@@ -62,7 +65,7 @@ def _training_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
     rollout, algorithm, reward = recipe.rollout, recipe.algorithm, recipe.reward
     yield recipe.run.steps is None, "run.steps is required"
     yield recipe.replays and not rollout.path, "rollout.engine=replay needs rollout.path"
-    yield not recipe.replays and not recipe.data.train, "data.train is required"
+    yield recipe.generates_rollouts and not recipe.data.train, "data.train is required"
     yield (
         algorithm.loss_aggregation == "seq-mean-token-sum-norm" and not (algorithm.horizon or rollout.max_new_tokens),
         "seq-mean-token-sum-norm needs algorithm.horizon or rollout.max_new_tokens",
@@ -70,19 +73,19 @@ def _training_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
     samples = recipe.samples_per_step
     for section, updates in (
         ("algorithm", algorithm.updates_per_step),
-        ("critic", recipe.critic.updates_per_step or 1),
+        (Role.CRITIC.section, recipe.critic.updates_per_step or 1),
     ):
         yield (
-            not recipe.replays and updates > samples,
+            recipe.generates_rollouts and updates > samples,
             f"{section}.updates_per_step is {updates}, but a step has only {samples} samples",
         )
     yield (
-        recipe.stage == "ray_grpo" and recipe.estimator == "gae",
+        not recipe.has_critic and recipe.estimator == "gae",
         "the gae estimator needs a critic: set stage=ray_ppo",
     )
     yield (
-        recipe.stage == "ray_ppo" and recipe.estimator in ("grpo", "dr_grpo", "rloo", "reinforce++"),
-        f"the {recipe.estimator} estimator does not use ray_ppo's critic: set stage=ray_grpo",
+        recipe.has_critic and recipe.estimator in ("grpo", "dr_grpo", "rloo", "reinforce++"),
+        f"the {recipe.estimator} estimator does not use {recipe.stage}'s critic: set stage=ray_grpo",
     )
     yield (
         algorithm.kl_target and not algorithm.kl_coef,
@@ -93,8 +96,8 @@ def _training_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
         rollout.max_new_tokens and (reward.overlong_buffer or 0) > (rollout.max_new_tokens or 0),
         "reward.overlong_buffer must not exceed rollout.max_new_tokens",
     )
-    for name in ("actor", "critic"):
-        optimizer = getattr(recipe, name).optimizer
+    for name in TRAINED:
+        optimizer = recipe.config_of(name).optimizer
         yield optimizer.min_lr > optimizer.lr, f"{name}.optimizer.min_lr must not exceed lr"
         yield (
             optimizer.schedule != "constant"
@@ -108,18 +111,21 @@ def _idle_settings(
 ) -> Iterator[tuple[object, tuple[str, ...], str]]:
     """(when, patterns of keys, why they then have no effect)"""
     algorithm, rollout, roles = recipe.algorithm, recipe.rollout, recipe.roles()
+    traits, no_rollouts = traits_of(device), not recipe.generates_rollouts
+    why_none = "rollouts and their rewards are replayed" if recipe.replays else f"{recipe.stage} makes no rollouts"
     shaping = ("reward.truncated_reward", "reward.overlong_*", "reward.missing_eos_penalty")
-    sampling = (*(f"rollout.{key}" for key in _SAMPLING), "data.train", "data.shuffle", "algorithm.dynamic_*")
-    yield recipe.replays, (*sampling, *shaping), "rollouts and their rewards are replayed"
+    sampling = (*(f"rollout.{key}" for key in _SAMPLING), "algorithm.dynamic_*")
+    yield no_rollouts, (*sampling, *shaping), why_none
+    yield recipe.replays, ("data.train", "data.shuffle"), why_none
+    yield recipe.replays and not recipe.eval_sets, ("data.*",), why_none
     scoring = (
-        "data.*",
         "reward.*",
         "reward_model.*",
         "rollout.stop_token_ids",
         "rollout.max_sequences",
         "rollout.environment.*",
     )
-    yield recipe.replays and not recipe.eval_sets, scoring, "rollouts and their rewards are replayed"
+    yield not recipe.generates, scoring, why_none
     yield not recipe.replays, ("rollout.path",), "rollout.engine is not replay"
     yield rollout.temperature == 0, ("rollout.top_?", "rollout.min_p"), "temperature 0 is greedy"
     yield not rollout.uses_server, tuple(f"rollout.{key}" for key in _SERVER), f"the engine is {rollout.engine}"
@@ -133,14 +139,14 @@ def _idle_settings(
     )
     yield rollout.engine == "sglang" and rollout.urls, launching, "the servers of rollout.urls have their own settings"
     on_cpu = ("rollout.memory_fraction", "rollout.eager")
-    yield rollout.engine == "vllm" and device == "cpu", on_cpu, "on CPU, vLLM is eager and its cache fits max_sequences"
-    yield not rollout.uses_server and device in ("cpu", "xpu"), ("rollout.eager",), f"{device} has no graphs"
+    yield rollout.engine == "vllm" and traits.is_host, on_cpu, "on CPU, vLLM is eager and its cache fits max_sequences"
+    yield not rollout.uses_server and not traits.has_graphs, ("rollout.eager",), f"{device} has no graphs"
     yield rollout.engine == "native", ("rollout.replay_routes",), "the native engine reports no routes"
     yield not rollout.max_staleness, ("rollout.partial",), "with rollout.max_staleness 0, no response spans a sync"
     yield not rollout.environment.name, ("rollout.environment.*",), "it has no name"
     drawing = ("rollout.max_staleness", "rollout.agreement.*")
-    yield recipe.replays, drawing, "rollouts and their rewards are replayed"
-    in_actor = "sampler" not in roles and not rollout.uses_server
+    yield no_rollouts, drawing, why_none
+    in_actor = Role.SAMPLER not in roles and not rollout.uses_server
     yield (
         in_actor,
         ("rollout.parallel.*", "rollout.sync.*", "rollout.agreement.probe_*"),
@@ -148,23 +154,17 @@ def _idle_settings(
     )
     yield not recipe.actor.lora.is_on, ("rollout.sync.merge_lora",), "actor.lora.rank is 0"
     yield "wandb" not in recipe.run.trackers, ("run.wandb",), "run.trackers lacks wandb"
-    yield device == "cpu", ("kernels.*",), "the CPU always takes its own operators, and has no streams to overlap"
-    yield device == "cpu", ("cluster.deterministic",), "a run on CPU always repeats"
-    yield device == "xpu", ("kernels.use_*",), "xpu has the portable operators only"
-    yield (
-        device in ("cuda", "xpu"),
-        ("kernels.use_mc2", "kernels.use_fused_moe_permute"),
-        "it is an operator of Ascend's",
-    )
-    yield device == "npu", ("kernels.use_fused_sampling",), "it is a kernel for CUDA"
+    for switches, reason in traits.idle_switches:
+        yield True, (f"kernels.{switches}",), reason
+    yield traits.is_host, ("cluster.deterministic",), "a run on CPU always repeats"
     native = ("rollout.kv_cache_tokens", *(f"kernels.{switch}" for switch in NATIVE_SAMPLER_SWITCHES))
     yield rollout.uses_server, native, f"the engine is {rollout.engine}"
-    yield recipe.replays and not recipe.eval_sets, native, "rollouts and their rewards are replayed"
+    yield not recipe.generates, native, why_none
     splits = any(role.parallel.tp > 1 and role.parallel.sequence_parallel for role in roles.values())
     yield not splits, ("kernels.use_mc2",), "no role is sequence parallel"
     yield not algorithm.kl_coef, ("reference.*", "algorithm.kl_*"), "algorithm.kl_coef is 0"
     yield recipe.reference_is_base, ("reference.*",), "the actor is the reference, with its adapters off"
-    only_fsdp = all(role.backend == "fsdp2" for name, role in roles.items() if name != "sampler")
+    only_fsdp = all(role.backend == "fsdp2" for name, role in roles.items() if name is not Role.SAMPLER)
     layers = (
         "kernels.use_fused_rmsnorm",
         "kernels.use_fused_swiglu",
@@ -174,9 +174,9 @@ def _idle_settings(
         "kernels.overlap_*",
     )
     yield only_fsdp, layers, "fsdp2 runs transformers' own layers, and overlaps its own collectives"
-    yield "critic" not in roles, ("critic.*", "algorithm.lam"), "only ray_ppo has a critic"
-    yield "reward_model" not in roles, ("reward_model.*", "reward.model_weight"), "reward_model.path is unset"
-    frozen = tuple(f"{role}.{key}" for role in ("reference", "reward_model") for key in _TRAINING)
+    yield Role.CRITIC not in roles, ("critic.*", "algorithm.lam"), "only ray_ppo has a critic"
+    yield Role.REWARD_MODEL not in roles, ("reward_model.*", "reward.model_weight"), "reward_model.path is unset"
+    frozen = tuple(f"{role}.{key}" for role in (Role.REFERENCE, Role.REWARD_MODEL) for key in _TRAINING)
     yield True, frozen, "this role is not trained"
     yield not algorithm.kl_target, ("algorithm.kl_horizon",), "algorithm.kl_target is unset"
     per_token = ("algorithm.gamma", "algorithm.whiten_advantages")
@@ -196,15 +196,15 @@ def _idle_settings(
         ("cluster.no_shared_storage",),
         "without cluster.address there is one node",
     )
-    yield device != "cpu", ("cluster.cpu_gemm",), f"the device is {device}"
+    yield not traits.is_host, ("cluster.cpu_gemm",), f"the device is {device}"
     watching = ("cluster.hang_timeout", "cluster.devices_per_node", "run.max_restarts")
     yield (
         devices == 1 and not recipe.cluster.address and not rollout.uses_server,
         watching,
         "one device runs in the driver's own process",
     )
-    for name in ("actor", "critic"):
-        role = getattr(recipe, name)
+    for name in TRAINED:
+        role = recipe.config_of(name)
         decay = (f"{name}.optimizer.decay_steps", f"{name}.optimizer.min_lr")
         yield not role.lora.is_on, (f"{name}.lora.*",), "its rank is 0"
         own = tuple(f"{name}.lora.{key}" for key in ("rank", "alpha", "targets"))
@@ -236,10 +236,10 @@ def recipe_warnings(recipe: Recipe) -> list[str]:
     if algorithm.kl_coef and algorithm.kl_estimator == "k1" and not recipe.kl_in_reward:
         found.append("kl_estimator k1 as a loss term has zero expected gradient; k2 and k3 pull towards the reference")
     by_group = recipe.estimator in ("grpo", "dr_grpo", "rloo")
-    if by_group and not recipe.replays and (rollout.samples_per_prompt == 1 or rollout.temperature == 0):
+    if by_group and recipe.generates_rollouts and (rollout.samples_per_prompt == 1 or rollout.temperature == 0):
         found.append("every advantage will be 0: a group needs 2 or more samples, at a temperature above 0")
     data = recipe.data
-    if data.eval == "builtin:sums-eval" and not recipe.replays and data.train not in (None, "builtin:sums"):
+    if data.eval == "builtin:sums-eval" and recipe.generates_rollouts and data.train not in (None, "builtin:sums"):
         found.append("data.eval is still the built-in sums; name your own, or set data.eval=null data.split=9,1")
     prompt, response, limit = recipe.data.max_prompt_tokens or 0, rollout.max_new_tokens or 0, rollout.max_model_len
     if rollout.uses_server and limit and prompt + response > limit:

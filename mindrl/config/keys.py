@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from mindrl.config.schema import Model, Recipe, Role, Section
+from mindrl.config.schema import Model, Recipe, RoleConfig, Section
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
@@ -54,7 +54,7 @@ def changed_keys(recipe: Recipe) -> list[str]:
     for key, value in flatten(recipe.model_dump()).items():
         name, _, rest = key.partition(".")
         role = getattr(recipe, name)
-        if name != "actor" and rest.startswith("parallel.") and isinstance(role, Role) and not role.devices:
+        if name != "actor" and rest.startswith("parallel.") and isinstance(role, RoleConfig) and not role.devices:
             differs = role.parallel != recipe.actor.parallel and (value != defaults[key] or rest == "parallel.tp")
         elif name != "actor" and rest == "backend":
             differs = value != recipe.actor.backend

@@ -17,6 +17,7 @@ from checkpoint_convert.model_config import (
 from checkpoint_convert.model_files import find_model
 from checkpoint_convert.rope import with_rope_scaling, without_engines_fields
 from mindrl.config.schema import Recipe
+from mindrl.roles import Role
 
 if TYPE_CHECKING:
     from checkpoint_convert.adapters import AdapterSpec
@@ -25,13 +26,13 @@ if TYPE_CHECKING:
 _TOKENIZER_FIELDS = ("vocab_size", "bos_token_id", "eos_token_id")
 
 
-def model_location(recipe: Recipe, role: str) -> str:
-    return getattr(getattr(recipe, role, None), "path", None) or recipe.model.path
+def model_location(recipe: Recipe, role: Role) -> str:
+    return recipe.own_path(role) or recipe.model.path
 
 
-def stated_fields(recipe: Recipe, role: str) -> dict[str, Any] | None:
+def stated_fields(recipe: Recipe, role: Role) -> dict[str, Any] | None:
     """The recipe's stand-in for the role's config.json, if it has one."""
-    own = getattr(getattr(recipe, role, None), "config", None)
+    own = recipe.own_model_config(role)
     fields = own or (recipe.model.config if model_location(recipe, role) == recipe.model.path else None)
     beside_tokenizer = Path(recipe.model.tokenizer or recipe.model.path).expanduser() / "config.json"
     if not fields or not beside_tokenizer.is_file():
@@ -52,8 +53,8 @@ def _as_transformers_reads(recipe: Recipe, fields: Mapping[str, Any]) -> dict[st
     return kept
 
 
-def parse_role_model(recipe: Recipe, role: str, fields: Mapping[str, Any], origin: object) -> ModelConfig:
-    follows_policy = role == "reference" or model_location(recipe, role) == recipe.model.path
+def parse_role_model(recipe: Recipe, role: Role, fields: Mapping[str, Any], origin: object) -> ModelConfig:
+    follows_policy = role is Role.REFERENCE or model_location(recipe, role) == recipe.model.path
     scaling = recipe.model.rope_scaling if follows_policy else None
     origin = f"{origin}{' with model.rope_scaling' if scaling else ''}"
     fields = _as_transformers_reads(recipe, fields)
@@ -61,10 +62,10 @@ def parse_role_model(recipe: Recipe, role: str, fields: Mapping[str, Any], origi
     try:
         return scaled_model_config(fields, scaling)
     except CheckpointError as error:
-        key = f"{role if role != 'sampler' else 'actor'}.backend"
-        if getattr(recipe, key.partition(".")[0]).backend != "fsdp2":
+        trainer = Role.ACTOR if role is Role.SAMPLER else role
+        if recipe.config_of(trainer).backend != "fsdp2":
             is_unsupported = "is not supported" in str(error) or "is not implemented" in str(error)
-            advice = f" ({key}=fsdp2 trains any causal model of transformers)" * is_unsupported
+            advice = f" ({trainer}.backend=fsdp2 trains any causal model of transformers)" if is_unsupported else ""
             raise CheckpointError(f"{origin}: {error}{advice}") from None
     from checkpoint_convert.any_model import describe  # imports torch, which a plan otherwise does without
 
@@ -90,8 +91,8 @@ def as_saved(model: ModelConfig, folder: Path) -> ModelConfig:
     return read_model_config(folder) if model.has_family else replace(model, fields=read_json(folder / "config.json"))
 
 
-def role_adapters(recipe: Recipe, role: str, model: ModelConfig) -> "AdapterSpec | None":
-    lora = getattr(recipe, role).lora if role in ("actor", "critic") else None
+def role_adapters(recipe: Recipe, role: Role, model: ModelConfig) -> "AdapterSpec | None":
+    lora = recipe.config_of(role).lora if role.is_trained else None
     if not (lora and lora.is_on):
         return None
     from checkpoint_convert.adapters import choose_adapters, read_peft

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from checkpoint_convert.shape import ModelShape
-from mindrl.config.schema import Recipe, Role
+from mindrl.config.schema import Recipe, RoleConfig
+from mindrl.roles import Role
 
-TRAINED = ("actor", "critic")
 # A prefill gathers the keys that it attends to. They may be this many times the tokens that it computes.
 PREFILL_CONTEXT_FACTOR = 8
 _MORE_NODES = "; for more nodes, use shell_scripts/launch_cluster.sh or set cluster.address"
@@ -15,18 +15,13 @@ _MORE_NODES = "; for more nodes, use shell_scripts/launch_cluster.sh or set clus
 @dataclass(frozen=True)
 class Pool:
     devices: int
-    roles: Mapping[str, Role]
+    roles: Mapping[Role, RoleConfig]
 
 
-def section(role: str) -> str:
-    """The recipe section that configures a role."""
-    return "rollout" if role == "sampler" else role
-
-
-def plan_pools(recipe: Recipe, roles: Mapping[str, Role], visible: int | None) -> list[Pool]:
+def plan_pools(recipe: Recipe, roles: Mapping[Role, RoleConfig], visible: int | None) -> list[Pool]:
     """The actor's pool, then those of the roles that have their own. `visible` is None on CPU."""
-    own = [Pool(role.devices, {name: role}) for name, role in roles.items() if name != "actor" and role.devices]
-    shared = {name: role for name, role in roles.items() if name == "actor" or not role.devices}
+    own = [Pool(role.devices, {name: role}) for name, role in roles.items() if name is not Role.ACTOR and role.devices]
+    shared = {name: role for name, role in roles.items() if name is Role.ACTOR or not role.devices}
     taken = sum(pool.devices for pool in own)
     total = recipe.cluster.devices if recipe.cluster.devices != "auto" else visible or taken + 1
     return [Pool(recipe.actor.devices or total - taken, shared), *own]
@@ -44,15 +39,19 @@ def pool_problems(recipe: Recipe, pools: list[Pool], visible: int | None) -> lis
         )
     per_node = recipe.cluster.devices_per_node
     for pool in pools:
-        hosts_engine = "actor" in pool.roles and recipe.rollout.shares_devices
-        for name, role in {**pool.roles, **({"sampler": recipe.sampler} if hosts_engine else {})}.items():
-            if name not in ("actor", "sampler") and "actor" in pool.roles and role.parallel == recipe.actor.parallel:
+        hosts_engine = Role.ACTOR in pool.roles and recipe.rollout.shares_devices
+        for name, role in {**pool.roles, **({Role.SAMPLER: recipe.sampler} if hosts_engine else {})}.items():
+            if (
+                name not in (Role.ACTOR, Role.SAMPLER)
+                and Role.ACTOR in pool.roles
+                and role.parallel == recipe.actor.parallel
+            ):
                 continue
-            key, parallel = f"{section(name)}.parallel", role.parallel
+            key, parallel = f"{name.section}.parallel", role.parallel
             if pool.devices % parallel.replica_size:
                 found.append(
                     f"{key}: tp x pp x cp = {parallel.replica_size} does not divide its {pool.devices} device(s); "
-                    f"set {section(name) + '.devices' if role.devices else 'cluster.devices'} to a multiple"
+                    f"set {name.section + '.devices' if role.devices else 'cluster.devices'} to a multiple"
                 )
             if pool.devices % parallel.pp == 0 and pool.devices // parallel.pp % (parallel.ep * parallel.etp):
                 found.append(
@@ -64,20 +63,15 @@ def pool_problems(recipe: Recipe, pools: list[Pool], visible: int | None) -> lis
     return found
 
 
-def cpu_token_budget(role: Role, shape: ModelShape) -> int:
+def cpu_token_budget(role: RoleConfig, shape: ModelShape) -> int:
     """A CPU gains nothing from larger micro-batches, however much memory is free."""
     # Hidden-state elements over all layers. Pipelining does not help: the first stage holds a micro-batch a stage.
     per_cp_rank = 2**25 * role.parallel.tp // (shape.hidden_size * shape.layers)
     return min(max(per_cp_rank, 512), 16384) * role.parallel.cp
 
 
-def logit_tile(on_cpu: bool) -> tuple[int, int]:
-    """(positions, vocabulary entries) of the logits that exist at any one time."""
-    return (1024, 2048) if on_cpu else (4096, 16384)
-
-
-def model_problems(name: str, role: Role, shape: ModelShape) -> list[str]:
-    key, parallel, recompute = section(name), role.parallel, role.recompute
+def model_problems(name: Role, role: RoleConfig, shape: ModelShape) -> list[str]:
+    key, parallel, recompute = name.section, role.parallel, role.recompute
     found = [f"{key}.parallel: {problem}" for problem in parallel.layout.problems(shape)]
     if role.backend == "fsdp2":
         return found if parallel.tp == parallel.pp == 1 else []

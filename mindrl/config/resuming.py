@@ -6,6 +6,7 @@ from typing import Any
 from mindrl.config.keys import flatten
 from mindrl.config.schema import Recipe
 from mindrl.config.secrets import as_stored_now, stored_values
+from mindrl.roles import TRAINED
 
 _UNSOUND = {
     "stage": "the checkpoint has other roles",
@@ -17,7 +18,7 @@ _UNSOUND = {
     "critic.freeze": "the optimizer's state covers other tensors",
     **{
         f"{role}.lora.{key}": "the checkpoint holds other adapters"
-        for role in ("actor", "critic")
+        for role in TRAINED
         for key in ("rank", "alpha", "targets", "path")
     },
     "run.seed": "the data order would change in mid-epoch",

@@ -6,9 +6,10 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
+from mindrl.checkpoints.state import complete_checkpoints
 from mindrl.config.keys import overridden
-from mindrl.config.placement import TRAINED
 from mindrl.config.schema import Recipe
+from mindrl.data.replay import Replay
 from mindrl.doctor import engine, ropes, switches
 from mindrl.doctor.comparison import ModuleErrors, altered_messages, compare_ends, compare_layer
 from mindrl.doctor.cutting import STEPS, Cut
@@ -17,16 +18,15 @@ from mindrl.doctor.rank_trace import LinearLoss
 from mindrl.doctor.reference import Reference
 from mindrl.doctor.report import Report, described, first_wrong
 from mindrl.doctor.saved_weights import SavedWeights
-from mindrl.doctor.session import Session, started
+from mindrl.doctor.started_run import StartedRun, started
 from mindrl.doctor.trace import Trace, Tracer, choose_samples
+from mindrl.protocol.engines import RoleEngine
 from mindrl.reporting.console import LogFile
 from mindrl.reporting.run_folder import RunFolder
 from mindrl.reporting.trackers import Trackers
-from mindrl.rollout.replay import Replay
-from mindrl.stages.generation import Generator
+from mindrl.roles import TRAINED, Role
+from mindrl.rollout.generator import Generator
 from mindrl.stages.loop import Loop
-from mindrl.stages.saving import Saver
-from mindrl.training.checkpoints import complete_checkpoints
 
 log = logging.getLogger("mindrl")
 
@@ -49,7 +49,7 @@ class CutRun:
         self.cut, self.recipe, self.report, self.logs, self.tokens = cut, cut.recipe, report, logs, tokens
         self.folder = RunFolder(Path(self.recipe.run.dir or ""))
         self.checkpoint: Path | None = None
-        self.saved_state: dict[str, list[dict[Block, int]]] = {}
+        self.saved_state: dict[Role, list[dict[Block, int]]] = {}
         self.switches_in_use: set[str] = set()
         self.disagreements: list[engine.Agreement] = []
         self.trainers_switch: switches.Overrides | None = None
@@ -58,8 +58,8 @@ class CutRun:
         cut, report = self.cut, self.report
         report.untested += cut.untested()
         cut.write_files()
-        with report.checking("training", tries_the_recipe=True), started(self.recipe, self.logs) as session:
-            self._train(session)
+        with report.checking("training", tries_the_recipe=True), started(self.recipe, self.logs) as run:
+            self._train(run)
         if 1 in self.folder.saved_rollouts():
             with report.checking("the comparison with CPU"):
                 self._compare_trainer()
@@ -69,48 +69,48 @@ class CutRun:
             with report.checking("the search for the engine's fault"):
                 self._diagnose_engine()
 
-    def _state(self, session: Session) -> dict[str, list[dict[Block, int]]]:
-        return {role: session.on_ranks(role, checksums, role) for role in TRAINED if role in session.roles}
+    def _state(self, run: StartedRun) -> dict[Role, list[dict[Block, int]]]:
+        return {role: run.on_ranks(role, checksums, role) for role in TRAINED if role in run.roles}
 
-    def _train(self, session: Session) -> None:
-        inputs, roles, rollout = session.inputs, session.roles, self.recipe.rollout
+    def _train(self, run: StartedRun) -> None:
+        inputs, roles, rollout = run.session.inputs, run.roles, self.recipe.rollout
         self.folder.path.mkdir()
-        self.switches_in_use = session.on_ranks("actor", switches.switches_in_use)[0]
+        self.switches_in_use = run.on_ranks(Role.ACTOR, switches.switches_in_use)[0]
         with closing(Trackers(self.recipe, self.folder, 0)) as trackers:
-            saver = Saver(self.folder.path, inputs, roles, session.cluster)
-            loop = Loop(inputs, roles, session.state, self.folder, saver, trackers)
+            loop = Loop(inputs, roles, run.session.cluster, run.session.state, self.folder, trackers)
             log.info("training for %d steps", STEPS)
             with _only_in_the_log_file():
                 loop.run()
-        self.checkpoint, self.saved_state = complete_checkpoints(self.folder.path)[-1], self._state(session)
-        done = ["sampling", *["sleep and wake"] * rollout.shares_devices, *["weight sync"] * ("sampler" in roles)]
+        self.checkpoint, self.saved_state = complete_checkpoints(self.folder.path)[-1], self._state(run)
+        done = ["sampling", *["sleep and wake"] * rollout.shares_devices, *["weight sync"] * (Role.SAMPLER in roles)]
         self.report.add("training", True, f"{STEPS} steps: {', '.join(done)}, updates and a save")
-        self._check_weights(session)
+        self._check_weights(run)
 
         log.info("comparing the %s engine with the trainer", rollout.engine)
-        cases = engine.cases(self.cut.longest, rollout.sequences_at_a_time(self.cut.on_cpu))
-        agreements = engine.measure(loop.generator.engine, session.state.actor_version, cases)
-        measure = "median probability ratio" if engine.routes_may_differ(roles["actor"]) else "token_mult_prob_error"
+        cases = engine.cases(self.cut.longest, rollout.sequences_at_a_time(self.cut.device.traits))
+        assert loop.generator
+        agreements = engine.measure(loop.generator.engine, run.session.state.actor_version, cases)
+        measure = "median probability ratio" if engine.routes_may_differ(roles[Role.ACTOR]) else "token_mult_prob_error"
         for one in agreements:
             detail = f"{measure} {one.error:.4f} ({one.allowed:.4f})"
             self.report.add(f"{rollout.engine}, {one.case.name}", one.holds, detail)
             self.disagreements += [one] * (not one.holds)
         for role in roles.values():
-            notices = [notice for usage in role.everywhere("take_usage").result() for notice in usage.notices]
+            notices = [notice for usage in role.engine.call(RoleEngine.take_usage).result() for notice in usage.notices]
             self.report.untested += notices
         if rollout.uses_server:
-            self._check_rope(session, agreements[-1])
+            self._check_rope(run, agreements[-1])
 
-    def _check_weights(self, session: Session) -> None:
-        by_rank = [names for role in self.saved_state for names in session.on_ranks(role, stale_weights, role)]
+    def _check_weights(self, run: StartedRun) -> None:
+        by_rank = [names for role in self.saved_state for names in run.on_ranks(role, stale_weights, role)]
         stale = next((name for names in by_rank for name in names), None)
         self.report.add(
             "updated weights", not stale, f"{stale} is stale" if stale else "every rank has the optimizer's"
         )
         self.report.diagnoses += [f"After an update, a rank's {stale} is not the optimizer's own copy"] * bool(stale)
 
-    def _check_rope(self, session: Session, late: engine.Agreement) -> None:
-        name, other = self.recipe.rollout.engine, ropes.engines_rope(session, late)
+    def _check_rope(self, run: StartedRun, late: engine.Agreement) -> None:
+        name, other = self.recipe.rollout.engine, ropes.engines_rope(run, late)
         detail = f"the error is {other[1]:.4f} with {other[0]}" if other else "no other setting fits better"
         self.report.add(f"{name}, rope", not other, detail)
         if other:
@@ -124,10 +124,10 @@ class CutRun:
         replay = {"rollout.engine": "replay", "rollout.path": str(self.folder.saved_rollouts()[1])}
         return overridden(self.recipe, {**replay, "algorithm.kl_coef": 0.0, "algorithm.kl_target": None, **overrides})
 
-    def _check_resume(self, session: Session) -> None:
+    def _check_resume(self, run: StartedRun) -> None:
         changed = {
             f"the {role}'s {name}"
-            for role, ranks in self._state(session).items()
+            for role, ranks in self._state(run).items()
             for before, after in zip(self.saved_state[role], ranks, strict=True)
             for (name, _), _ in before.items() ^ after.items()
         }
@@ -137,16 +137,16 @@ class CutRun:
             self.report.diagnoses.append(f"A checkpoint does not restore what the ranks held: {detail}")
         self.report.add("save and resume", not changed, detail)
 
-    def _trace(self, session: Session) -> Trace:
-        actor, recipe = session.roles["actor"], self.recipe
+    def _trace(self, run: StartedRun) -> Trace:
+        actor, recipe = run.roles[Role.ACTOR], self.recipe
         saved = Replay(self.folder.saved_rollouts()[1], actor.spec.model.shape, recipe.rollout.replay_routes)
         groups = choose_samples(saved.samples(1), self.tokens)
         # The positions are spread out to the recipe's longest, which the CPU could not reach token by token.
         stride = self.cut.real_longest // min(self.tokens, self.cut.longest)
         return Tracer(actor, groups, LinearLoss(recipe.algorithm.entropy_coef), stride).trace()
 
-    def _compare(self, session: Session, trace: Trace, only: ModuleErrors | None = None) -> list[ModuleErrors]:
-        spec, initial = session.roles["actor"].spec, Path(self.recipe.model.path)
+    def _compare(self, run: StartedRun, trace: Trace, only: ModuleErrors | None = None) -> list[ModuleErrors]:
+        spec, initial = run.roles[Role.ACTOR].spec, Path(self.recipe.model.path)
         reference, dtype = Reference(spec.model, spec.temperature, spec.adapters), self.cut.dtype
         weights = SavedWeights(self.checkpoint or initial, spec.model)
         if spec.adapters:
@@ -158,7 +158,7 @@ class CutRun:
                 rows += compare_layer(reference, layer, trace, read, dtype, spec.replays_routes)
         if only and only.layer:
             return rows
-        if not only and spec.role.parallel.pp > 1:
+        if not only and spec.role_config.parallel.pp > 1:
             altered = next(altered_messages(reference, trace), None)
             self.report.add("pipeline messages", not altered, altered or "bit for bit")
             self.report.diagnoses += [f"A message between pipeline stages changed: {altered}"] * bool(altered)
@@ -169,29 +169,29 @@ class CutRun:
         if self.recipe.actor.lora.is_on and not self.checkpoint:
             self.report.untested.append("the trainer's layers, since no adapters were saved")
             return
-        with started(self._without_engine({}), self.logs, self.checkpoint) as session:
+        with started(self._without_engine({}), self.logs, self.checkpoint) as run:
             if self.checkpoint:
-                self._check_resume(session)
-            trace = self._trace(session)
-        self.report.add_modules(self._compare(session, trace))
+                self._check_resume(run)
+            trace = self._trace(run)
+        self.report.add_modules(self._compare(run, trace))
         if not (wrong := first_wrong(self.report.modules)):
             return
 
         def works(overrides: switches.Overrides) -> bool:
-            with started(self._without_engine(overrides), self.logs, self.checkpoint) as session:
-                trace = self._trace(session)
-            return not any(row.wrong for row in self._compare(session, trace, wrong) if row.module == wrong.module)
+            with started(self._without_engine(overrides), self.logs, self.checkpoint) as run:
+                trace = self._trace(run)
+            return not any(row.wrong for row in self._compare(run, trace, wrong) if row.module == wrong.module)
 
         options = switches.for_module(wrong, self.switches_in_use)
         self.trainers_switch = switches.first_that_works(options, works)
-        dtype = session.roles["actor"].spec.dtype
+        dtype = run.roles[Role.ACTOR].spec.dtype
         self.report.diagnoses.append(f"{described(wrong, dtype)}. {switches.verdict(options, self.trainers_switch)}")
 
     def _engine_agrees(self, overrides: switches.Overrides, sleeps: bool = True) -> bool:
-        with started(overridden(self.recipe, overrides), self.logs, self.checkpoint, engine_sleeps=sleeps) as session:
-            sampler = Generator(session.inputs, session.roles, session.cluster).engine
+        with started(overridden(self.recipe, overrides), self.logs, self.checkpoint, engine_sleeps=sleeps) as run:
+            sampler = Generator(run.session.inputs, run.roles, run.session.cluster).engine
             cases = [one.case for one in self.disagreements]
-            return all(one.holds for one in engine.measure(sampler, session.state.actor_version, cases))
+            return all(one.holds for one in engine.measure(sampler, run.session.state.actor_version, cases))
 
     def _engines_fault(self) -> str:
         rollout = self.recipe.rollout

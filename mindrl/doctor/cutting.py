@@ -12,7 +12,6 @@ from checkpoint_convert.model_config import ModelConfig
 from mindrl.config.freezing import freeze_problems, listed_freeze_problems
 from mindrl.config.keys import overridden
 from mindrl.config.models import role_adapters
-from mindrl.config.placement import TRAINED, section
 from mindrl.config.schema import Recipe
 from mindrl.doctor import generated
 from mindrl.doctor.depth import cut_model
@@ -21,6 +20,7 @@ from mindrl.planning.checks import planned_pools
 from mindrl.planning.hardware import GB, choose_hardware
 from mindrl.planning.memory import ASSUMED_PROMPT_TOKENS
 from mindrl.planning.plan import estimator_for, memory_warnings
+from mindrl.roles import TRAINED, Role
 from patches import Device
 
 log = logging.getLogger("mindrl")
@@ -38,18 +38,18 @@ class Cut:
     def __init__(
         self,
         real: Recipe,
-        models: dict[str, ModelConfig],
+        models: dict[Role, ModelConfig],
         device: Device,
         available: int,
         folder: Path,
         one_layer_at_a_time: bool,
     ) -> None:
-        self.real, self.device, self.folder, self.on_cpu = real, device, folder, device.name == "cpu"
+        self.real, self.device, self.folder, self.on_cpu = real, device, folder, device.traits.is_host
         self.dtype = getattr(torch, device.default_dtype if real.model.dtype == "auto" else real.model.dtype)
         self.real_models = models
         self.devices = real_devices(real, self.on_cpu, available)
         if one_layer_at_a_time:
-            self.devices = {"actor": self.devices["actor"]}
+            self.devices = {Role.ACTOR: self.devices[Role.ACTOR]}
         layouts = cut_layouts(real, self.devices, available, pipelines=not one_layer_at_a_time)
         stages = [value["pp"] * value["vpp"] for key, value in layouts.items() if key.endswith(".parallel")]
         # With two layers, the second's keys depend on all of the first, as they do in the real model.
@@ -72,9 +72,9 @@ class Cut:
     def new_tokens(self) -> int:
         return min(self.real.rollout.max_new_tokens or _NEW_TOKENS, _NEW_TOKENS, self.longest // 2)
 
-    def _lora(self, name: str) -> dict[str, Any]:
+    def _lora(self, name: Role) -> dict[str, Any]:
         """New adapters, in the places of any that the recipe loads."""
-        lora = getattr(self.real, name).lora
+        lora = self.real.config_of(name).lora
         if not (lora.path and (adapters := role_adapters(self.real, name, self.real_models[name]))):
             return lora.model_dump()
         targets = {re.sub(r"^.*?\.\d+\.|(?<=experts)\.\d+|\.weight$", "", weight) for weight in adapters.weights}
@@ -83,11 +83,11 @@ class Cut:
     def _roles(self) -> dict[str, Any]:
         overrides: dict[str, Any] = {"model.config": None, "model.rope_scaling": None, "critic.warmup_steps": 0}
         overrides["model.path"] = str(self.folder / "actor")
-        for name in self.models.keys() - {"actor"}:
-            has_own = getattr(self.real, name).path
+        for name in self.models.keys() - {Role.ACTOR}:
+            has_own = self.real.own_path(name)
             overrides.update({f"{name}.path": has_own and str(self.folder / name), f"{name}.config": None})
         for name in self.models.keys() & TRAINED:
-            role, model = getattr(self.real, name), self.models[name]
+            role, model = self.real.config_of(name), self.models[name]
             check = listed_freeze_problems if role.backend == "fsdp2" else freeze_problems
             # At this rate each update shows in the log-probs, and so does an engine that has missed one.
             rate = _LORA_RATE if role.lora.is_on else 0.1 / model.shape.hidden_size
@@ -146,7 +146,7 @@ class Cut:
         recipe = self.recipe
         if not recipe.rollout.devices:
             recipe.rollout.max_staleness = 0
-        models = {name: self.models["actor" if name == "sampler" else name] for name in recipe.roles()}
+        models = {name: self.models[Role.ACTOR if name is Role.SAMPLER else name] for name in recipe.roles()}
         pools = planned_pools(recipe, self.on_cpu)
         while warnings := memory_warnings(estimator_for(recipe, models, choose_hardware(recipe)), pools):
             if self.longest <= _SHORTEST_WORTH_TRYING:
@@ -157,7 +157,7 @@ class Cut:
 
     def write_files(self) -> None:
         for name, model in self.models.items():
-            if name == "actor" or getattr(self.real, name).path:
+            if name is Role.ACTOR or self.real.own_path(name):
                 generated.write_weights(generated.write_config(self.folder / name, model), model, self.dtype)
         vocab_size = min(model.shape.vocab_size for model in self.models.values())
         generated.write_tokenizer(self.folder / "tokenizer", vocab_size)
@@ -165,13 +165,13 @@ class Cut:
         lengths = [min(length, max(longest * (index + 1) // 4, 1)) for index, length in enumerate(_SHORT_PROMPTS)]
         generated.write_prompts(self.folder / "prompts.jsonl", [*lengths, longest], vocab_size)
 
-    def _sizes(self, recipe: Recipe, name: str, devices: int) -> dict[str, int]:
-        return sizes_of(getattr(recipe, section(name)).parallel, devices)
+    def _sizes(self, recipe: Recipe, name: Role, devices: int) -> dict[str, int]:
+        return sizes_of(recipe.config_of(name).parallel, devices)
 
     def smaller_layouts(self) -> Iterator[str]:
         for name, devices in self.devices.items():
-            own_devices = getattr(self.recipe, section(name)).devices
-            if name != "actor" and getattr(self.real, section(name)).devices and not own_devices:
+            own_devices = self.recipe.config_of(name).devices
+            if name is not Role.ACTOR and self.real.config_of(name).devices and not own_devices:
                 yield f"the {name}'s own devices: here it shares the actor's"
             real = self._sizes(self.real, name, devices)
             cut = self._sizes(self.recipe, name, own_devices or self.recipe.actor.devices or 1)
@@ -182,7 +182,7 @@ class Cut:
             yield "the network between nodes"
 
     def untested(self) -> Iterator[str]:
-        real, model = self.real, self.real_models["actor"]
+        real, model = self.real, self.real_models[Role.ACTOR]
         yield from self.smaller_layouts()
         yield f"memory at the real batch, and at {model.shape.layers} layers: `mindrl plan` estimates it"
         if self.longest < self.real_longest:
@@ -193,5 +193,5 @@ class Cut:
             yield "the servers of rollout.urls, which hold another model than the cut one: the native sampler stands in"
         if real.actor.moe.balance_loss_coef or real.actor.moe.bias_update_rate:
             yield "actor.moe's load balancing, which transformers does not compute"
-        if others := sorted(self.models.keys() - {"actor"}):
+        if others := sorted(self.models.keys() - {Role.ACTOR}):
             yield f"the layers of the {' and '.join(others)}: they run, but only the actor's are compared"

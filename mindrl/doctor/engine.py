@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mindrl.cluster.role_handle import RoleHandle
 from mindrl.data.sample import Sample
-from mindrl.reporting.metrics import mult_prob_error
+from mindrl.reporting.metrics import LogprobPair, mult_prob_error
+from mindrl.rollout.agreement import draw_by_replica, worst_replicas_error
 from mindrl.rollout.engine import RolloutEngine
-from mindrl.stages.agreement import draw_by_replica, worst_replicas_error
-from mindrl.training.role import RoleHandle
 
 # Of the error above 1, at a temperature of 1. The doctor's random models show a tenth to two fifths of this on CPU.
 _ALLOWED = {"float32": 2e-4, "float16": 0.008, "bfloat16": 0.05}
@@ -59,9 +59,9 @@ def routes_may_differ(trainer: RoleHandle) -> bool:
     return bool(trainer.spec.model.shape.experts) and not trainer.spec.replays_routes
 
 
-def _median_ratio(samples: list[Sample]) -> float:
+def _median_ratio(pairs: list[LogprobPair]) -> float:
     """Rounding gives a fifth of the tokens another last expert, and those would make up most of a mean."""
-    differences = [np.abs(sample.columns["old_logprobs"] - sample.sampler_logprobs) for sample in samples]
+    differences = [np.abs(trainer - sampler) for trainer, sampler in pairs]
     return float(np.exp(np.median(np.concatenate(differences))))
 
 

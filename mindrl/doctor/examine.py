@@ -4,9 +4,10 @@ import importlib
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from mindrl.config.schema import Cluster, Kernels, Parallel, Recipe, Role
+from mindrl.config.schema import Cluster, Kernels, Parallel, Recipe, RoleConfig
 from mindrl.doctor import packages
 from mindrl.errors import InputError
+from mindrl.roles import Role
 
 if TYPE_CHECKING:
     from patches import Device
@@ -52,15 +53,15 @@ def _examine_device(name: str, devices: int | None, dtype: str | None) -> bool:
 
     device = get_device(name)
     # Two processes on CPU, so that the collectives have something to do.
-    devices = devices or (2 if device.name == "cpu" else max(device.count(), 1))
+    devices = devices or (2 if device.traits.is_host else max(device.count(), 1))
     recipe = Recipe.model_validate({"model": {"path": "none"}})
     recipe.cluster, recipe.kernels = Cluster(device=name, devices=devices, hang_timeout=180), Kernels(use_mc2=True)
     with ExitStack() as stack:
-        cluster, device, pools = connect(recipe, {"actor": Role(parallel=Parallel(tp=devices))}, stack)
+        cluster, device, pools = connect(recipe, {Role.ACTOR: RoleConfig(parallel=Parallel(tp=devices))}, stack)
         _show_device(device)
         dtype = dtype or device.default_dtype
         print(f"Collectives and kernels, in {dtype} on {devices} rank(s)", flush=True)
-        findings = self_test(cluster.start(pools)["actor"], dtype, quick=False)
+        findings = self_test(cluster.start(pools)[Role.ACTOR], dtype, quick=False)
     return all([_say(finding.status, f"{finding.name}: {finding.detail}") for finding in findings])  # noqa: C419
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from checkpoint_convert.regions import Region
 from mindrl.doctor.saved_weights import SavedWeights
 from mindrl.doctor.sketches import sketch
+from mindrl.roles import Role
 
 if TYPE_CHECKING:
     from mindrl.cluster.worker import Worker
@@ -34,7 +35,7 @@ def _all_state(engine: Any) -> Iterator[tuple[str, Region, Tensor]]:
         yield from ((f"{kind} of {name}", region, block) for name, region, block in engine.optimizer_blocks(kind))
 
 
-def checksums(worker: "Worker", role: str) -> dict[Block, int]:
+def checksums(worker: "Worker", role: Role) -> dict[Block, int]:
     """Of all that training changes."""
     return {
         (name, region): zlib.crc32(block.to("cpu", copy=True).contiguous().view(torch.uint8).numpy().data)
@@ -42,7 +43,7 @@ def checksums(worker: "Worker", role: str) -> dict[Block, int]:
     }
 
 
-def stale_weights(worker: "Worker", role: str) -> list[str]:
+def stale_weights(worker: "Worker", role: Role) -> list[str]:
     """Those that are not what the optimizer has made of them, as after a failed all-gather."""
     engine = worker.engines[role]
     with engine.blocks("adapters" if engine.adapters else "base") as weights:
@@ -58,7 +59,7 @@ def stale_weights(worker: "Worker", role: str) -> list[str]:
 def load_renamed(worker: "Worker", weights: SavedWeights, saved_names: Mapping[str, str]) -> None:
     """Fill some of the actor's tensors from those of another model."""
     source = weights.source()
-    with worker.engines["actor"].blocks("base") as own:
+    with worker.engines[Role.ACTOR].blocks("base") as own:
         for name in saved_names.keys() & own.keys():
             for region, view in own[name]:
                 source.read_into(view, saved_names[name], region)

@@ -16,7 +16,8 @@ from mindrl.data.packing import Packed
 from mindrl.data.sample import Sample
 from mindrl.doctor.rank_state import Block, gradient_sketches
 from mindrl.doctor.taps import Exchange, Point, outline_of, parts_of, tapped
-from mindrl.training.spec import UpdateResult
+from mindrl.protocol.results import UpdateResult
+from mindrl.roles import Role
 
 if TYPE_CHECKING:
     from mindrl.cluster.worker import Worker
@@ -132,16 +133,16 @@ def _transformers_modules(network: Any, recorder: _Recorder, stack: ExitStack) -
 
 @contextmanager
 def _keeping_the_gradient(engine: Any) -> Iterator[None]:
-    settings = engine.spec.role.optimizer
+    settings = engine.spec.role_config.optimizer
     with mock.patch.object(settings, "betas", [0.0, settings.betas[1]]), mock.patch.object(engine.optimizer, "clip", 0):
         yield
 
 
 def trace_pass(worker: "Worker", order: PassOrder) -> RankTrace:
-    engine, recorder = worker.engines["actor"], _Recorder(order)
+    engine, recorder = worker.engines[Role.ACTOR], _Recorder(order)
     network, trace, batches = engine.network, recorder.trace, [order.samples] * order.repeats
     with ExitStack() as stack:
-        find_modules = _megatron_modules if engine.spec.role.backend == "megatron" else _transformers_modules
+        find_modules = _megatron_modules if engine.spec.role_config.backend == "megatron" else _transformers_modules
         modules = find_modules(network, recorder, stack)
         stack.enter_context(tapped(modules, engine.spec.model.shape.hidden_size, recorder.visit))
         stack.enter_context(mock.patch.object(network, "pack", partial(recorder.pack, network.pack)))

@@ -20,10 +20,11 @@ from mindrl.doctor.layouts import sizes_of
 from mindrl.doctor.report import Report
 from mindrl.doctor.saved_step import SavedStep, rollouts_of
 from mindrl.errors import InputError
-from mindrl.planning.checks import all_problems
+from mindrl.planning.checks import refusals_of_a_trial
 from mindrl.planning.shapes import Shapes
 from mindrl.rehearsal.run import folder_beside_the_run
 from mindrl.reporting import console
+from mindrl.roles import Role
 from patches import Device, get_device
 
 log = logging.getLogger("mindrl")
@@ -31,7 +32,7 @@ _CPU_PROCESSES = 4
 
 
 def _available(device: Device, asked: int | None) -> int:
-    if device.name == "cpu":
+    if device.traits.is_host:
         return asked or _CPU_PROCESSES
     if not (visible := device.count()):
         raise InputError(f"cluster.device is {device.name}, but no such device is visible; --device cpu needs none")
@@ -40,18 +41,19 @@ def _available(device: Device, asked: int | None) -> int:
     return asked or visible
 
 
-def _real_models(recipe: Recipe, on_cpu: bool) -> dict[str, ModelConfig]:
+def _real_models(recipe: Recipe, on_cpu: bool) -> dict[Role, ModelConfig]:
     """By the config.json that the run would read. The planner's own table has the sizes only."""
+    roles = [role for role in recipe.roles() if role is not Role.SAMPLER]
     fetched = {}
-    for name in recipe.roles().keys() - {"sampler"}:
-        section = "model" if name == "actor" else name
-        if (path := getattr(recipe, section).path) and not stated_fields(recipe, name):
+    for role in roles:
+        section = "model" if role is Role.ACTOR else role.section
+        if (path := getattr(recipe, section).path) and not stated_fields(recipe, role):
             fetched[f"{section}.path"] = str(find_model(path, weights=False))
-    shapes = Shapes(overridden(recipe, fetched), recipe.roles().keys() - {"sampler"}, certain=True)
-    unknown = sorted(recipe.roles().keys() - {"sampler", *shapes.models}) if not shapes.problems else []
-    problems = [f"{model_location(recipe, name)} has no config.json; set model.config" for name in unknown[:1]]
-    problems += shapes.problems + all_problems(recipe, shapes.models, on_cpu)
-    refuse(recipe.provenance.name, problems + [f"{key}: {why}" for key, why in recipe.provenance.unsupported.items()])
+    shapes = Shapes(overridden(recipe, fetched), roles, certain=True)
+    problems = refusals_of_a_trial(recipe, shapes, on_cpu)
+    if not shapes.problems and (unknown := [role for role in roles if role not in shapes.models]):
+        problems.insert(0, f"{model_location(recipe, unknown[0])} has no config.json; set model.config")
+    refuse(recipe.provenance.name, problems)
     return shapes.models
 
 
@@ -65,10 +67,10 @@ def _new_folder(recipe: Recipe) -> Path:
 
 
 def _summary(cut: Cut, step: int | None) -> str:
-    recipe, real = cut.recipe, cut.real_models["actor"]
+    recipe, real = cut.recipe, cut.real_models[Role.ACTOR]
     sizes = sizes_of(recipe.actor.parallel, recipe.actor.devices or 1)
     layout = " ".join(f"{kind}={size}" for kind, size in sizes.items() if size > 1 or kind == "dp")
-    depth = f"step {step}, all" if step else f"{cut.models['actor'].shape.layers} of"
+    depth = f"step {step}, all" if step else f"{cut.models[Role.ACTOR].shape.layers} of"
     dtype = str(cut.dtype).removeprefix("torch.")
     return (
         f"{cut.real.provenance.name}: {depth} {real.shape.layers} layers of {real.family.model_type}, in {dtype} "
@@ -80,7 +82,7 @@ def examine_recipe(recipe: Recipe, devices: int | None, step: int | None, tokens
     """Whether all is well."""
     device = get_device(recipe.cluster.device)
     available = _available(device, devices)
-    models = _real_models(recipe, device.name == "cpu")
+    models = _real_models(recipe, device.traits.is_host)
     if step:
         rollouts_of(recipe, step)
     folder, report = _new_folder(recipe), Report(recipe, device)
@@ -95,6 +97,6 @@ def examine_recipe(recipe: Recipe, devices: int | None, step: int | None, tokens
         log.info("examining %s", report.summary)
         logs = folder / "worker_logs"
         (SavedStep(cut, report, logs, tokens, step) if step else CutRun(cut, report, logs, tokens)).examine()
-        report.write(folder / "report.txt", cut.recipe, json.dumps(dict(cut.models["actor"].fields), indent=1))
+        report.write(folder / "report.txt", cut.recipe, json.dumps(dict(cut.models[Role.ACTOR].fields), indent=1))
         log.info("\n%s\n\nTo report a bug, attach %s", report.text(), folder / "report.txt")
     return report.passed

@@ -12,7 +12,8 @@ from checkpoint_convert.any_model import build_empty
 from checkpoint_convert.model_config import ModelConfig
 from mindrl.doctor.depth import with_fields
 from mindrl.doctor.engine import Agreement, worst_error
-from mindrl.doctor.session import Session
+from mindrl.doctor.started_run import StartedRun
+from mindrl.roles import Role
 
 if TYPE_CHECKING:
     from mindrl.cluster.worker import Worker
@@ -54,23 +55,23 @@ def _other_models(model: ModelConfig) -> Iterator[tuple[str, ModelConfig]]:
 
 def _set_rope(worker: "Worker", model: ModelConfig) -> None:
     """On a rank of the actor."""
-    engine = worker.engines["actor"]
+    engine = worker.engines[Role.ACTOR]
     engine.network.config.shape = model.shape
-    if engine.spec.role.backend == "fsdp2" and hasattr(base := engine.network.module.base_model, "rotary_emb"):
+    if engine.spec.role_config.backend == "fsdp2" and hasattr(base := engine.network.module.base_model, "rotary_emb"):
         rotary = build_empty(model.fields, vars(model).get("code")).base_model.rotary_emb
         base.rotary_emb = rotary.to(worker.device.torch_device)
 
 
-def engines_rope(session: Session, late: Agreement) -> tuple[str, float] | None:
+def engines_rope(run: StartedRun, late: Agreement) -> tuple[str, float] | None:
     """The setting that fits clearly best, with the `token_mult_prob_error` under it; None if that is the model's."""
-    actor, samples = session.roles["actor"], [[sample for own in late.samples for sample in own]]
+    actor, samples = run.roles[Role.ACTOR], [[sample for own in late.samples for sample in own]]
     if (own := worst_error(actor, samples)) < _NEGLIGIBLE:
         return None
     errors = {}
     for setting, model in _other_models(actor.spec.model):
-        session.on_ranks("actor", _set_rope, model)
+        run.on_ranks(Role.ACTOR, _set_rope, model)
         errors[setting] = worst_error(actor, samples)
-    session.on_ranks("actor", _set_rope, actor.spec.model)
+    run.on_ranks(Role.ACTOR, _set_rope, actor.spec.model)
     best = min(errors, key=errors.__getitem__, default=None)
     if best is None or errors[best] > min(late.allowed, 1 + _BETTER_FIT * (own - 1)):
         return None

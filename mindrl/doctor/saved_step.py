@@ -12,9 +12,11 @@ from pathlib import Path
 from torch import Tensor
 
 from checkpoint_convert.model_files import find_model
+from mindrl.checkpoints.state import checkpoint_folder, complete_checkpoints
 from mindrl.config.keys import overridden
 from mindrl.config.models import role_adapters
 from mindrl.config.schema import Recipe
+from mindrl.data.replay import Replay
 from mindrl.doctor import generated, switches
 from mindrl.doctor.comparison import ModuleErrors, compare_ends, compare_layer
 from mindrl.doctor.cutting import Cut
@@ -24,13 +26,12 @@ from mindrl.doctor.rank_trace import LinearLoss
 from mindrl.doctor.reference import Read, Reference
 from mindrl.doctor.report import Report, described, first_wrong
 from mindrl.doctor.saved_weights import SavedWeights
-from mindrl.doctor.session import Session, started
+from mindrl.doctor.started_run import StartedRun, started
 from mindrl.doctor.taps import Point
 from mindrl.doctor.trace import Trace, Tracer, choose_samples
 from mindrl.errors import InputError
 from mindrl.reporting.run_folder import RunFolder
-from mindrl.rollout.replay import Replay
-from mindrl.training.checkpoints import checkpoint_folder, complete_checkpoints
+from mindrl.roles import Role
 
 log = logging.getLogger("mindrl")
 
@@ -47,7 +48,7 @@ def rollouts_of(recipe: Recipe, step: int) -> Path:
 class SavedStep:
     def __init__(self, cut: Cut, report: Report, logs: Path, tokens: int, step: int) -> None:
         self.cut, self.report, self.logs, self.tokens, self.step = cut, report, logs, tokens, step
-        self.model, self.real_model = cut.models["actor"], cut.real_models["actor"]
+        self.model, self.real_model = cut.models[Role.ACTOR], cut.real_models[Role.ACTOR]
         self.rollouts = rollouts_of(cut.real, step)
         self.groups = choose_samples(Replay(self.rollouts, self.real_model.shape).samples(1), tokens)
         if not self.groups:
@@ -74,7 +75,7 @@ class SavedStep:
             self.report.untested.append(
                 f"the weights after step {self.step - 1}, which were not kept: {stand_in} stands in"
             )
-        adapters, layout = role_adapters(real, "actor", model), real.actor.parallel.layout
+        adapters, layout = role_adapters(real, Role.ACTOR, model), real.actor.parallel.layout
         if not adapters:
             return SavedWeights(checkpoint or find_model(real.model.path), model, layout=layout)
         self.report.untested.append("the adapters' own gradients: they are merged into the weights here")
@@ -82,7 +83,7 @@ class SavedStep:
         return SavedWeights(find_model(real.model.path), model, adapters if factors else None, factors, layout)
 
     @contextmanager
-    def _started(self, overrides: switches.Overrides) -> Iterator[Session]:
+    def _started(self, overrides: switches.Overrides) -> Iterator[StartedRun]:
         only_the_actor: switches.Overrides = {
             "stage": "ray_grpo",
             "algorithm": {"entropy_coef": self.cut.real.algorithm.entropy_coef},
@@ -95,10 +96,10 @@ class SavedStep:
             "actor.offload.parameters": False,
         }
         recipe = overridden(self.cut.recipe, {**only_the_actor, **overrides})
-        with started(recipe, self.logs, loads_weights=False) as session:
-            yield session
+        with started(recipe, self.logs, loads_weights=False) as run:
+            yield run
 
-    def _load(self, session: Session, layer: int | None) -> Read:
+    def _load(self, run: StartedRun, layer: int | None) -> Read:
         """Put a real layer, or with None all that is not a layer, on the device. Returns the same for the CPU."""
         if layer is None:
             outside = self.reference.outside_the_layers()
@@ -107,7 +108,7 @@ class SavedStep:
             place = self.place_of[layer]
             index = f".{place.rpartition('.')[2]}."
             names = {name: name.replace(index, f".{layer}.", 1) for name in self.reference.stored_names(place)}
-        session.on_ranks("actor", load_renamed, self.weights, names)
+        run.on_ranks(Role.ACTOR, load_renamed, self.weights, names)
         return lambda name: self.source.read(names[name], self.cut.dtype)
 
     def _trace(self, tracer: Tracer, layer: int, backward: bool) -> Trace:
@@ -116,43 +117,43 @@ class SavedStep:
         gradients = {Point(place, "output"): self.gradients[layer + 1]} if backward else {}
         return tracer.trace((f"{place}.",), values, gradients, backward)
 
-    def _compare_layer(self, session: Session, tracer: Tracer, layer: int) -> list[ModuleErrors]:
+    def _compare_layer(self, run: StartedRun, tracer: Tracer, layer: int) -> list[ModuleErrors]:
         log.info("replaying layer %d", layer)
-        read, place = self._load(session, layer), self.place_of[layer]
+        read, place = self._load(run, layer), self.place_of[layer]
         trace = self._trace(tracer, layer, backward=True)
         self.gradients[layer] = trace.record.gradients[Point(place, "input")]
         rows = compare_layer(self.reference, place, trace, read, self.cut.dtype, routes_are_given=False)
         name = f"{self.prefix}.{layer}"
         return [row._replace(module=row.module.replace(place, name, 1), layer=name) for row in rows]
 
-    def _trace_ends(self, session: Session, tracer: Tracer) -> tuple[Trace, Read]:
+    def _trace_ends(self, run: StartedRun, tracer: Tracer) -> tuple[Trace, Read]:
         first, last, depth = Point(self.places[0], "input"), Point(self.places[-1], "output"), len(self.place_of)
-        read = self._load(session, None)
+        read = self._load(run, None)
         gradients = {first: self.gradients[0]} if 0 in self.gradients else {}
         trace = tracer.trace(values={last: self.hidden[depth]}, gradients=gradients)
         self.gradients[depth] = trace.record.gradients[last]
         return trace, read
 
-    def _compare_ends(self, session: Session, tracer: Tracer) -> list[ModuleErrors]:
-        return compare_ends(self.reference, *self._trace_ends(session, tracer), self.cut.dtype)
+    def _compare_ends(self, run: StartedRun, tracer: Tracer) -> list[ModuleErrors]:
+        return compare_ends(self.reference, *self._trace_ends(run, tracer), self.cut.dtype)
 
-    def _tracer(self, session: Session) -> Tracer:
+    def _tracer(self, run: StartedRun) -> Tracer:
         """It has made a pass, and so knows how the samples are packed."""
-        tracer = Tracer(session.roles["actor"], self.groups, LinearLoss(self.cut.real.algorithm.entropy_coef), 1)
-        self._load(session, None)
+        tracer = Tracer(run.roles[Role.ACTOR], self.groups, LinearLoss(self.cut.real.algorithm.entropy_coef), 1)
+        self._load(run, None)
         embedded = tracer.trace((f"{self.places[0]}.",), backward=False).record.values[Point(self.places[0], "input")]
         self.hidden.setdefault(0, embedded)
         return tracer
 
-    def _sweep(self, session: Session) -> list[ModuleErrors]:
-        tracer, layers = self._tracer(session), range(len(self.place_of))
+    def _sweep(self, run: StartedRun) -> list[ModuleErrors]:
+        tracer, layers = self._tracer(run), range(len(self.place_of))
         for layer in layers:
-            self._load(session, layer)
+            self._load(run, layer)
             output = Point(self.place_of[layer], "output")
             self.hidden[layer + 1] = self._trace(tracer, layer, backward=False).record.values[output]
-        self._trace_ends(session, tracer)
-        backwards = [self._compare_layer(session, tracer, layer) for layer in reversed(layers)]
-        embedding, *rest = self._compare_ends(session, tracer)
+        self._trace_ends(run, tracer)
+        backwards = [self._compare_layer(run, tracer, layer) for layer in reversed(layers)]
+        embedding, *rest = self._compare_ends(run, tracer)
         return [embedding, *(row for rows in reversed(backwards) for row in rows), *rest]
 
     def examine(self) -> None:
@@ -164,20 +165,20 @@ class SavedStep:
             report.untested.append("the experts that the engine chose: the device's own routers choose here")
         generated.write_config(self.cut.folder / "actor", self.model)
         with report.checking("the comparison with CPU"):
-            with self._started({}) as session:
-                in_use = session.on_ranks("actor", switches.switches_in_use)[0]
-                report.add_modules(self._sweep(session))
+            with self._started({}) as run:
+                in_use = run.on_ranks(Role.ACTOR, switches.switches_in_use)[0]
+                report.add_modules(self._sweep(run))
             if wrong := first_wrong(report.modules):
                 options = switches.for_module(wrong, in_use)
                 found = switches.first_that_works(options, lambda overrides: self._is_right(wrong, overrides))
-                dtype = session.roles["actor"].spec.dtype
+                dtype = run.roles[Role.ACTOR].spec.dtype
                 report.diagnoses.append(f"{described(wrong, dtype)}. {switches.verdict(options, found)}")
 
     def _is_right(self, wrong: ModuleErrors, overrides: switches.Overrides) -> bool:
-        with self._started(overrides) as session:
-            tracer = self._tracer(session)
+        with self._started(overrides) as run:
+            tracer = self._tracer(run)
             if wrong.layer:
-                rows = self._compare_layer(session, tracer, int(wrong.layer.rpartition(".")[2]))
+                rows = self._compare_layer(run, tracer, int(wrong.layer.rpartition(".")[2]))
             else:
-                rows = self._compare_ends(session, tracer)
+                rows = self._compare_ends(run, tracer)
         return not any(row.wrong for row in rows if row.module == wrong.module)

@@ -34,7 +34,7 @@ _OF_SAMPLING = (
 def switches_in_use(worker: "Worker") -> set[str]:
     """On a rank."""
     device = worker.device
-    if device.name == "cpu":  # which keeps its kernels whatever the switches say
+    if device.traits.is_host:  # which keeps its kernels whatever the switches say
         return set()
     overlaps = {name for name in _OVERLAPS if device.can_overlap and getattr(device.switches, name)}
     return {SWITCH_OF[operator] for operator in device.kernels} | overlaps

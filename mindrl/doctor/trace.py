@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mindrl.cluster.role_handle import RoleHandle
 from mindrl.data.sample import Sample
 from mindrl.doctor.rank_trace import LinearLoss, PassOrder, RankTrace, trace_pass
 from mindrl.doctor.taps import Point
+from mindrl.protocol.calls import on_workers
+from mindrl.protocol.worker import WorkerInterface
 from mindrl.reporting.metrics import by_group
-from mindrl.training.role import RoleHandle
 
 _GROUPS, _SAMPLES_OF_A_GROUP = 4, 2
 # float16's loss scale halves at each overflow.
@@ -100,8 +102,8 @@ class Tracer:
                 given_values=self._own_part(order.given_values, rank),
                 given_gradients=self._own_part(order.given_gradients, rank),
             )
-            orders.append((trace_pass, own))
-        return self.actor.workers.submit(None, "apply", orders).result()
+            orders.append((trace_pass, (own,)))
+        return on_workers(self.actor.workers).call_each(WorkerInterface.apply, orders).result()
 
     def trace(
         self,

@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 
 from checkpoint_convert.shape import ModelShape
-from mindrl.config.schema import Role
+from mindrl.config.schema import RoleConfig
 from patches import Device
 
 
@@ -18,10 +18,10 @@ class GPTConfig(TransformerConfig):
     shape: ModelShape = None  # type: ignore[assignment]
     device: Device = None  # type: ignore[assignment]
     # Whether gradients are summed over replicas during the backward pass. Autograd must then deliver every one.
-    overlaps_sums: bool = False
+    overlap_grad_reduce: bool = False
 
 
-def _pipeline(shape: ModelShape, role: Role) -> dict[str, Any]:
+def _pipeline(shape: ModelShape, role: RoleConfig) -> dict[str, Any]:
     parallel = role.parallel
     if parallel.pp == 1:
         return {}
@@ -41,7 +41,7 @@ def _pipeline(shape: ModelShape, role: Role) -> dict[str, Any]:
     }
 
 
-def _recompute(role: Role) -> dict[str, Any]:
+def _recompute(role: RoleConfig) -> dict[str, Any]:
     recompute = role.recompute
     if recompute.granularity == "full":
         return {
@@ -54,7 +54,7 @@ def _recompute(role: Role) -> dict[str, Any]:
     return {}
 
 
-def _experts(shape: ModelShape, role: Role) -> dict[str, Any]:
+def _experts(shape: ModelShape, role: RoleConfig) -> dict[str, Any]:
     experts = shape.experts
     if experts is None:
         return {}
@@ -73,12 +73,12 @@ def _experts(shape: ModelShape, role: Role) -> dict[str, Any]:
     }
 
 
-def gpt_config(shape: ModelShape, role: Role, dtype: torch.dtype, device: Device) -> GPTConfig:
+def gpt_config(shape: ModelShape, role: RoleConfig, dtype: torch.dtype, device: Device) -> GPTConfig:
     parallel, replicas = role.parallel, parallel_state.get_data_parallel_world_size(with_context_parallel=True)
     return GPTConfig(
         shape=shape,
         device=device,
-        overlaps_sums=replicas > 1 and device.can_overlap and device.switches.overlap_grad_reduce,
+        overlap_grad_reduce=replicas > 1 and device.can_overlap and device.switches.overlap_grad_reduce,
         num_layers=shape.layers,
         hidden_size=shape.hidden_size,
         ffn_hidden_size=shape.ffn_size,

@@ -14,20 +14,20 @@ class _Lookup(torch.autograd.Function):
     """Adds straight into Megatron's gradient buffer."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, rows: Tensor, overlaps_sums: bool) -> Tensor:
-        ctx.table, ctx.rows, ctx.overlaps_sums = table, rows, overlaps_sums
+    def forward(ctx: Any, table: Tensor, rows: Tensor, overlap_grad_reduce: bool) -> Tensor:
+        ctx.table, ctx.rows, ctx.overlap_grad_reduce = table, rows, overlap_grad_reduce
         return table.index_select(0, rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         ctx.table.main_grad.index_add_(0, ctx.rows, grad.float())
-        return added_to_main_grad(ctx.table, ctx.overlaps_sums), None, None
+        return added_to_main_grad(ctx.table, ctx.overlap_grad_reduce), None, None
 
 
 def local_embedding(config: GPTConfig, table: Tensor, tokens: Tensor) -> Tensor:
     """[tokens, hidden], with zeros for the tokens that other TP ranks hold. The caller sums over the ranks."""
     if config.tensor_model_parallel_size == 1:
-        return _Lookup.apply(table, tokens, config.overlaps_sums).to(config.params_dtype)
+        return _Lookup.apply(table, tokens, config.overlap_grad_reduce).to(config.params_dtype)
     rows = tokens - parallel_state.get_tensor_model_parallel_rank() * len(table)
     held = rows.clamp(0, len(table) - 1)
-    return torch.where((held == rows)[:, None], _Lookup.apply(table, held, config.overlaps_sums), 0)
+    return torch.where((held == rows)[:, None], _Lookup.apply(table, held, config.overlap_grad_reduce), 0)

@@ -107,7 +107,7 @@ class _GroupedLinear(torch.autograd.Function):
         device, weight, output_grad = ctx.config.device, ctx.parameter, output_grad.contiguous()
         device.add_grouped_product(weight.main_grad.view(ctx.shape), *ctx.saved_tensors, output_grad, ctx.counts)
         input_grad = device.grouped_matmul(output_grad, weight.view(ctx.shape).mT, ctx.counts)
-        return input_grad, added_to_main_grad(weight, ctx.config.overlaps_sums), None, None
+        return input_grad, added_to_main_grad(weight, ctx.config.overlap_grad_reduce), None, None
 
 
 class GroupedExperts(MegatronModule):

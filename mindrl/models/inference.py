@@ -65,8 +65,8 @@ def _latent_attention(module: LatentAttention, hidden: Tensor, stream: CacheStre
         queries = module.linear_q_proj.local_product(hidden)
     else:
         queries = module.linear_q_up_proj.local_product(module.q_layernorm(module.linear_q_down_proj(hidden)))
-    queries = queries.view(len(hidden), -1, sizes.plain_size + sizes.rope_size)
-    plain_query, rope_query = queries.split([sizes.plain_size, sizes.rope_size], -1)
+    queries = queries.view(len(hidden), -1, sizes.qk_nope_head_dim + sizes.rope_size)
+    nope_query, rope_query = queries.split([sizes.qk_nope_head_dim, sizes.rope_size], -1)
     latent, rope_key = module.linear_kv_down_proj(hidden)[:, None].split([sizes.kv_rank, sizes.rope_size], -1)
     rope_query, heads = stream.rotate(rope_query), queries.shape[1]
     cache = stream.store(module.layer, stream.rotate(rope_key), module.kv_layernorm(latent))
@@ -74,15 +74,15 @@ def _latent_attention(module: LatentAttention, hidden: Tensor, stream: CacheStre
     if stream.is_decoding:
         # Attend within the latent space, by moving the up projection onto the query and the result.
         up = current_weight(module.linear_kv_up_proj).view(heads, -1, sizes.kv_rank)
-        key_up, value_up = up.split([sizes.plain_size, sizes.value_size], 1)
-        mixed = stream.attend_to_cache(cache, rope_query, torch.einsum("thd,hdr->thr", plain_query, key_up))
+        key_up, value_up = up.split([sizes.qk_nope_head_dim, sizes.value_size], 1)
+        mixed = stream.attend_to_cache(cache, rope_query, torch.einsum("thd,hdr->thr", nope_query, key_up))
         output = torch.einsum("thr,hdr->thd", mixed, value_up)
     else:
         rope_keys, latents = stream.context(cache)
         expanded = module.linear_kv_up_proj.local_product(latents[:, 0]).view(len(latents), heads, -1)
-        plain_keys, values = expanded.split([sizes.plain_size, sizes.value_size], -1)
-        keys = torch.cat([plain_keys, rope_keys.expand(-1, heads, -1)], -1)
-        output = stream.attend_to_context(torch.cat([plain_query, rope_query], -1), keys, values)
+        nope_keys, values = expanded.split([sizes.qk_nope_head_dim, sizes.value_size], -1)
+        keys = torch.cat([nope_keys, rope_keys.expand(-1, heads, -1)], -1)
+        output = stream.attend_to_context(torch.cat([nope_query, rope_query], -1), keys, values)
     return module.linear_proj.local_product(output.flatten(1))
 
 

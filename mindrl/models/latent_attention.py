@@ -40,7 +40,7 @@ class LatentAttention(MegatronModule):
             self.linear_q_up_proj = up(sizes.query_rank, shape.heads * shape.head_size)
         self.linear_kv_down_proj = down(sizes.kv_rank + sizes.rope_size)
         self.kv_layernorm = RMSNorm(config, sizes.kv_rank, _LATENT_NORM_EPS)
-        self.linear_kv_up_proj = up(sizes.kv_rank, shape.heads * (sizes.plain_size + sizes.value_size))
+        self.linear_kv_up_proj = up(sizes.kv_rank, shape.heads * (sizes.qk_nope_head_dim + sizes.value_size))
         self.linear_proj = RowLinear(
             shape.heads * sizes.value_size,
             hidden,
@@ -62,18 +62,18 @@ class LatentAttention(MegatronModule):
             queries, _ = self.linear_q_proj(hidden)
         else:
             queries, _ = self.linear_q_up_proj(self.q_layernorm(self.linear_q_down_proj(hidden)))
-        return queries.view(len(queries), -1, self.sizes.plain_size + self.sizes.rope_size)
+        return queries.view(len(queries), -1, self.sizes.qk_nope_head_dim + self.sizes.rope_size)
 
     def forward(self, hidden: Tensor, packed_seq_params: Stream, **unused: Any) -> tuple[Tensor, None]:
         stream, sizes = packed_seq_params, self.sizes
-        plain_query, rope_query = self._queries(hidden).split([sizes.plain_size, sizes.rope_size], -1)
+        nope_query, rope_query = self._queries(hidden).split([sizes.qk_nope_head_dim, sizes.rope_size], -1)
         latent, rope_key = self.linear_kv_down_proj(hidden).split([sizes.kv_rank, sizes.rope_size], -1)
         latent = self.kv_layernorm(latent)
         rope_query, rope_key = stream.rotate(rope_query), stream.rotate(self._for_all_heads(rope_key))
-        expanded = self.linear_kv_up_proj(latent)[0].view(*plain_query.shape[:2], -1)
-        plain_key, value = expanded.split([sizes.plain_size, sizes.value_size], -1)
-        query = torch.cat([plain_query, rope_query], -1)
-        key = torch.cat([plain_key, rope_key.expand(-1, plain_key.shape[1], -1)], -1)
+        expanded = self.linear_kv_up_proj(latent)[0].view(*nope_query.shape[:2], -1)
+        nope_key, value = expanded.split([sizes.qk_nope_head_dim, sizes.value_size], -1)
+        query = torch.cat([nope_query, rope_query], -1)
+        key = torch.cat([nope_key, rope_key.expand(-1, nope_key.shape[1], -1)], -1)
         attend = partial(stream.attend, self.layer)
         if self.recompute and self.training:
             attend = partial(tensor_parallel.checkpoint, attend, False)

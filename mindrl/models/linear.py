@@ -58,7 +58,7 @@ class _Linear(torch.autograd.Function):
             gathering.wait()
         if inputs is not None:
             by_token = output_grad.flatten(0, -2), inputs.flatten(0, -2)
-            weight_grad = linear_weight_gradient(device, ctx.parameter, *by_token, ctx.config.overlaps_sums)
+            weight_grad = linear_weight_gradient(device, ctx.parameter, *by_token, ctx.config.overlap_grad_reduce)
         if reducing is not None:
             reducing.wait()
         return input_grad, weight_grad, None, None
@@ -70,13 +70,13 @@ class DeviceLayer:
     bias: Tensor | None
     tp_group: dist.ProcessGroup
     # While the weight does not change, a faster form of the product.
-    packed: Callable[[Tensor], Tensor] | None = None
+    prepacked: Callable[[Tensor], Tensor] | None = None
     # What the layer's LoRA adapter adds to `local_product`.
     local_adapter: Callable[[Tensor], Tensor] | None = None
 
     def local_product(self, inputs: Tensor) -> Tensor:
         """For sampling: all tokens times this rank's shard, with no collective. Row-parallel, that is a partial sum."""
-        output = self.packed(inputs) if self.packed else self.config.device.linear(inputs, self.weight)
+        output = self.prepacked(inputs) if self.prepacked else self.config.device.linear(inputs, self.weight)
         if self.bias is not None:
             output += self.bias
         if self.local_adapter:

@@ -15,8 +15,7 @@ from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.shards import Shard, stage_shards
 from checkpoint_convert.source import Source
 from checkpoint_convert.weights import Split
-from mindrl.config.placement import logit_tile
-from mindrl.config.schema import Role
+from mindrl.config.schema import RoleConfig
 from mindrl.data.packing import Packed, pack
 from mindrl.models import inference
 from mindrl.models.config import gpt_config
@@ -36,7 +35,7 @@ class Network:
     packs = True
 
     def __init__(
-        self, model: ModelConfig, role: Role, dtype: torch.dtype, device: Device, on_progress: Callable[[], None]
+        self, model: ModelConfig, role: RoleConfig, dtype: torch.dtype, device: Device, on_progress: Callable[[], None]
     ) -> None:
         self.model, self.layout, self.device, self.on_progress = model, role.parallel.layout, device, on_progress
         self.config = gpt_config(model.shape, role, dtype, device)
@@ -48,7 +47,7 @@ class Network:
         self.chunks = [PackedGPT(self.config, self.layout, chunk) for chunk in range(self.layout.vpp)]
         # What this rank has computed of late. Only one rank of a replica counts.
         self.work = Work()
-        self._packed_head: list[Callable[[Tensor], Tensor]] = []
+        self._prepacked_head: list[Callable[[Tensor], Tensor]] = []
         self.tensors: list[list[tuple[Shard, Tensor]]] = []
         for index, chunk in enumerate(self.chunks):
             state = {name: item for name, item in chunk.state_dict(keep_vars=True).items() if torch.is_tensor(item)}
@@ -91,11 +90,13 @@ class Network:
     def head(self, temperature: float) -> Head:
         size = len(self.chunks[-1].head_weight)
         token_ids = range(self.model.shape.vocab_size)[self.rank.tp * size : (self.rank.tp + 1) * size]
-        tile = logit_tile(self.device.name == "cpu")
+        tile = self.device.traits.logit_tile
         group = parallel_state.get_tensor_model_parallel_group()
         # A weight that is this stage's embedding too is signalled for by that.
         is_embedding = self.model.shape.tied and self.chunks[-1].pre_process
-        return Head(self.device, temperature, token_ids, tile, group, self.config.overlaps_sums and not is_embedding)
+        return Head(
+            self.device, temperature, token_ids, tile, group, self.config.overlap_grad_reduce and not is_embedding
+        )
 
     def pack(self, sequences: list[np.ndarray], context_parallel: bool = True) -> Packed:
         return pack(sequences, length_multiple(self.config, context_parallel))
@@ -112,25 +113,25 @@ class Network:
         return dict(zip(("logprobs", "entropy"), pair, strict=True))
 
     @contextmanager
-    def packed(self) -> Iterator[None]:
+    def prepacked(self) -> Iterator[None]:
         """Multiply by copies of the weights, where the device is faster with them. The weights must not change."""
         last = self.chunks[-1]
         layers = [one for chunk in self.chunks for one in chunk.decoder.modules() if isinstance(one, DeviceLayer)]
         for layer in layers:
-            layer.packed = self.device.packed_linear(layer.weight)
+            layer.prepacked = self.device.packed_linear(layer.weight)
         parts = last.head_weight.split(_HEAD_PART) if last.post_process else ()
-        self._packed_head = [one for part in parts if (one := self.device.packed_linear(part, wide=True))]
+        self._prepacked_head = [one for part in parts if (one := self.device.packed_linear(part, wide=True))]
         try:
             yield
         finally:
-            self._packed_head = []
+            self._prepacked_head = []
             for layer in layers:
-                layer.packed = None
+                layer.prepacked = None
 
     def _own_logits(self, hidden: Tensor) -> Tensor:
         weight = self.chunks[-1].head_weight
-        if self._packed_head:
-            return torch.cat([multiply(hidden.float()) for multiply in self._packed_head], 1)
+        if self._prepacked_head:
+            return torch.cat([multiply(hidden.float()) for multiply in self._prepacked_head], 1)
         if weight.dtype == torch.float32 or "wide_linear" in self.device.kernels:
             return self.device.wide_linear(hidden, weight)
         # In parts, so that a half-precision head is never widened whole.

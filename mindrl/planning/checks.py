@@ -11,6 +11,8 @@ from mindrl.config.models import role_adapters
 from mindrl.config.placement import Pool, model_problems, plan_pools, pool_problems
 from mindrl.config.schema import Recipe
 from mindrl.planning.shapes import Shapes
+from mindrl.roles import Role
+from patches.devices.traits import traits_of
 
 
 def planned_pools(recipe: Recipe, on_cpu: bool, training: bool = True) -> list[Pool]:
@@ -18,15 +20,17 @@ def planned_pools(recipe: Recipe, on_cpu: bool, training: bool = True) -> list[P
     roles = recipe.roles(training)
     if on_cpu or recipe.cluster.devices != "auto":
         return plan_pools(recipe, roles, None)
-    sharing = [role.parallel for name, role in roles.items() if name == "actor" or not role.devices]
+    sharing = [role.parallel for name, role in roles.items() if name is Role.ACTOR or not role.devices]
     sharing += [recipe.rollout.parallel] * recipe.rollout.shares_devices
     fewest = math.lcm(*(size for parallel in sharing for size in (parallel.replica_size, parallel.expert_span)))
-    return plan_pools(recipe, roles, fewest + sum(role.devices or 0 for name, role in roles.items() if name != "actor"))
+    return plan_pools(
+        recipe, roles, fewest + sum(role.devices or 0 for name, role in roles.items() if name is not Role.ACTOR)
+    )
 
 
 def _length_problems(recipe: Recipe, context: int) -> list[str]:
     rollout, found = recipe.rollout, []
-    limits = {"rollout": (recipe.data.max_prompt_tokens, rollout.max_new_tokens)} if not recipe.replays else {}
+    limits = {"rollout": (recipe.data.max_prompt_tokens, rollout.max_new_tokens)} if recipe.generates_rollouts else {}
     if recipe.eval_sets and (recipe.eval.max_prompt_tokens or recipe.eval.max_new_tokens):
         prompt = recipe.eval.max_prompt_tokens or recipe.data.max_prompt_tokens
         limits["eval"] = prompt, recipe.eval.max_new_tokens or rollout.max_new_tokens
@@ -42,37 +46,37 @@ def _length_problems(recipe: Recipe, context: int) -> list[str]:
     return found
 
 
-def _adapter_problems(recipe: Recipe, role: str, model: ModelConfig) -> list[str]:
+def _adapter_problems(recipe: Recipe, role: Role, model: ModelConfig) -> list[str]:
     try:
         adapters = role_adapters(recipe, role, model)
     except CheckpointError as error:
         return [str(error)]
-    in_experts = adapters and role == "actor" and any(".experts." in name for name in adapters.weights)
+    in_experts = adapters and role is Role.ACTOR and any(".experts." in name for name in adapters.weights)
     if in_experts and not recipe.rollout.sync.merge_lora:
         return ["adapters inside fused experts reach a sampler only merged: set rollout.sync.merge_lora=true"]
     return []
 
 
-def fit_problems(recipe: Recipe, models: Mapping[str, ModelConfig], training: bool = True) -> list[str]:
+def fit_problems(recipe: Recipe, models: Mapping[Role, ModelConfig], training: bool = True) -> list[str]:
     """Between the recipe and those of its models that are known."""
     found = []
     for name, role in recipe.roles(training).items():
         if name in models:
             own = model_problems(name, role, models[name].shape)
-            found += [problem for problem in own if problem.replace(name, "actor", 1) not in found]
-        if name in models and name in ("actor", "critic"):
+            found += [problem for problem in own if problem.replace(name, Role.ACTOR, 1) not in found]
+        if name in models and name.is_trained:
             check = listed_freeze_problems if role.backend == "fsdp2" else freeze_problems
             found += check(f"{name}.freeze", role.freeze, models[name]) + _adapter_problems(recipe, name, models[name])
-    if "actor" in models and recipe.rollout.replay_routes and not models["actor"].shape.experts:
+    if Role.ACTOR in models and recipe.rollout.replay_routes and not models[Role.ACTOR].shape.experts:
         found.append("rollout.replay_routes is set, but the model has no experts")
-    if "actor" in models and recipe.rollout.shares_devices:
-        found += model_problems("sampler", recipe.sampler, models["actor"].shape)
+    if Role.ACTOR in models and recipe.rollout.shares_devices:
+        found += model_problems(Role.SAMPLER, recipe.sampler, models[Role.ACTOR].shape)
     if models:
         found += _length_problems(recipe, min(model.shape.context for model in models.values()))
     return found
 
 
-def all_problems(recipe: Recipe, models: Mapping[str, ModelConfig], on_cpu: bool, training: bool = True) -> list[str]:
+def all_problems(recipe: Recipe, models: Mapping[Role, ModelConfig], on_cpu: bool, training: bool = True) -> list[str]:
     found = [
         *recipe_problems(recipe, training),
         *pool_problems(recipe, planned_pools(recipe, on_cpu, training), None),
@@ -81,8 +85,17 @@ def all_problems(recipe: Recipe, models: Mapping[str, ModelConfig], on_cpu: bool
     return recipe.provenance.problems + [recipe.provenance.with_sources(problem) for problem in found]
 
 
+def _unsupported(recipe: Recipe) -> list[str]:
+    return [f"{key}: {reason}" for key, reason in recipe.provenance.unsupported.items()]
+
+
 def refusals(recipe: Recipe, training: bool) -> list[str]:
     """Why a run cannot start, as far as that shows before anything is fetched or the devices are counted."""
     shapes = Shapes(recipe, recipe.roles(training), certain=True)
-    found = all_problems(recipe, shapes.models, recipe.cluster.device == "cpu", training)
-    return found + [f"{key}: {reason}" for key, reason in recipe.provenance.unsupported.items()]
+    on_cpu = traits_of(recipe.cluster.device).is_host
+    return all_problems(recipe, shapes.models, on_cpu, training) + _unsupported(recipe)
+
+
+def refusals_of_a_trial(recipe: Recipe, shapes: Shapes, on_cpu: bool) -> list[str]:
+    """Why a rehearsal or the doctor cannot start: the real run's reasons, and what was wrong with its models."""
+    return shapes.problems + all_problems(recipe, shapes.models, on_cpu) + _unsupported(recipe)

@@ -8,6 +8,7 @@ import psutil
 
 from mindrl.config.schema import Recipe
 from mindrl.errors import InputError, nearest
+from patches.devices.traits import Traits, traits_of
 
 GB = 10**9
 
@@ -19,8 +20,12 @@ class Hardware(NamedTuple):
     per_node: int
 
     @property
+    def traits(self) -> Traits:
+        return traits_of(self.kind)
+
+    @property
     def on_cpu(self) -> bool:
-        return self.kind == "cpu"
+        return self.traits.is_host
 
 
 # Nominal sizes, read as decimal. The real memory is about 7% more, which is left to the runtime and its buffers.
@@ -34,20 +39,29 @@ _NAMED = {
 }
 
 
+# The name under which this machine's own processor and memory are planned for.
+THIS_MACHINE = "cpu"
+
+
 def _usual_name(recipe: Recipe) -> str:
+    """The hardware for a recipe that names none."""
+    device = recipe.cluster.device
+    if traits_of(device).is_host:
+        return THIS_MACHINE
+    fitting = [name for name, hardware in _NAMED.items() if device in ("auto", hardware.kind)]
     # As MindSpeed names its recipes: grpo_qwen25_7b_A3, dapo_qwen25_32b_A2_20k.
-    atlas = [word for word in re.split(r"[-_.]", recipe.provenance.name.lower()) if word in ("a2", "a3")]
-    if atlas and recipe.cluster.device in ("auto", "npu"):
+    words = re.split(r"[-_.]", recipe.provenance.name.lower())
+    if atlas := [word for word in words if word in ("a2", "a3") and word in fitting]:
         return atlas[-1]
-    if recipe.cluster.device != "auto":
-        return {"cpu": "cpu", "npu": "a2"}.get(recipe.cluster.device, "h100")
-    return recipe.provenance.hardware or ("cpu" if recipe.cluster.devices == 1 else "h100")
+    if device != "auto":
+        return fitting[0] if fitting else "h100"
+    return recipe.provenance.hardware or (THIS_MACHINE if recipe.cluster.devices == 1 else "h100")
 
 
 def choose_hardware(recipe: Recipe, name: str | None = None) -> Hardware:
     """`name` is one of the named devices, `cpu`, or a size in GB."""
     name = str(name or recipe.cluster.hardware or _usual_name(recipe)).lower().removeprefix("ascend").strip("-_ ")
-    if name == "cpu":
+    if name == THIS_MACHINE:
         return Hardware("this machine's CPU", "cpu", psutil.virtual_memory().total, 2**16)
     if name in _NAMED:
         return _NAMED[name]
@@ -56,7 +70,7 @@ def choose_hardware(recipe: Recipe, name: str | None = None) -> Hardware:
     except ValueError:
         size = math.nan
     if not 0 < size < math.inf:
-        raise InputError(f"unknown device {name!r}; {nearest(name, [*_NAMED, 'cpu'])} (or give a size in GB)")
+        raise InputError(f"unknown device {name!r}; {nearest(name, [*_NAMED, THIS_MACHINE])} (or give a size in GB)")
     usual = _NAMED.get(_usual_name(recipe), _NAMED["h100"])
     kind = usual.kind if recipe.cluster.device == "auto" else recipe.cluster.device
     return Hardware("a device", kind, int(size * GB), usual.per_node)

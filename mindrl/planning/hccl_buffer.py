@@ -5,6 +5,7 @@ import os
 
 from checkpoint_convert.shape import ModelShape
 from mindrl.config.schema import Recipe
+from mindrl.planning.hardware import A3
 
 _DEFAULT_MIB = 200
 # vllm-ascend decodes at most so many tokens of a rank through MC2, its fused dispatch and combine.
@@ -29,7 +30,7 @@ def hccl_buffer_warnings(recipe: Recipe, shape: ModelShape) -> list[str]:
     rollout = recipe.rollout
     if rollout.engine != "vllm" or rollout.parallel.ep == 1 or not shape.experts:
         return []
-    sequences = rollout.sequences_at_a_time(on_cpu=False)
+    sequences = rollout.sequences_at_a_time(A3.traits)
     needed = mc2_mib(shape, min(math.ceil(sequences / rollout.parallel.tp), _MOST_TOKENS))
     given = recipe.cluster.env.get("HCCL_BUFFSIZE") or os.environ.get("HCCL_BUFFSIZE") or str(_DEFAULT_MIB)
     if given.isdecimal() and int(given) >= needed:

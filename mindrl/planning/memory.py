@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from mindrl.config.placement import TRAINED, Pool
-from mindrl.config.schema import Recipe, Role
+from mindrl.config.placement import Pool
+from mindrl.config.schema import Recipe, RoleConfig
 from mindrl.planning import pass_memory
 from mindrl.planning.budgets import Budgets, loaded_bytes, role_state
 from mindrl.planning.hardware import GB, Hardware
 from mindrl.planning.state_memory import Sizes, resident
+from mindrl.roles import Role
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "sync_buffer")
 # The phases in which vLLM or SGLang holds memory on the actor's devices.
@@ -42,7 +43,7 @@ class EngineMemory(NamedTuple):
 @dataclass
 class Estimator:
     recipe: Recipe
-    sizes: Mapping[str, Sizes]
+    sizes: Mapping[Role, Sizes]
     hardware: Hardware
 
     def __post_init__(self) -> None:
@@ -53,20 +54,22 @@ class Estimator:
 
     def budgets(self, pool: Pool) -> Budgets:
         roles = {
-            name: role for name, role in pool.roles.items() if name != "sampler" or not self.recipe.rollout.uses_server
+            name: role
+            for name, role in pool.roles.items()
+            if name is not Role.SAMPLER or not self.recipe.rollout.uses_server
         }
         states = {
             name: role_state(self.sizes[name], name, role, pool.devices, self.width) for name, role in roles.items()
         }
         free = self.limit([pool]) - sum(loaded_bytes(roles[name], state) for name, state in states.items())
         longest, own = self.prompt + self.response, Pool(pool.devices, roles)
-        return Budgets(self.recipe, self.sizes, own, self.width, self.hardware.on_cpu, free, longest)
+        return Budgets(self.recipe, self.sizes, own, self.width, self.hardware.traits, free, longest)
 
-    def batching(self, name: str, budgets: Budgets) -> Batching:
+    def batching(self, name: Role, budgets: Budgets) -> Batching:
         recipe, role = self.recipe, budgets.pool.roles[name]
         dp = budgets.pool.devices // role.parallel.replica_size
-        updates = (recipe.critic.updates_per_step if name == "critic" else None) or recipe.algorithm.updates_per_step
-        samples = math.ceil(recipe.samples_per_step / (updates if name in TRAINED else 1) / dp)
+        updates = (recipe.critic.updates_per_step if name is Role.CRITIC else None) or recipe.algorithm.updates_per_step
+        samples = math.ceil(recipe.samples_per_step / (updates if name.is_trained else 1) / dp)
         group = min(recipe.rollout.samples_per_prompt, samples)
         budget = max(budgets.token_budget(name), self.prompt + self.response)
         beside_prompt = min((budget - self.prompt) // self.response, group)
@@ -77,17 +80,17 @@ class Estimator:
     @cached_property
     def engine(self) -> EngineMemory:
         """A vLLM or SGLang rank."""
-        rollout, sizes = self.recipe.rollout, self.sizes["actor"]
+        rollout, sizes = self.recipe.rollout, self.sizes[Role.ACTOR]
         width = self.width if rollout.dtype == "auto" else 4 if rollout.dtype == "float32" else 2
         # The engines split each expert over the TP ranks that expert parallelism leaves.
         etp = max(rollout.parallel.tp // rollout.parallel.ep, 1)
-        role = Role(parallel=rollout.parallel.model_copy(update={"etp": etp}))
+        role = RoleConfig(parallel=rollout.parallel.model_copy(update={"etp": etp}))
         weights = max(sizes.state(role, 1, rank, width, False).weights for rank in range(rollout.parallel.pp))
         per_token = pass_memory.cache_bytes_per_token(sizes.shape, rollout.parallel, width)
         longest = rollout.max_model_len or self.prompt + self.response
         allowed = int(rollout.memory_fraction * self.hardware.memory)
         if self.hardware.on_cpu and rollout.engine == "vllm":  # whose cache there holds `max_sequences`
-            allowed = weights + rollout.sequences_at_a_time(on_cpu=True) * per_token * longest
+            allowed = weights + rollout.sequences_at_a_time(self.hardware.traits) * per_token * longest
         return EngineMemory(allowed, weights, per_token * longest)
 
     def engine_warnings(self) -> list[str]:
@@ -112,56 +115,56 @@ class Estimator:
         is_frugal = role.lora.is_on or role.offload.parameters or role.backend != "megatron"
         packs = self.hardware.on_cpu and self.recipe.cluster.cpu_gemm != "default" and not is_frugal
         return Counter(
-            weights=packs * self.sizes["actor"].state(role, budgets.pool.devices, 0, self.width, False).weights,
+            weights=packs * self.sizes[Role.ACTOR].state(role, budgets.pool.devices, 0, self.width, False).weights,
             kv_cache=tokens * budgets.bytes_per_token,
             activations=budgets.sampling_bytes,
         )
 
     def _sync(self) -> Counter[str]:
-        shape = self.sizes["actor"].shape
+        shape = self.sizes[Role.ACTOR].shape
         largest = max(shape.vocab_size, 2 * shape.ffn_size) * shape.hidden_size * self.width
         return Counter(sync_buffer=2 * max(int(self.recipe.rollout.sync.bucket_mb * 2**20), largest))
 
-    def _working(self, name: str, budgets: Budgets, rank: int, training: bool) -> Counter[str]:
-        role, shape, on_cpu = budgets.pool.roles[name], self.sizes[name].shape, self.hardware.on_cpu
+    def _working(self, name: Role, budgets: Budgets, rank: int, training: bool) -> Counter[str]:
+        role, shape, traits = budgets.pool.roles[name], self.sizes[name].shape, self.hardware.traits
         batching = self.batching(name, budgets)
         gathered = 2 * self.sizes[name].largest_layer(role.parallel.layout) * self.width * (role.backend == "fsdp2")
         if not training:
-            held = pass_memory.forward_bytes(shape, role, batching.tokens, self.width, on_cpu)
+            held = pass_memory.forward_bytes(shape, role, batching.tokens, self.width, traits)
         else:
-            held = pass_memory.training_bytes(shape, role, rank, *batching[1:], self.width, on_cpu)
+            held = pass_memory.training_bytes(shape, role, rank, *batching[1:], self.width, traits)
         return Counter(activations=held, weights=gathered)
 
     def _device_phases(self, pool: Pool, budgets: Budgets, device: int) -> dict[str, Counter[str]]:
         recipe, rollout = self.recipe, self.recipe.rollout
         ranks = {name: device * role.parallel.pp // pool.devices for name, role in pool.roles.items()}
         states = {
-            name: self.sizes[name].state(role, pool.devices, ranks[name], self.width, name in TRAINED)
+            name: self.sizes[name].state(role, pool.devices, ranks[name], self.width, name.is_trained)
             for name, role in pool.roles.items()
-            if not (name == "sampler" and rollout.uses_server)
+            if not (name is Role.SAMPLER and rollout.uses_server)
         }
 
-        def holding(working: str | None = None, training: bool = False) -> Counter[str]:
+        def holding(working: Role | None = None, training: bool = False) -> Counter[str]:
             held = (resident(pool.roles[n], s, n == working, n == working and training) for n, s in states.items())
             return sum(held, Counter[str]())
 
         phases = {}
-        samples = not (recipe.replays or rollout.urls) and ("sampler" if rollout.devices else "actor") in pool.roles
+        generating = Role.SAMPLER if rollout.devices else Role.ACTOR
+        samples = recipe.generates_rollouts and not rollout.urls and generating in pool.roles
         if samples:
-            name = "sampler" if rollout.devices else "actor"
-            phases["sample"] = holding(None if rollout.uses_server else name) + self._sampling(budgets)
-        for name in (name for name in states if name != "sampler"):
-            training = name in TRAINED
+            phases["sample"] = holding(None if rollout.uses_server else generating) + self._sampling(budgets)
+        for name in (name for name in states if name is not Role.SAMPLER):
+            training = name.is_trained
             working = self._working(name, budgets, ranks[name], training)
             phases[f"{'update' if training else 'score'} {name}"] = holding(name, training) + working
-        if (rollout.uses_server or "sampler" in recipe.roles()) and (samples or "actor" in pool.roles):
+        if (rollout.uses_server or Role.SAMPLER in recipe.roles()) and (samples or Role.ACTOR in pool.roles):
             awake = Counter(weights=self.engine.weights if samples and rollout.uses_server else 0)
-            phases["sync"] = holding("actor") + awake + self._sync()
+            phases["sync"] = holding(Role.ACTOR) + awake + self._sync()
         if samples and rollout.shares_devices:
             # The engine sleeps only once the samples have their rewards.
-            probing = holding("actor") + self._working("actor", budgets, ranks["actor"], training=False)
+            probing = holding(Role.ACTOR) + self._working(Role.ACTOR, budgets, ranks[Role.ACTOR], training=False)
             phases["probe"] = probing + self._sampling(budgets)
-            if "reward_model" in states:
+            if Role.REWARD_MODEL in states:
                 phases["score reward_model"] += self._sampling(budgets)
         if samples and budgets.sampled and budgets.cache_tokens <= budgets.tokens_beside_training:
             for held in phases.values():

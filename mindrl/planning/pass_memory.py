@@ -4,8 +4,8 @@ The counts are those of the CPU's operators. Accelerators' fused kernels keep as
 """
 
 from checkpoint_convert.shape import ModelShape
-from mindrl.config.placement import logit_tile
-from mindrl.config.schema import Parallel, Role
+from mindrl.config.schema import Parallel, RoleConfig
+from patches.devices.traits import Traits
 
 
 def _split(parallel: Parallel) -> int:
@@ -40,7 +40,7 @@ def _mlp(shape: ModelShape, parallel: Parallel, layer: int, width: int) -> float
     return (routed + router) / _split(parallel) + 3 * experts.shared_ffn_size / parallel.tp * width
 
 
-def _layer(shape: ModelShape, role: Role, layer: int, width: int, recomputed: bool = False) -> float:
+def _layer(shape: ModelShape, role: RoleConfig, layer: int, width: int, recomputed: bool = False) -> float:
     """Bytes a token."""
     parallel, dropped = role.parallel, role.recompute.modules if recomputed else ()
     attention, mlp = _attention(shape, parallel, width), _mlp(shape, parallel, layer, width)
@@ -51,7 +51,7 @@ def _layer(shape: ModelShape, role: Role, layer: int, width: int, recomputed: bo
     return 2 * _norm(shape.hidden_size / _split(parallel), width) + attention + mlp
 
 
-def _kept_by_stage(shape: ModelShape, role: Role, layers: range, width: int) -> float:
+def _kept_by_stage(shape: ModelShape, role: RoleConfig, layers: range, width: int) -> float:
     recompute, layer_input = role.recompute, shape.hidden_size * width / _split(role.parallel)
     if recompute.granularity != "full":
         return sum(_layer(shape, role, layer, width, recompute.granularity == "selective") for layer in layers)
@@ -61,19 +61,19 @@ def _kept_by_stage(shape: ModelShape, role: Role, layers: range, width: int) -> 
     return (len(layers) - len(whole)) * layer_input + sum(_layer(shape, role, layer, width) for layer in whole)
 
 
-def _head(shape: ModelShape, parallel: Parallel, tokens: float, on_cpu: bool) -> float:
-    rows, columns = logit_tile(on_cpu)
+def _head(shape: ModelShape, parallel: Parallel, tokens: float, traits: Traits) -> float:
+    rows, columns = traits.logit_tile
     tile = min(rows, tokens) * min(columns, shape.vocab_size / parallel.tp) * (not shape.scalar_head)
     return 4 * (4 * tokens * shape.hidden_size + 3 * tile)
 
 
-def forward_bytes(shape: ModelShape, role: Role, tokens: int, width: int, on_cpu: bool) -> int:
+def forward_bytes(shape: ModelShape, role: RoleConfig, tokens: int, width: int, traits: Traits) -> int:
     """Without gradients, one layer's tensors live at a time."""
     own = tokens / role.parallel.cp
-    return int(max(own * _layer(shape, role, shape.layers - 1, width), _head(shape, role.parallel, own, on_cpu)))
+    return int(max(own * _layer(shape, role, shape.layers - 1, width), _head(shape, role.parallel, own, traits)))
 
 
-def prefill_bytes(shape: ModelShape, role: Role, tokens: int, context: int, width: int) -> int:
+def prefill_bytes(shape: ModelShape, role: RoleConfig, tokens: int, context: int, width: int) -> int:
     """A prefill computes `tokens`, whole on every TP rank, and gathers one layer's keys of `context` tokens."""
     whole = role.model_copy(update={"parallel": role.parallel.model_copy(update={"sequence_parallel": False, "cp": 1})})
     gathered = 2 * max(shape.kv_heads // role.parallel.tp, 1) * shape.head_size
@@ -83,7 +83,7 @@ def prefill_bytes(shape: ModelShape, role: Role, tokens: int, context: int, widt
 
 
 def training_bytes(
-    shape: ModelShape, role: Role, pipeline_rank: int, tokens: int, micro_batches: int, width: int, on_cpu: bool
+    shape: ModelShape, role: RoleConfig, pipeline_rank: int, tokens: int, micro_batches: int, width: int, traits: Traits
 ) -> int:
     parallel, recompute, own = role.parallel, role.recompute, tokens / role.parallel.cp
     stages = [
@@ -105,9 +105,9 @@ def training_bytes(
         again = again or 1
     gradients = max(_mlp(shape, parallel, last, width) / 2, _attention(shape, parallel, width) / 2)
     in_backward = own * (again * _layer(shape, role, last, width) + gradients)
-    in_head = _head(shape, parallel, own, on_cpu) * (later == 0)
+    in_head = _head(shape, parallel, own, traits) * (later == 0)
     # Under an overlapped reduction, autograd is handed an unwritten tensor as large as the embedding table.
-    lookup = shape.vocab_size / parallel.tp * shape.hidden_size * width * (pipeline_rank == 0 and not on_cpu)
+    lookup = shape.vocab_size / parallel.tp * shape.hidden_size * width * (pipeline_rank == 0 and not traits.is_host)
     return int(max(own * kept + max(in_backward, in_head), own * kept * (1 - 1 / min(waiting, micro_batches)) + lookup))
 
 

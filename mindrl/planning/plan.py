@@ -7,7 +7,7 @@ from typing import Any
 from checkpoint_convert.model_config import ModelConfig
 from mindrl.config.checks import no_effect, recipe_warnings
 from mindrl.config.placement import Pool
-from mindrl.config.schema import Recipe, Role
+from mindrl.config.schema import Recipe, RoleConfig
 from mindrl.planning.checks import all_problems, planned_pools
 from mindrl.planning.flops import parameter_count
 from mindrl.planning.hardware import A3, GB, Hardware, choose_hardware
@@ -16,14 +16,15 @@ from mindrl.planning.memory import ASSUMED_PROMPT_TOKENS, ENGINE_PHASES, Estimat
 from mindrl.planning.shapes import Shapes
 from mindrl.planning.state_memory import Sizes
 from mindrl.planning.suggest import suggest_layouts
+from mindrl.roles import Role
 
 Plan = dict[str, Any]
 
 
-def _role_view(recipe: Recipe, name: str, role: Role, devices: int, model: ModelConfig | None) -> dict[str, Any]:
+def _role_view(recipe: Recipe, name: str, role: RoleConfig, devices: int, model: ModelConfig | None) -> dict[str, Any]:
     parallel = role.parallel
     view: dict[str, Any] = {
-        "backend": recipe.rollout.engine if name == "sampler" else role.backend,
+        "backend": recipe.rollout.engine if name is Role.SAMPLER else role.backend,
         "devices": devices,
         "parallel": {
             **{kind: getattr(parallel, kind) for kind in ("tp", "pp", "cp", "ep", "etp", "vpp")},
@@ -45,7 +46,7 @@ def _nodes(pools: list[Pool], per_node: int) -> Iterator[dict[str, Any]]:
         held = []
         for index, members in groupby(places[start : start + per_node], lambda place: place[0]):
             ranks = [rank for _, rank in members]
-            held.append({"roles": list(pools[index].roles), "ranks": [ranks[0], ranks[-1]]})
+            held.append({"roles": list(map(str, pools[index].roles)), "ranks": [ranks[0], ranks[-1]]})
         yield {"node": node, "pools": held}
 
 
@@ -53,12 +54,12 @@ def memory_warnings(estimator: Estimator, pools: list[Pool]) -> list[str]:
     rollout = estimator.recipe.rollout
     found = estimator.engine_warnings() if rollout.uses_server else []
     if estimator.hardware == A3:
-        found += hccl_buffer_warnings(estimator.recipe, estimator.sizes["actor"].shape)
+        found += hccl_buffer_warnings(estimator.recipe, estimator.sizes[Role.ACTOR].shape)
     for pool in pools:
         phase, held = max(estimator.phases(pool).items(), key=lambda item: item[1]["total"])
         if held["total"] > estimator.limit(pools):
             remedy = "`mindrl plan --suggest` lists layouts that fit"
-            if rollout.shares_devices and "actor" in pool.roles and phase in ENGINE_PHASES:
+            if rollout.shares_devices and Role.ACTOR in pool.roles and phase in ENGINE_PHASES:
                 remedy = "the engine is awake then, so lower rollout.memory_fraction, or offload more of the roles"
             found.append(
                 f"'{phase}' needs about {held['total'] / GB:.0f} GB on a device, and {estimator.hardware.name} has "
@@ -67,22 +68,22 @@ def memory_warnings(estimator: Estimator, pools: list[Pool]) -> list[str]:
     return found
 
 
-def estimator_for(recipe: Recipe, models: Mapping[str, ModelConfig], hardware: Hardware) -> Estimator:
+def estimator_for(recipe: Recipe, models: Mapping[Role, ModelConfig], hardware: Hardware) -> Estimator:
     return Estimator(recipe, {name: Sizes(model) for name, model in models.items()}, hardware)
 
 
 def _add_memory(plan: Plan, estimator: Estimator, pools: list[Pool]) -> None:
     recipe = estimator.recipe
-    plan["memory"] = [{"roles": list(pool.roles), "phases": estimator.phases(pool)} for pool in pools]
+    plan["memory"] = [{"roles": list(map(str, pool.roles)), "phases": estimator.phases(pool)} for pool in pools]
     plan["warnings"] += memory_warnings(estimator, pools)
     plan["batch"]["prompt_tokens"] = estimator.prompt
     for pool in pools:
-        for name in pool.roles.keys() - {"sampler"}:
+        for name in pool.roles.keys() - {Role.SAMPLER}:
             batching = estimator.batching(name, estimator.budgets(pool))
             plan[name].update(tokens_per_micro_batch=batching.tokens, micro_batches=batching.micro_batches)
     if recipe.rollout.uses_server:
         engine = estimator.engine
-        plan["sampler"]["memory"] = {**engine._asdict(), "sequences": engine.sequences}
+        plan[Role.SAMPLER]["memory"] = {**engine._asdict(), "sequences": engine.sequences}
     if not recipe.data.max_prompt_tokens and not estimator.hardware.on_cpu:
         plan["warnings"].append(f"data.max_prompt_tokens is unset; the estimates assume {ASSUMED_PROMPT_TOKENS}")
 
@@ -97,9 +98,9 @@ def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
         "stage": recipe.stage,
         "hardware": {"name": hardware.name, "memory": hardware.memory, "devices_per_node": per_node},
         "devices": devices,
-        "family": models["actor"].family.model_type if "actor" in models else None,
-        "parameters": parameter_count(models["actor"]) if "actor" in models else None,
-        "samples_per_step": None if recipe.replays else recipe.samples_per_step,
+        "family": models[Role.ACTOR].family.model_type if Role.ACTOR in models else None,
+        "parameters": parameter_count(models[Role.ACTOR]) if Role.ACTOR in models else None,
+        "samples_per_step": recipe.samples_per_step if recipe.generates_rollouts else None,
         "batch": {
             "prompts": rollout.prompts_per_step,
             "samples_per_prompt": rollout.samples_per_prompt,
@@ -116,12 +117,16 @@ def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
         "problems": shapes.problems + all_problems(recipe, models, hardware.on_cpu),
     }
     for pool in pools:
-        plan.update({n: _role_view(recipe, n, role, pool.devices, models.get(n)) for n, role in pool.roles.items()})
+        plan.update(
+            {str(n): _role_view(recipe, n, role, pool.devices, models.get(n)) for n, role in pool.roles.items()}
+        )
         for name, role in pool.roles.items():
             if pool.devices > per_node and per_node % role.parallel.tp and recipe.cluster.devices_per_node == "auto":
                 plan["problems"].append(f"{name}: tp={role.parallel.tp} does not divide a node's {per_node} devices")
-    if rollout.uses_server and "sampler" not in plan:
-        plan["sampler"] = _role_view(recipe, "sampler", recipe.sampler, pools[0].devices, models.get("actor"))
+    if rollout.uses_server and Role.SAMPLER not in plan:
+        plan[Role.SAMPLER.value] = _role_view(
+            recipe, Role.SAMPLER, recipe.sampler, pools[0].devices, models.get(Role.ACTOR)
+        )
     if recipe.cluster.devices == "auto" and not hardware.on_cpu and not recipe.actor.devices:
         plan["warnings"].append(
             f"cluster.devices is auto; this plan is for {devices}, the fewest that the layout takes"

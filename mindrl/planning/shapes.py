@@ -15,6 +15,7 @@ from checkpoint_convert.model_config import ModelConfig, read_json
 from checkpoint_convert.model_files import is_hub_name
 from mindrl.config.models import model_location, parse_role_model, stated_fields, with_head
 from mindrl.config.schema import Recipe
+from mindrl.roles import Role
 
 # Offline, the Hub's client tries again and again.
 _HUB_SECONDS = 2.5
@@ -54,9 +55,9 @@ def _named_like(text: str) -> str | None:
 class Shapes:
     """`models` lacks the roles whose shape cannot be found. With `certain`, nothing is fetched or guessed."""
 
-    def __init__(self, recipe: Recipe, roles: Iterable[str], certain: bool = False) -> None:
+    def __init__(self, recipe: Recipe, roles: Iterable[Role], certain: bool = False) -> None:
         self.recipe, self.certain = recipe, certain
-        self.models: dict[str, ModelConfig] = {}
+        self.models: dict[Role, ModelConfig] = {}
         self.problems: list[str] = []
         self.warnings: list[str] = []
         for role in roles:
@@ -66,13 +67,13 @@ class Shapes:
                 self.problems.append(str(error))
         self.problems, self.warnings = list(dict.fromkeys(self.problems)), list(dict.fromkeys(self.warnings))
 
-    def _add(self, role: str) -> None:
+    def _add(self, role: Role) -> None:
         location, stated = model_location(self.recipe, role), stated_fields(self.recipe, role)
         if stated and "vocab_size" not in stated:
             self.warnings.append("the model's shape is unknown: it has no vocab_size, and its tokenizer is not here")
         elif fields := stated or self._fields(location):
             model = parse_role_model(self.recipe, role, fields, "the recipe's model" if stated else location)
-            self.models[role] = with_head(model, scalar=True) if role in ("critic", "reward_model") else model
+            self.models[role] = with_head(model, scalar=True) if role.has_scalar_head else model
 
     def _fields(self, location: str) -> dict[str, Any] | None:
         path = Path(location).expanduser() / "config.json"

@@ -11,7 +11,7 @@ from checkpoint_convert.layout import Rank
 from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.shards import Shard, stage_shards
 from mindrl.config.freezing import is_frozen
-from mindrl.config.schema import Role
+from mindrl.config.schema import RoleConfig
 from mindrl.planning.flops import parameter_count
 
 _EMBEDDING, _HEAD = -1, -2
@@ -29,7 +29,7 @@ class State(NamedTuple):
         return self.masters + self.moments
 
 
-def resident(role: Role, state: State, working: bool, training: bool) -> Counter[str]:
+def resident(role: RoleConfig, state: State, working: bool, training: bool) -> Counter[str]:
     """The part of `state` that is on the device."""
     offload, swaps = role.offload, role.optimizer.swap_optimizer
     optimizer = state.optimizer
@@ -73,7 +73,7 @@ class Sizes:
         parts = (_EMBEDDING, _HEAD, *kinds.values())
         return max(sum(size for _, size in self._tensors(layout, [part])) for part in parts)
 
-    def state(self, role: Role, devices: int, pipeline_rank: int, width: int, trained: bool) -> State:
+    def state(self, role: RoleConfig, devices: int, pipeline_rank: int, width: int, trained: bool) -> State:
         """Of the fullest rank of a pipeline stage. `width` is the bytes of a weight."""
         if trained and role.lora.is_on:
             frozen = self.state(role, devices, pipeline_rank, width, trained=False).weights
@@ -95,7 +95,7 @@ class Sizes:
         ]
         return State(*map(sum, zip(*chunks, strict=True)))
 
-    def _chunk_state(self, role: Role, devices: int, stage: int, width: int, trained: bool) -> State:
+    def _chunk_state(self, role: RoleConfig, devices: int, stage: int, width: int, trained: bool) -> State:
         layout, is_last = role.parallel.layout, stage == role.parallel.layout.stages - 1
         parts = [*layout.stage_layers(self.shape.layers, stage), *[_HEAD] * is_last]
         parts += [_EMBEDDING] * (stage == 0 or (is_last and self.shape.tied))

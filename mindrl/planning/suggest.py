@@ -7,8 +7,9 @@ from itertools import product
 from typing import Any
 
 from mindrl.config.placement import Pool, model_problems, pool_problems
-from mindrl.config.schema import Parallel, Recompute, Role
+from mindrl.config.schema import Parallel, Recompute, RoleConfig
 from mindrl.planning.memory import ENGINE_PHASES, Estimator
+from mindrl.roles import Role
 
 _SHOWN = 8
 _RECOMPUTING = (Recompute(), Recompute(granularity="full"))
@@ -21,7 +22,7 @@ def divisors(number: int, most: int) -> list[int]:
 
 
 def _layouts(estimator: Estimator, devices: int, per_node: int) -> Iterator[Parallel]:
-    shape = estimator.sizes["actor"].shape
+    shape = estimator.sizes[Role.ACTOR].shape
     megatron = estimator.recipe.actor.backend == "megatron"
     for tp in divisors(math.gcd(devices, per_node), 16 if megatron else 1):
         for pp in divisors(devices // tp, min(shape.layers, 32) if megatron else 1):
@@ -34,10 +35,10 @@ def _layouts(estimator: Estimator, devices: int, per_node: int) -> Iterator[Para
                     yield Parallel(tp=tp, pp=pp, cp=cp, ep=ep)
 
 
-def _relative_time(estimator: Estimator, role: Role, devices: int) -> float:
+def _relative_time(estimator: Estimator, role: RoleConfig, devices: int) -> float:
     """Of an update, over that of the arithmetic alone."""
-    parallel, layers = role.parallel, estimator.sizes["actor"].shape.layers
-    batching = estimator.batching("actor", estimator.budgets(Pool(devices, {"actor": role})))
+    parallel, layers = role.parallel, estimator.sizes[Role.ACTOR].shape.layers
+    batching = estimator.batching(Role.ACTOR, estimator.budgets(Pool(devices, {Role.ACTOR: role})))
     bubble = 1 + (parallel.pp - 1) / batching.micro_batches
     uneven = max(parallel.layout.layer_counts(layers)) * parallel.pp / layers
     samples = estimator.recipe.samples_per_step / estimator.recipe.algorithm.updates_per_step
@@ -48,12 +49,12 @@ def _relative_time(estimator: Estimator, role: Role, devices: int) -> float:
 
 def suggest_layouts(estimator: Estimator, pools: list[Pool], per_node: int) -> list[dict[str, Any]]:
     """The phases with an engine awake are left out, since `rollout.memory_fraction` decides whether they fit."""
-    recipe, pool, shape = estimator.recipe, pools[0], estimator.sizes["actor"].shape
+    recipe, pool, shape = estimator.recipe, pools[0], estimator.sizes[Role.ACTOR].shape
     candidates = []
     for parallel, recompute in product(_layouts(estimator, pool.devices, per_node), _RECOMPUTING):
         actor = recipe.actor.model_copy(update={"parallel": parallel, "recompute": recompute})
-        if not model_problems("actor", actor, shape) and not pool_problems(
-            recipe, [Pool(pool.devices, {"actor": actor})], None
+        if not model_problems(Role.ACTOR, actor, shape) and not pool_problems(
+            recipe, [Pool(pool.devices, {Role.ACTOR: actor})], None
         ):
             candidates.append((_relative_time(estimator, actor, pool.devices), actor))
 
@@ -65,7 +66,7 @@ def suggest_layouts(estimator: Estimator, pools: list[Pool], per_node: int) -> l
             else role
             for name, role in pool.roles.items()
         }
-        phases = estimator.phases(replace(pool, roles={**following, "actor": actor}))
+        phases = estimator.phases(replace(pool, roles={**following, Role.ACTOR: actor}))
         peak = max(
             held["total"]
             for phase, held in phases.items()

@@ -7,8 +7,7 @@ from typing import Any
 
 from mindrl.planning.hardware import GB
 from mindrl.planning.memory import KINDS
-
-_ROLES = ("actor", "reference", "critic", "reward_model", "sampler")
+from mindrl.roles import Role
 
 
 def _table(rows: Sequence[Sequence[Any]]) -> list[str]:
@@ -30,7 +29,7 @@ def _runs(numbers: Sequence[int]) -> str:
 
 
 def _roles(plan: Mapping[str, Any]) -> Iterator[str]:
-    for name in (name for name in _ROLES if name in plan):
+    for name in (name for name in Role if name in plan):
         role = plan[name]
         sizes = " ".join(f"{kind}={size}" for kind, size in role["parallel"].items() if size > 1 or kind == "dp")
         experts = f", {role['experts_per_rank']} experts a rank" if role.get("experts_per_rank") else ""
@@ -58,7 +57,7 @@ def _batch(plan: Mapping[str, Any]) -> Iterator[str]:
     yield f"  {batch['prompts']} prompts x {batch['samples_per_prompt']} = {samples:,} samples a step"
     yield f"  {batch['updates']} update(s) of {samples / batch['updates']:,.0f} samples, {batch['epochs']} epoch(s)"
     yield f"  up to {batch['prompt_tokens'] or 'any'} prompt + {batch['response_tokens']} response tokens a sample"
-    for name in (name for name in _ROLES if "micro_batches" in plan.get(name, ())):
+    for name in (name for name in Role if "micro_batches" in plan.get(name, ())):
         role = plan[name]
         yield (
             f"  {name}: up to {role['micro_batches']} micro-batch(es) of {role['tokens_per_micro_batch']:,} tokens "

@@ -10,14 +10,16 @@ from checkpoint_convert.model_config import read_model_config
 from mindrl.config.keys import flatten, overridden
 from mindrl.config.loading import refuse
 from mindrl.config.schema import Recipe
+from mindrl.data.replay import Replay
+from mindrl.driver.train import run_training
 from mindrl.errors import RunError
-from mindrl.planning.checks import all_problems
+from mindrl.planning.checks import refusals_of_a_trial
 from mindrl.planning.shapes import Shapes
 from mindrl.rehearsal.shrink import shrinking_overrides
 from mindrl.rehearsal.stand_ins import StandIns
 from mindrl.reporting.run_folder import RunFolder
-from mindrl.rollout.replay import Replay
-from mindrl.stages.runs import run_training
+from mindrl.roles import WITH_OWN_PATH, Role
+from patches.devices.traits import traits_of
 
 log = logging.getLogger("mindrl")
 # The notes on stand-ins say these better.
@@ -33,7 +35,7 @@ def folder_beside_the_run(recipe: Recipe, name: str) -> Path:
 
 def _say_changes(real: Recipe, small: Recipe, notes: list[str]) -> None:
     before, after = flatten(real.model_dump()), flatten(small.model_dump())
-    idle = tuple(f"{name}." for name in ("reference", "critic", "reward_model") if name not in real.roles())
+    idle = tuple(f"{name}." for name in WITH_OWN_PATH if name not in real.roles())
     changed = [
         f"{key}: {old} -> {after[key]}"
         for key, old in before.items()
@@ -50,18 +52,14 @@ def _changed_tensors(start: Path, end: Path) -> tuple[int, int]:
 
 def rehearse(recipe: Recipe) -> Path:
     shapes, folder = Shapes(recipe, recipe.roles()), folder_beside_the_run(recipe, "rehearsal")
-    refused = [f"{key}: {reason}" for key, reason in recipe.provenance.unsupported.items()]
-    refuse(
-        recipe.provenance.name,
-        shapes.problems + all_problems(recipe, shapes.models, recipe.cluster.device == "cpu") + refused,
-    )
+    refuse(recipe.provenance.name, refusals_of_a_trial(recipe, shapes, traits_of(recipe.cluster.device).is_host))
     stand_ins = StandIns(recipe, shapes, folder / "generated")
     small = overridden(recipe, {**shrinking_overrides(recipe), **stand_ins.overrides, "run.dir": str(folder)})
     small.provenance.rehearses = True
     if small.replays:
         saved = Replay(Path(small.rollout.path or "").expanduser(), stand_ins.real.shape)
         small.run.steps = min(small.run.steps or 0, len(saved.steps))
-    _say_changes(recipe, small, shapes.warnings * ("actor" in shapes.models) + stand_ins.notes)
+    _say_changes(recipe, small, (shapes.warnings if Role.ACTOR in shapes.models else []) + stand_ins.notes)
     run_training(small)
 
     rows = RunFolder(folder).metrics()

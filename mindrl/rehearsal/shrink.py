@@ -4,6 +4,8 @@ from typing import Any
 
 from mindrl.config.schema import Parallel, Recipe
 from mindrl.planning.checks import planned_pools
+from mindrl.roles import TRAINED, WITH_OWN_PATH, Role
+from patches.devices.traits import traits_of
 
 STEPS = 3
 _ACTOR_PROCESSES = 4
@@ -27,13 +29,13 @@ def _actor_layout(real: Parallel, devices: int) -> tuple[Parallel, int]:
 
 
 def _placement(recipe: Recipe) -> dict[str, Any]:
-    pools = planned_pools(recipe, recipe.cluster.device == "cpu")
+    pools = planned_pools(recipe, traits_of(recipe.cluster.device).is_host)
     layout, used = _actor_layout(recipe.actor.parallel, pools[0].devices)
     settings: dict[str, Any] = {"actor.devices": None, "rollout.devices": None, "rollout.parallel": {}}
-    for name in ("actor", "reference", "critic", "reward_model"):
+    for name in (Role.ACTOR, *WITH_OWN_PATH):
         settings[f"{name}.parallel"] = layout.model_dump()
     for name in (name for pool in pools[1:] for name in pool.roles):
-        section, fits = "rollout" if name == "sampler" else name, used < _ALL_PROCESSES
+        section, fits = name.section, used < _ALL_PROCESSES
         settings[f"{section}.devices"] = 1 if fits else None
         if fits:
             settings[f"{section}.parallel"], used = {}, used + 1
@@ -58,9 +60,9 @@ def _capped(recipe: Recipe) -> dict[str, Any]:
         "eval.max_new_tokens": longest,
         "eval.samples_per_prompt": 2,
     }
-    for section in ("algorithm", "critic"):
+    for section in ("algorithm", Role.CRITIC.section):
         caps.update({f"{section}.updates_per_step": min(samples, 2), f"{section}.epochs": 2})
-    for name in ("actor", "critic"):
+    for name in TRAINED:
         caps.update({f"{name}.optimizer.warmup_steps": 1, f"{name}.recompute.layers": 1})
     if reward.overlong_buffer:
         caps["reward.overlong_buffer"] = max(longest // 2, 1)
@@ -79,7 +81,7 @@ def shrinking_overrides(recipe: Recipe) -> dict[str, Any]:
     # Half precision would round a few small updates away.
     settings.update({"model.dtype": "float32", "reward.vary_flat_groups": True, "run.trackers": []})
     settings.update({"run.steps": STEPS, "run.resume": "never", "run.save_rollouts": True})
-    settings.update({f"{name}.max_tokens_per_micro_batch": 128 for name in recipe.roles().keys() - {"sampler"}})
+    settings.update({f"{name}.max_tokens_per_micro_batch": 128 for name in recipe.roles().keys() - {Role.SAMPLER}})
     if recipe.rollout.uses_server:
         settings.update({"rollout.engine": "native", "rollout.urls": [], "rollout.replay_routes": False})
     if not settings["rollout.devices"]:

@@ -15,6 +15,7 @@ from mindrl.data.sources import data_exists
 from mindrl.data.tokenizer import has_tokenizer
 from mindrl.planning.shapes import Shapes
 from mindrl.rehearsal import generated
+from mindrl.roles import TRAINED, WITH_OWN_PATH, Role
 
 _UNKNOWN = {"model_type": "llama", "max_position_embeddings": 2**20, "vocab_size": 2**18}
 _UNKNOWN.update(num_hidden_layers=4, hidden_size=32, intermediate_size=64, num_attention_heads=4, num_key_value_heads=2)
@@ -31,7 +32,7 @@ class StandIns:
         self.recipe, self.folder = recipe, folder
         self.overrides: dict[str, Any] = {}
         self.notes: list[str] = []
-        real = shapes.models.get("actor")
+        real = shapes.models.get(Role.ACTOR)
         self.real = real if real and real.has_family else self._unknown_model(real)
         self.replays = recipe.replays and Path(recipe.rollout.path or "").expanduser().exists()
         self.has_tokenizer = self._find_tokenizer()
@@ -72,17 +73,17 @@ class StandIns:
         self.overrides.update(
             {"model.path": str(generated.write_model(self.folder / "policy", policy, 0)), "model.config": None}
         )
-        for seed, name in enumerate(("reference", "critic", "reward_model"), 1):
+        for seed, name in enumerate(WITH_OWN_PATH, 1):
             self.overrides[f"{name}.config"] = None
-            if name in recipe.roles() and getattr(recipe, name).path:
+            if name in recipe.roles() and recipe.own_path(name):
                 # Of the policy's family, so that it fits the policy's layout.
-                model = with_head(policy, scalar=name != "reference")
+                model = with_head(policy, scalar=name.has_scalar_head)
                 self.overrides[f"{name}.path"] = str(generated.write_model(self.folder / name, model, seed))
-        for name in ("actor", "critic"):
-            patterns = getattr(recipe, name).freeze
+        for name in TRAINED:
+            patterns = recipe.config_of(name).freeze
             self.overrides[f"{name}.freeze"] = [one for one in patterns if not freeze_problems("", [one], policy)]
-            if (lora := getattr(recipe, name).lora).path or (
-                lora.targets and self.real is not shapes.models.get("actor")
+            if (lora := recipe.config_of(name).lora).path or (
+                lora.targets and self.real is not shapes.models.get(Role.ACTOR)
             ):
                 self.overrides[f"{name}.lora"] = {"rank": 4, "alpha": lora.alpha, "targets": [], "path": None}
         if not self.has_tokenizer:

@@ -117,3 +117,8 @@ def show_samples(step: int, samples: Sequence[Sample], hide: Callable[[str], str
         prompt = f"{_quoted(hide(sample.prompt.text))} -> " if sample.prompt else ""
         response = _quoted(hide(sample.text or ""))
         log.info("step %d, %s (reward %.3g): %s%s", step, label, sample.reward, prompt, response)
+
+
+def short_name(metric: str) -> str:
+    """What the console calls a stage's headline metric: `reward` for `reward/mean`, and `loss` for `actor/loss`."""
+    return metric.removesuffix("/mean").rpartition("/")[2]

@@ -11,6 +11,8 @@ import numpy as np
 from mindrl.data.sample import Sample, graded
 
 Metrics = dict[str, float]
+# The trainer's and the sampler's log-probs of one sample, each [live tokens].
+LogprobPair = tuple[np.ndarray, np.ndarray]
 
 
 @contextmanager
@@ -74,17 +76,25 @@ def token_mean(arrays: Iterable[np.ndarray]) -> float:
     return sum(total for total, _ in sums) / max(sum(count for _, count in sums), 1)
 
 
-def mult_prob_error(scored: Sequence[Sample]) -> float:
-    """0, without any token."""
-    pairs = [(s.columns["old_logprobs"], s.live(s.sampler_logprobs)) for s in scored if s.sampler_logprobs is not None]
+def mult_prob_error(pairs: Iterable[LogprobPair]) -> float:
+    """The mean over tokens of `exp(abs(trainer's - sampler's))`: 1 is agreement, and 0 means that there is no token."""
     # The bound keeps a sample's sum within float32.
     return token_mean(np.exp(np.minimum(np.abs(trainer - sampler), 60)) for trainer, sampler in pairs)
 
 
+def logprob_pairs(samples: Iterable[Sample]) -> list[LogprobPair]:
+    """Those of the samples that have both their old log-probs and the sampler's."""
+    return [
+        (sample.columns["old_logprobs"], sample.live(sample.sampler_logprobs))
+        for sample in samples
+        if "old_logprobs" in sample.columns and sample.sampler_logprobs is not None
+    ]
+
+
 def policy_metrics(samples: Sequence[Sample]) -> Metrics:
-    """Over the samples that the actor scored before it was updated."""
+    """The entropy, and the agreement with the sampler, over the samples that have old log-probs."""
     scored = [sample for sample in samples if "old_logprobs" in sample.columns]
     metrics = {"actor/entropy": token_mean([sample.columns["entropy"] for sample in scored])}
-    if any(sample.sampler_logprobs is not None for sample in scored):
-        metrics["token_mult_prob_error"] = mult_prob_error(scored)
+    if pairs := logprob_pairs(scored):
+        metrics["token_mult_prob_error"] = mult_prob_error(pairs)
     return metrics

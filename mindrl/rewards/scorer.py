@@ -1,6 +1,5 @@
-"""From a response to its reward."""
+"""The verifiers' part of a reward: which of them grade a sample, and the weighted sum of their scores."""
 
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import cached_property
@@ -23,7 +22,8 @@ def _label(name: str) -> str:
     return name.rpartition(":")[2]
 
 
-def _place(position: int, sample: Sample) -> str:
+def place_of(position: int, sample: Sample) -> str:
+    """Names a sample of a batch, for a message."""
     assert sample.prompt
     return f"sample {position} (group {sample.group}, {sample.prompt.origin})"
 
@@ -72,9 +72,7 @@ class Scorer:
         arguments["in_thinking"] = in_thinking
         return {index: self.pool.submit(index, arguments) for index in self.verifiers_of(prompt)} if self.pool else {}
 
-    def finish(
-        self, samples: Sequence[Sample], verdicts: Sequence[Verdicts], model_scores: Sequence[float] | None
-    ) -> None:
+    def finish(self, samples: Sequence[Sample], verdicts: Sequence[Verdicts]) -> None:
         """Wait for the verdicts, and set each sample's score, or its `failure` if a verifier could not grade it."""
         for sample in samples:
             sample.details = {"errors": 0, "timeouts": 0}
@@ -84,12 +82,7 @@ class Scorer:
             if positions:
                 rate.add_batch([failure for failure in failures if failure], len(positions), len(samples))
         if all(sample.failure for sample in samples):
-            raise VerifierFailure(f"no sample got a grade; on {_place(0, samples[0])}, {samples[0].failure}")
-        for position, score in enumerate(model_scores or ()):
-            if not math.isfinite(score):
-                raise RunError(f"the reward model gave {score} for {_place(position, samples[position])}")
-            samples[position].score += self.settings.model_weight * score
-            samples[position].details["reward_model/score"] = score
+            raise VerifierFailure(f"no sample got a grade; on {place_of(0, samples[0])}, {samples[0].failure}")
 
     def _take(self, index: int, verdict: Verdict, position: int, sample: Sample) -> Failure | None:
         if verdict.kind == "scored":
@@ -98,7 +91,7 @@ class Scorer:
         verifier, cause = self.settings.verifiers[index], one_line(self.hide(verdict.content), _SHOWN_CHARACTERS)
         if verdict.kind == "invalid":
             raise RunError(
-                f"the verifier {verifier.name}, on {_place(position, sample)}, {cause}; "
+                f"the verifier {verifier.name}, on {place_of(position, sample)}, {cause}; "
                 "a reward is one finite number, or a dict with that as 'score'"
             )
         kind = "timeout" if verdict.kind == "timeout" else "error"
@@ -110,7 +103,7 @@ class Scorer:
         assert sample.prompt
         if index == self.routing.judge_of(sample.prompt):
             sample.correct = False
-        return Failure(kind, verdict.caused_by_response, sample.prompt.origin, f"{_place(position, sample)}: {cause}")
+        return Failure(kind, verdict.caused_by_response, sample.prompt.origin, f"{place_of(position, sample)}: {cause}")
 
     def _add_grade(self, index: int, grade: Grade, sample: Sample) -> None:
         assert sample.prompt
@@ -120,12 +113,3 @@ class Scorer:
         if index == self.routing.judge_of(sample.prompt):
             sample.correct = grade.extras.get("acc", grade.score) >= 1
             sample.extracted = grade.extracted
-
-
-def shaped_reward(sample: Sample, settings: Reward, max_new_tokens: int) -> float:
-    truncated = sample.finish == "length"
-    reward = 0.0 if truncated and settings.truncated_reward == "zero" else sample.score
-    if settings.truncated_reward == "soft":
-        buffer = settings.overlong_buffer or max(max_new_tokens // 5, 1)
-        reward -= settings.overlong_penalty * max(len(sample.response_ids) - (max_new_tokens - buffer), 0) / buffer
-    return reward - settings.missing_eos_penalty * truncated

@@ -1,95 +1,75 @@
-"""The driver's side of a rollout engine, whichever kind its ranks are."""
+"""The driver's handle on the sampler, be that the native one, vLLM or SGLang: requests out, responses back."""
 
 import time
-from typing import Any
 
-from mindrl.cluster.interface import Cluster, Pending
+from mindrl.cluster.interface import Cluster
+from mindrl.cluster.role_handle import RoleHandle
 from mindrl.config.schema import Rollout
 from mindrl.errors import WorkerError
-from mindrl.rollout.requests import NATIVE_SAMPLER, Request, Response
-from mindrl.rollout.sync.plan import plan_sync
-from mindrl.training.role import RoleHandle
+from mindrl.protocol.calls import Pending, Remote
+from mindrl.protocol.requests import Request, Response
+from mindrl.protocol.sampler import NATIVE_SAMPLER, BorrowingSampler, InferenceEngine, Sampler
+from mindrl.roles import Role
+from mindrl.rollout.weight_sync import WeightSync
+
+_LARGEST_LOGPROB = 1e30
 
 
 class RolloutEngine:
     def __init__(self, config: Rollout, actor: RoleHandle, sampler: RoleHandle | None, cluster: Cluster) -> None:
+        """Without a `sampler`, the native sampler generates with the actor's own weights, and nothing is synced."""
         self.config, self.actor, self.sampler = config, actor, sampler or actor
+        self.weight_sync = WeightSync(config.sync, actor, sampler, cluster) if sampler else None
+        self._native = Remote[BorrowingSampler](self.sampler.workers, NATIVE_SAMPLER)
+        self._server = Remote[InferenceEngine](self.sampler.workers, Role.SAMPLER)
+        self._ranks = Remote[Sampler](self.sampler.workers, Role.SAMPLER if config.uses_server else NATIVE_SAMPLER)
         # The number of updates that its weights have had; None while it has none.
         self.version: int | None = None
         self.asleep = config.shares_devices
+        # The request of each (group, position) that has no response yet.
         self.outstanding: dict[tuple[int, int], Request] = {}
-        # Each group's replica, where its later turns find their earlier ones in the cache.
-        self.placement: dict[int, int] = {}
+        # Each group's replica, where its later turns find their earlier ones in the prefix cache.
+        self._replica_of_group: dict[int, int] = {}
         # The longest prompt with its response since the weights were loaded.
-        self.longest_sample = 0
+        self._longest_sample = 0
         # The seconds spent collecting since the last response.
-        self.waited = 0.0
-        # The name under which its ranks know the sampler, and whether a native one holds weights and cached prefixes.
-        self.name, self.is_in_use = self.sampler.name if config.uses_server else NATIVE_SAMPLER, False
-        self.groups = [actor.workers, *[self.sampler.workers] * (self.sampler.workers is not actor.workers)]
-        if sampler:
-            self._open_stream(cluster)
-
-    def _open_stream(self, cluster: Cluster) -> None:
-        actor, spec = self.actor, self.sampler.spec
-        models = {"base": spec.model, "adapters": spec.adapters.model} if spec.adapters else {"merged": spec.model}
-        plans, limit = {}, int(self.config.sync.bucket_mb * 2**20)
-        for payload, model in models.items():
-            plans[payload] = plan_sync(model, actor.everywhere("offered_blocks", payload).result(), spec.dtype, limit)
-        owners = {rank for plan in plans.values() for bucket in plan for rank in bucket.senders}
-        apart = len(self.groups) > 1
-        senders = sorted(owners if apart else range(actor.workers.size))
-        places = [[senders.index(rank) if rank in senders else None for rank in range(actor.workers.size)]]
-        places += [list(range(len(senders), len(senders) + self.sampler.workers.size))] * apart
-        common = plans, senders, len(senders) + apart * self.sampler.workers.size, cluster.meeting(actor.workers)
-        on_host = self.config.sync.transport == "host"
-        calls = [
-            group.submit(None, "open_stream", [(*common, place, on_host) for place in own])
-            for group, own in zip(self.groups, places, strict=True)
-        ]
-        for call in calls:
-            call.result()
+        self._waited = 0.0
+        # Whether it has had requests since it was last released.
+        self._is_in_use = False
 
     def load_weights(self, version: int) -> None:
-        """Sample from the actor's present weights, which have had `version` updates."""
+        """Generate with the actor's present weights from now on. They have had `version` updates."""
         assert not self.outstanding
         self.release()
-        if self.sampler is not self.actor and version != self.version:
-            for payload in (
-                ["base"] * (self.version is None) + ["adapters"] if self.sampler.spec.adapters else ["merged"]
-            ):
-                calls = [group.submit(None, "sync_weights", [(version, payload)] * group.size) for group in self.groups]
-                for call in reversed(calls):  # the sampler's first, since the actor's failure would only follow from it
-                    call.result()
-        self.version, self.longest_sample = version, 0
+        if self.weight_sync and version != self.version:
+            self.weight_sync.send(version, sampler_has_weights=self.version is not None)
+        self.version, self._longest_sample = version, 0
         if self.asleep:
-            self.sampler.everywhere("wake").result()
+            self._server.call(InferenceEngine.wake).result()
             self.asleep = False
-
-    def _everywhere(self, method: str, *arguments: Any) -> Pending:
-        return self.sampler.workers.submit(self.name, method, [arguments] * self.sampler.workers.size)
 
     def release(self) -> None:
         """Make an idle sampler start afresh, as it would in a resumed run. The native one also frees its memory."""
         if self.outstanding:
             return
-        self.placement.clear()
-        if self.is_in_use and not self.config.uses_server:
-            self._everywhere("sleep", self.longest_sample).result()
-        self.is_in_use = False
+        self._replica_of_group.clear()
+        if self._is_in_use and not self.config.uses_server:
+            self._native.call(BorrowingSampler.sleep, self._longest_sample).result()
+        self._is_in_use = False
 
     def sleep(self) -> None:
-        """Give shared devices back to training."""
+        """Give the memory of colocated devices back to training."""
         if not self.config.max_staleness:
             self.release()
         if self.config.shares_devices and not self.asleep:
-            self.sampler.everywhere("sleep").result()
-            self.asleep, self.version = True, self.version if self.config.keeps_weights_asleep else None
+            self._server.call(InferenceEngine.sleep).result()
+            self.asleep = True
+            if not self.config.keeps_weights_asleep:
+                self.version = None
 
-    def _replicas(self) -> list[int]:
-        """Each rank's."""
+    def _replica_of_each_rank(self) -> list[int]:
         parallel, size = self.sampler.parallel, self.sampler.workers.size
-        if self.config.urls:
+        if self.config.urls:  # rank 0 speaks to all of the servers
             return [0] * size
         if self.config.uses_server:
             return [rank // (parallel.tp * parallel.pp) for rank in range(size)]
@@ -98,25 +78,31 @@ class RolloutEngine:
 
     @property
     def replica_count(self) -> int:
-        return len(self.config.urls) or max(self._replicas()) + 1
+        """The copies of the model that generate independently."""
+        return len(self.config.urls) or max(self._replica_of_each_rank()) + 1
 
     def submit(self, requests: list[Request]) -> None:
-        """Groups are dealt to the replicas in the order in which they first come."""
+        """Start on `requests`. Groups are dealt to the replicas in turn, in the order in which they first come."""
         if not self.outstanding:
-            self.waited = 0.0
-        replicas = self._replicas()
+            self._waited = 0.0
+        replicas = self._replica_of_each_rank()
         shares: list[list[Request]] = [[] for _ in range(max(replicas) + 1)]
         for request in requests:
-            shares[self.placement.setdefault(request.group, len(self.placement) % len(shares))].append(request)
-        self.is_in_use = True
-        self.sampler.workers.submit(self.name, "start_sampling", [(shares[one],) for one in replicas]).result()
-        self.outstanding.update({(one.group, position): one for one in requests for position in one.positions})
+            if request.group not in self._replica_of_group:
+                self._replica_of_group[request.group] = len(self._replica_of_group) % len(shares)
+            shares[self._replica_of_group[request.group]].append(request)
+        self._is_in_use = True
+        self._ranks.call_each(Sampler.start_sampling, [(shares[replica],) for replica in replicas]).result()
+        for request in requests:
+            for position in request.positions:
+                self.outstanding[request.group, position] = request
 
     def collect(self) -> list[Response]:
-        """What has finished after a short while."""
-        start, responses = time.monotonic(), self._take("sample")
-        self.waited = 0.0 if responses else self.waited + time.monotonic() - start
-        if self.config.uses_server and self.waited > self.config.timeout:
+        """The responses that have finished, after a short wait at most."""
+        start = time.monotonic()
+        responses = self._receive(self._ranks.call(Sampler.sample))
+        self._waited = 0.0 if responses else self._waited + time.monotonic() - start
+        if self.config.uses_server and self._waited > self.config.timeout:
             raise self._fault(
                 f"finished none of {len(self.outstanding)} samples in {self.config.timeout:g} s (rollout.timeout)"
             )
@@ -124,35 +110,37 @@ class RolloutEngine:
 
     def pause(self) -> list[Response]:
         """Every outstanding response, as far as it has got."""
-        responses = self._take("pause") if self.outstanding else []
+        responses = self._receive(self._ranks.call(Sampler.pause)) if self.outstanding else []
         if self.outstanding:
             raise self._fault(f"lost {len(self.outstanding)} sample(s)")
         return responses
 
-    def _take(self, method: str) -> list[Response]:
-        responses = [one for part in self._everywhere(method).result() for one in part]
+    def _receive(self, call: Pending[list[Response]]) -> list[Response]:
+        responses = [response for of_rank in call.result() for response in of_rank]
         for response in responses:
             request = self.outstanding.pop((response.group, response.position), None)
+            if request is None:
+                raise self._fault("returned a sample that nobody asked for")
             if problem := self._problem(response, request):
                 raise self._fault(f"returned {problem}")
-            assert request
-            self.longest_sample = max(self.longest_sample, len(request.prompt_ids) + len(response.ids))
+            self._longest_sample = max(self._longest_sample, len(request.prompt_ids) + len(response.ids))
         if not self.outstanding:
-            self._everywhere("stop_sampling").result()
+            self._ranks.call(Sampler.stop_sampling).result()
         return responses
 
-    def _problem(self, response: Response, request: Request | None) -> str | None:
-        ids = response.ids
-        if request is None:
-            return "a sample that nobody asked for"
-        faults: list[tuple[Any, str]] = [
-            (not len(ids) and response.finish != "paused", "an empty sample"),
-            (len(ids) > request.budget, f"{len(ids)} tokens, where {request.budget} were allowed"),
-            (len(response.logprobs) != len(ids), f"{len(response.logprobs)} log-probs for {len(ids)} tokens"),
-            (ids.max(initial=0) >= self.actor.spec.model.shape.vocab_size, "a token outside the vocabulary"),
-            (not (abs(response.logprobs) < 1e30).all(), "a log-prob that is not finite"),
-        ]
-        return next((text for found, text in faults if found), None)
+    def _problem(self, response: Response, request: Request) -> str | None:
+        ids, logprobs = response.ids, response.logprobs
+        if not len(ids) and response.finish != "paused":
+            return "an empty sample"
+        if len(ids) > request.budget:
+            return f"{len(ids)} tokens, where {request.budget} were allowed"
+        if len(logprobs) != len(ids):
+            return f"{len(logprobs)} log-probs for {len(ids)} tokens"
+        if ids.max(initial=0) >= self.actor.spec.model.shape.vocab_size:
+            return "a token outside the vocabulary"
+        if not (abs(logprobs) < _LARGEST_LOGPROB).all():
+            return "a log-prob that is not finite"
+        return None
 
     def _fault(self, text: str) -> WorkerError:
         return WorkerError(f"the {self.config.engine} engine {text}")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mindrl.data.sample import Prompt, Sample
-from mindrl.rollout.requests import Request, Response, SamplingSettings
+from mindrl.protocol.requests import Request, Response, SamplingSettings
 
 
 @dataclass(eq=False)

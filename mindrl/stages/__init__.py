@@ -1,1 +1,4 @@
-"""The training loops, and the parts that they share."""
+"""One short file for each stage, the steps that they are made of, and the `loop` that they share.
+
+`mindrl.config.stages` declares each stage: its roles, its source of batches, its step and its headline metric.
+"""

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from mindrl.config.schema import Evaluation
 from mindrl.data.sample import Prompt, Sample
 from mindrl.reporting.metrics import Metrics, by_group, verifier_metrics
 from mindrl.reporting.sample_records import response_line
-from mindrl.stages.generation import Generator
+from mindrl.rollout.generator import Generator
 
 
 def evaluate_sets(generator: Generator, step: int, responses_file: Path) -> Metrics:
@@ -17,7 +18,7 @@ def evaluate_sets(generator: Generator, step: int, responses_file: Path) -> Metr
     metrics: Metrics = {}
     accuracies = []
     with open(responses_file, "w", encoding="utf-8") as file:
-        for name, prompts in generator.inputs.eval_prompts.items():
+        for name, prompts in generator.prompts.eval.items():
             greedy, drawn = _respond(generator, prompts)
             for is_greedy, samples in ((True, greedy), (False, drawn)):
                 hide = generator.inputs.hide_secrets
@@ -33,14 +34,13 @@ def _respond(generator: Generator, listed: Sequence[Prompt]) -> tuple[list[Sampl
     """The greedy responses, and the sampled ones. Draws are seeded alike at every step, so that steps compare."""
     recipe = generator.inputs.recipe
     config, prompts, seed = recipe.eval, dict(enumerate(listed)), (recipe.run.seed, 0)
-    greedy = generator.generate(prompts, 1, generator.settings(config.max_new_tokens, None), seed)
-    drawn = []
-    if config.samples_per_prompt:
-        settings = generator.settings(config.max_new_tokens, config)
-        drawn = generator.generate(prompts, config.samples_per_prompt, settings, seed)
-    for sample in greedy + drawn:
-        sample.reward = sample.score  # length penalties are for training
-    return greedy, drawn
+
+    def generate(group_size: int, section: Evaluation | None) -> list[Sample]:
+        episodes = generator.launch(prompts, group_size, generator.settings(config.max_new_tokens, section), seed)
+        return generator.finish(episodes, {}, for_training=False)
+
+    greedy = generate(1, None)
+    return greedy, generate(config.samples_per_prompt, config) if config.samples_per_prompt else []
 
 
 def _set_metrics(prefix: str, greedy: Sequence[Sample], drawn: Sequence[Sample]) -> Metrics:

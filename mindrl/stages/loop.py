@@ -4,55 +4,75 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Protocol
 
 from checkpoint_convert.written import naming
+from mindrl.checkpoints.saving import Saver
+from mindrl.checkpoints.state import RunState, checkpoint_folder
+from mindrl.cluster.interface import Cluster
+from mindrl.cluster.role_handle import RoleHandle, worker_groups
 from mindrl.data.prompts import LateInputError
+from mindrl.data.sample import Sample
+from mindrl.data.saved_rollouts import write_rollouts
 from mindrl.errors import InputError, Stopped, nearest
+from mindrl.inputs.inputs import Inputs
+from mindrl.protocol.calls import on_workers
+from mindrl.protocol.worker import WorkerInterface
 from mindrl.reporting import console
 from mindrl.reporting.metrics import Metrics, timed
 from mindrl.reporting.run_folder import RunFolder
 from mindrl.reporting.trackers import Trackers
 from mindrl.rewards.failures import VerifierFailure
-from mindrl.stages import ray_grpo, ray_ppo
-from mindrl.stages.agreement import check_agreement
+from mindrl.roles import Role
+from mindrl.rollout.agreement import check_agreement
+from mindrl.rollout.generator import Generator
 from mindrl.stages.evaluation import evaluate_sets
-from mindrl.stages.generation import Generator
-from mindrl.stages.inputs import Inputs
-from mindrl.stages.rollouts import Rollouts
-from mindrl.stages.saving import Saver
+from mindrl.stages.optimizer_steps import NonFiniteUpdate
 from mindrl.stages.step import Step
 from mindrl.stages.stopping import stop_requests
-from mindrl.stages.updates import NonFiniteUpdate
 from mindrl.stages.usage import UsageMeter
-from mindrl.training.checkpoints import RunState, checkpoint_folder
-from mindrl.training.role import RoleHandle
 
 log = logging.getLogger("mindrl")
-_STAGES = {"ray_grpo": ray_grpo.train_step, "ray_ppo": ray_ppo.train_step}
 _SAMPLES_SHOWN_EVERY = 10
+
+
+class BatchSource(Protocol):
+    """What the loop needs of a stage's source of batches. How the stage gets its samples from it is their own affair.
+
+    It is built from the run's `Inputs`, its `Generator` or None, and the position to go on from.
+    """
+
+    # The samples of the present step, for the logs, the throughput and `run.save_rollouts`.
+    latest: list[Sample]
+    # Its whole state. Checkpoints keep it.
+    position: int
 
 
 class Loop:
     def __init__(
         self,
         inputs: Inputs,
-        roles: Mapping[str, RoleHandle],
+        roles: Mapping[Role, RoleHandle],
+        cluster: Cluster,
         state: RunState,
         folder: RunFolder,
-        saver: Saver,
         trackers: Trackers,
     ) -> None:
-        self.inputs, self.roles, self.state, self.folder, self.saver = inputs, roles, state, folder, saver
-        self.recipe, self.steps = inputs.recipe, inputs.recipe.run.steps or 0
-        self.generator, self.usage = (
-            Generator(inputs, roles, saver.cluster),
-            UsageMeter(roles, inputs.recipe.cluster.peak_tflops),
-        )
-        self.rollouts = Rollouts(self.generator, folder, state.data_position)
-        self.trackers = trackers
+        self.inputs, self.roles, self.cluster, self.state = inputs, roles, cluster, state
+        self.folder, self.trackers = folder, trackers
+        self.recipe, self.stage, self.steps = inputs.recipe, inputs.recipe.declared_stage, inputs.recipe.run.steps or 0
+        self.train_step = resolve_name(self.stage.step)
+        batch_source = resolve_name(self.stage.batches.source)
+        self.saver = Saver(folder.path, inputs, roles, cluster)
+        self.generator = Generator(inputs, roles, cluster) if inputs.prompts else None
+        self.usage = UsageMeter(roles, inputs.recipe.cluster.peak_tflops)
+        self.batches: BatchSource = batch_source(inputs, self.generator, state.data_position)
 
     def run(self) -> None:
-        if self.state.step == 0 and self.inputs.eval_prompts:
+        """Train from `state.step` to `run.steps`. A signal raises `Stopped`, once its step is saved."""
+        if self.state.step == 0 and self.inputs.datasets.eval:
             self.state.metrics = self._evaluate(0)
             self._report(0, self.state.metrics)
         with stop_requests() as signals, console.progress_bar(self.state.step, self.steps) as bar:
@@ -63,14 +83,15 @@ class Loop:
                     raise InputError(f"{error}{self._save_before_failing()}") from None
                 except VerifierFailure as error:
                     raise VerifierFailure(f"{error}{self._save_before_failing()}") from None
-                bar.set_postfix(reward=f"{self.state.metrics['reward/mean']:.3f}", refresh=False)
+                headline = self.stage.headline_metric
+                bar.set_postfix({console.short_name(headline): f"{self.state.metrics[headline]:.3f}"}, refresh=False)
                 bar.update()
                 checkpoint = self.saver.save(self.state) if self.saver.is_due(self.state) else None
                 if signals and self.state.step < self.steps:
                     checkpoint = checkpoint or self.saver.save(self.state)
                     stopped = f"stopped after step {self.state.step}, saved in {checkpoint}"
                     raise Stopped(f"{stopped}; {self._how_to_continue()}", signals[0])
-        os.chdir(self.inputs.working_folder)  # an environment may have left it
+        os.chdir(self.inputs.task.working_folder)  # an environment may have left it
 
     def _how_to_continue(self) -> str:
         if self.recipe.run.resume == "never":
@@ -88,14 +109,14 @@ class Loop:
     def _step(self) -> None:
         step, version = Step(self.state.step + 1, self.inputs, self.roles, self.state), self.state.actor_version
         self._train(step)
-        samples, run = self.rollouts.latest, self.recipe.run
+        samples, run = self.batches.latest, self.recipe.run
         self.folder.add_best_and_worst(step.number, samples, self.inputs.hide_secrets)
         check_agreement(step.number, samples, version, self.recipe.rollout.agreement)
         step.metrics.update(self.usage.measure(step.number, samples, step.metrics["time/step"]))
         if step.number == 1 or step.number % _SAMPLES_SHOWN_EVERY == 0 or step.number == self.steps:
             console.show_samples(step.number, samples, self.inputs.hide_secrets)
         is_due = step.number == self.steps or (run.eval_interval and step.number % run.eval_interval == 0)
-        if self.inputs.eval_prompts and is_due:
+        if self.inputs.datasets.eval and is_due:
             try:
                 step.metrics.update(self._evaluate(step.number))
             except VerifierFailure:
@@ -107,38 +128,45 @@ class Loop:
 
     def _train(self, step: Step) -> None:
         """Rollouts are saved afterwards, with their advantages; and also when the step fails, to replay it."""
-        self.rollouts.latest, saves = [], self.recipe.run.save_rollouts
+        self.batches.latest = []
+        saves = self.recipe.run.save_rollouts
         try:
             with self._profiled(step.number), step.phase("step"):
-                _STAGES[self.recipe.stage](step, self.rollouts)
+                self.train_step(step, self.batches)
         except NonFiniteUpdate as error:
-            path, saves = self.rollouts.save(step), False
+            saves = False  # not a second time
+            path = self._save_samples(step)
             raise NonFiniteUpdate(f"{error}; its samples are in {path}, for rollout.engine=replay") from None
         finally:
-            if saves and self.rollouts.latest:
-                self.rollouts.save(step)
+            if saves and self.batches.latest:
+                self._save_samples(step)
+
+    def _save_samples(self, step: Step) -> Path:
+        path = self.folder.rollouts_file(step.number)
+        write_rollouts(path, step.number, self.batches.latest, self.inputs.hide_secrets)
+        return path
 
     def _complete(self, step: Step) -> None:
         self.state.step, self.state.metrics = step.number, step.metrics
-        self.state.data_position = self.rollouts.experience.position
+        self.state.data_position = self.batches.position
         self._report(step.number, step.metrics)
 
     @contextmanager
     def _profiled(self, number: int) -> Iterator[None]:
-        groups = {id(role.workers): role for role in reversed(list(self.roles.values()))}
-        roles = list(groups.values()) if number in self.recipe.run.profile else []
-        for role in roles:
-            folder = self.saver.cluster.path_for_workers(self.folder.profile_folder(number))
-            own = [(folder / f"{role.name}_rank_{rank}",) for rank in range(role.workers.size)]
-            role.workers.submit(None, "start_profile", own).result()
+        groups = worker_groups(self.roles.values()) if number in self.recipe.run.profile else {}
+        for role, workers in groups.items():
+            folder = self.cluster.path_for_workers(self.folder.profile_folder(number))
+            own = [(folder / f"{role}_rank_{rank}",) for rank in range(workers.size)]
+            on_workers(workers).call_each(WorkerInterface.start_profile, own).result()
         yield
-        for role in roles:
-            role.workers.submit(None, "stop_profile", [()] * role.workers.size).result()
+        for workers in groups.values():
+            on_workers(workers).call(WorkerInterface.stop_profile).result()
 
     def _evaluate(self, number: int) -> Metrics:
+        assert self.generator
         metrics: Metrics = {}
         with timed(metrics, "eval"):
-            self.generator.load_weights(self.state.actor_version, {})
+            self.generator.update_weights(self.state.actor_version, {})
             with naming(responses_file := self.folder.evaluation_file(number)):
                 metrics.update(evaluate_sets(self.generator, number, responses_file))
             self.generator.engine.release()

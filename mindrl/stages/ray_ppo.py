@@ -1,25 +1,21 @@
 """PPO: a critic's values turn rewards into an advantage for each token."""
 
+from mindrl.stages.advantages import compute_advantages
+from mindrl.stages.kl_control import control_kl
 from mindrl.stages.rollouts import Rollouts
-from mindrl.stages.step import Step, assign_advantages, score, together
-from mindrl.stages.updates import control_kl, update_actor, update_critic
+from mindrl.stages.scoring import compute_logprobs_and_values
+from mindrl.stages.step import Step
+from mindrl.stages.updates import update_actor_and_critic
 
 
 def train_step(step: Step, rollouts: Rollouts) -> None:
-    rollouts.sync_weights(step)
-    samples = rollouts.sample_and_reward(step)
+    rollouts.update_weights(step)
+    samples = rollouts.generate(step)
 
-    with rollouts.sampling_ahead():
+    with rollouts.generating_ahead():
         with step.phase("score"):
-            together(
-                score(step, "reference", samples),
-                score(step, "critic", samples),
-                score(step, "actor", samples, when=step.kl_in_reward),
-            )
-        assign_advantages(step, samples)
+            compute_logprobs_and_values(step, samples)
+        compute_advantages(step, samples)
         with step.phase("update"):
-            together(
-                update_critic(step, samples),
-                update_actor(step, samples, idle_steps=step.inputs.recipe.critic.warmup_steps),
-            )
+            update_actor_and_critic(step, samples)
         control_kl(step, samples)

@@ -1,57 +1,117 @@
-"""A step's first half: the newest weights to the sampler, and samples with their rewards back."""
+"""The source of batches of the RL stages: each step's prompts, generated and rewarded; or saved rollouts, replayed."""
 
-from contextlib import AbstractContextManager
-from pathlib import Path
+import logging
+from collections import deque
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 
+from mindrl.data.prompt_stream import PromptStream
+from mindrl.data.prompts import LazyPrompts
 from mindrl.data.sample import Sample, graded
-from mindrl.data.saved_rollouts import write_rollouts
-from mindrl.reporting.metrics import sample_metrics
-from mindrl.reporting.run_folder import RunFolder
-from mindrl.stages.experience import Experience, draw_samples, vary_flat_groups
-from mindrl.stages.generation import Generator
+from mindrl.inputs.inputs import Inputs
+from mindrl.reporting.metrics import by_group, sample_metrics
+from mindrl.rollout.episode import Episode
+from mindrl.rollout.generator import Generator
+from mindrl.rollout.reward import vary_flat_groups
 from mindrl.stages.step import Step
+
+log = logging.getLogger("mindrl")
+
+
+class _Round(NamedTuple):
+    """`rollout.prompts_per_step` groups. A step takes one round, or several under dynamic sampling."""
+
+    episodes: list[Episode]
+    # The position in the data after its prompts.
+    position: int
 
 
 class Rollouts:
-    def __init__(self, generator: Generator, folder: RunFolder, data_position: int) -> None:
-        self.generator, self.folder, self.recipe = generator, folder, generator.inputs.recipe
-        self.experience = Experience(generator, data_position)
+    def __init__(self, inputs: Inputs, generator: Generator | None, position: int) -> None:
+        self.recipe, self.replay = inputs.recipe, inputs.replay
+        # A run that replays may have a generator all the same, for its evaluations.
+        self.generator = None if self.replay else generator
+        self.position = position
         self.latest: list[Sample] = []
+        self._prompts = PromptStream(
+            inputs.prompts.train if inputs.prompts else [], self.recipe.data.shuffle, self.recipe.run.seed
+        )
+        self._prompts.position = position
+        # In async RL, the rounds of later steps. A resumed run launches them again.
+        self._launched: deque[_Round] = deque()
 
-    def sync_weights(self, step: Step) -> None:
+    def update_weights(self, step: Step) -> None:
+        """Sync the actor's weights to the sampler if `rollout.sync.interval` says so, and wake it if it sleeps."""
+        if not self.generator:
+            return
         engine = self.generator.engine
-        is_due = (step.number - 1) % self.recipe.rollout.sync.interval == 0 or engine.sampler is engine.actor
-        if not self.recipe.replays:
-            version = step.state.actor_version if is_due or engine.version is None else engine.version
-            self.generator.load_weights(version, step.metrics)
+        is_due = (step.number - 1) % self.recipe.rollout.sync.interval == 0
+        if is_due or not engine.weight_sync or engine.version is None:
+            self.generator.update_weights(step.state.actor_version, step.metrics)
+        else:
+            self.generator.update_weights(engine.version, step.metrics)
 
-    def _draw(self, step: Step) -> list[Sample]:
-        samples = draw_samples(self.experience, step.number, step.metrics)
-        with step.phase("sync"):
-            self.generator.engine.sleep()
-        if self.recipe.rollout.lags:
-            oldest = min(int(np.min(sample.weight_versions)) for sample in samples)  # type: ignore[arg-type]
-            step.metrics["rollout/lag"] = step.state.actor_version - oldest
-        return samples
-
-    def sample_and_reward(self, step: Step) -> list[Sample]:
-        """The samples to train on. `latest` also has those that a verifier failed to grade."""
-        if step.inputs.replay:
-            self.latest = step.inputs.replay.samples(step.number)
+    def generate(self, step: Step) -> list[Sample]:
+        """The step's samples, with their rewards. `latest` also has those that a verifier failed to grade."""
+        if self.replay:
+            self.latest = self.replay.samples(step.number)
             step.metrics.update(sample_metrics(self.latest))
         else:
-            self.latest = self._draw(step)
+            assert self.generator
+            samples = self._sample_dynamically(self.generator, step)
+            with step.phase("sync"):
+                self.generator.engine.sleep()
+            if self.recipe.rollout.lags:
+                oldest = min(int(np.min(one.weight_versions)) for one in samples if one.weight_versions is not None)
+                step.metrics["rollout/lag"] = step.state.actor_version - oldest
+            self.latest = samples
         if self.recipe.reward.vary_flat_groups:
             vary_flat_groups(self.latest)
         return graded(self.latest)
 
-    def save(self, step: Step) -> Path:
-        path = self.folder.rollouts_file(step.number)
-        write_rollouts(path, step.number, self.latest, step.inputs.hide_secrets)
-        return path
+    def generating_ahead(self) -> AbstractContextManager[None]:
+        """Async RL: with `rollout.max_staleness`, later steps' samples are generated while the block runs."""
+        return self.generator.in_background() if self.generator else nullcontext()
 
-    def sampling_ahead(self) -> AbstractContextManager[None]:
-        """With `max_staleness`, later steps' samples are drawn while the block runs."""
-        return self.generator.scheduler.in_background()
+    def _sample_dynamically(self, generator: Generator, step: Step) -> list[Sample]:
+        """One round; or with DAPO's dynamic sampling, rounds until there are enough groups whose scores vary."""
+        wanted, most_rounds = self.recipe.rollout.prompts_per_step, self.recipe.algorithm.dynamic_sampling_rounds
+        drawn: list[Sample] = []
+        for _ in range(most_rounds):
+            drawn += self._next_round(generator, step)
+            groups = by_group(drawn)
+            varied = sum(map(_is_varied, groups))
+            if varied >= wanted:
+                break
+        step.metrics.update(sample_metrics(drawn))
+        if most_rounds == 1:
+            return drawn
+        step.metrics["rollout/rounds"] = len(groups) // wanted
+        if varied < wanted:
+            message = "step %d: %d rounds gave %d of %d groups with varied scores; flat ones fill the rest"
+            log.warning(message, step.number, most_rounds, varied, wanted)
+        varied_first = sorted(groups, key=_is_varied, reverse=True)
+        return [sample for group in varied_first[:wanted] for sample in group]
+
+    def _next_round(self, generator: Generator, step: Step) -> list[Sample]:
+        rounds_ahead = min(self.recipe.rollout.max_staleness, (self.recipe.run.steps or 0) - step.number)
+        while len(self._launched) <= rounds_ahead:
+            self._launch_round(generator, step)
+        episodes, self.position = self._launched.popleft()
+        return generator.finish(episodes, step.metrics, for_training=True)
+
+    def _launch_round(self, generator: Generator, step: Step) -> None:
+        rollout, stream, metrics = self.recipe.rollout, self._prompts, step.metrics
+        prompts = stream.take(rollout.prompts_per_step)
+        seed = (self.recipe.run.seed, step.number + len(self._launched))
+        episodes = generator.launch(prompts, rollout.samples_per_prompt, generator.settings(None, rollout), seed)
+        self._launched.append(_Round(episodes, stream.position))
+        if isinstance(stream.prompts, LazyPrompts):
+            metrics["data/overlong_prompts"] = metrics.get("data/overlong_prompts", 0) + stream.overlong
+            metrics["data/missing_answers"] = metrics.get("data/missing_answers", 0) + stream.unanswered
+
+
+def _is_varied(group: list[Sample]) -> bool:
+    return len({sample.score for sample in graded(group)}) > 1

@@ -1,149 +1,125 @@
-"""A step's optimizer updates of the actor and the critic."""
+"""A step's policy gradient updates of the actor, and PPO's updates of the critic."""
 
-import logging
-from collections.abc import Sequence
-from statistics import fmean
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mindrl.algorithms.aggregation import token_weights
-from mindrl.algorithms.kl import adapted_kl_coef
 from mindrl.algorithms.names import POLICY_LOSSES
 from mindrl.algorithms.objectives import PolicyObjective, ValueObjective
-from mindrl.algorithms.schedules import learning_rate
 from mindrl.data.sample import Sample
-from mindrl.errors import RunError
 from mindrl.reporting.metrics import by_group, policy_metrics, token_mean
-from mindrl.stages.step import Job, Step, score, store_outputs
-from mindrl.training.spec import UpdateResult
+from mindrl.roles import Role
+from mindrl.stages.optimizer_steps import MiniBatch, OptimizerSteps, mini_batches
+from mindrl.stages.scoring import keep_old_logprobs, start_old_logprobs
+from mindrl.stages.step import Step
 
-log = logging.getLogger("mindrl")
-
-
-class NonFiniteUpdate(RunError):
-    pass
-
-
-def _mini_batches(
-    samples: Sequence[Sample], count: int, aggregation: str, horizon: int | None
-) -> list[list[tuple[Sample, float]]]:
-    """Consecutive samples, each with the weight of its tokens in its update's loss."""
-    batches = [[samples[index] for index in part] for part in np.array_split(np.arange(len(samples)), count)]
-    weights = [token_weights([sample.live_count for sample in batch], aggregation, horizon) for batch in batches]
-    return [list(zip(*pair, strict=True)) for pair in zip(batches, weights, strict=True)]
+# A role's work as a generator. It yields whenever its ranks have been given something, before it waits for them.
+_Job = Iterator[None]
 
 
-def _for_engine(batch: Sequence[tuple[Sample, float]], columns: Sequence[str]) -> list[Sample]:
-    return [
-        sample.for_engine({"weights": weight, **{name: sample.columns[name] for name in columns}})
-        for sample, weight in batch
-    ]
+def update_actor(step: Step, samples: Sequence[Sample]) -> None:
+    """Make the step's optimizer updates of the actor, from samples that have their `advantages`."""
+    _run_in_turns(_actor_job(step, samples, idle_steps=0))
 
 
-class _Updates:
-    """The rates and the results of one role's updates in one step."""
-
-    def __init__(self, step: Step, role: str, count: int, idle_steps: int = 0) -> None:
-        self.step, self.role, self.count, self.idle_steps = step, role, count, idle_steps
-        self.results: list[UpdateResult] = []
-
-    def next_rate(self) -> float:
-        update = (self.step.number - 1 - self.idle_steps) * self.count + len(self.results)
-        steps = (self.step.inputs.recipe.run.steps or 0) - self.idle_steps
-        rate = learning_rate(self.step.inputs.roles[self.role].optimizer, update, self.count, steps)
-        self.step.metrics.setdefault(f"{self.role}/lr", rate)
-        return rate
-
-    def add(self, result: UpdateResult) -> UpdateResult:
-        if result.outcome == "overflow":
-            log.warning(
-                "step %d: the %s's gradient overflowed float16, so that update was skipped", self.step.number, self.role
-            )
-        elif result.outcome != "applied":
-            raise NonFiniteUpdate(
-                f"step {self.step.number}: the {self.role} has a {result.outcome}, which was not applied"
-            )
-        self.step.state.roles[self.role]["applied_updates"] += result.outcome == "applied"
-        self.results.append(result)
-        return result
-
-    def mean(self, statistic: str) -> float:
-        return fmean(result.statistics.get(statistic, 0.0) for result in self.results)
-
-    def mean_grad_norm(self) -> float:
-        return fmean([result.grad_norm for result in self.results if result.outcome == "applied"] or [float("nan")])
+def update_actor_and_critic(step: Step, samples: Sequence[Sample]) -> None:
+    """Update both, at the same time if their devices differ. The actor sits out `critic.warmup_steps`."""
+    _run_in_turns(_critic_job(step, samples), _actor_job(step, samples, step.recipe.critic.warmup_steps))
 
 
-def update_actor(step: Step, samples: Sequence[Sample], idle_steps: int = 0) -> Job:
-    """The actor learns nothing in its first `idle_steps` steps."""
-    recipe, actor = step.inputs.recipe, step.roles["actor"]
-    config, moe = recipe.algorithm, recipe.actor.moe
+def _run_in_turns(*jobs: _Job) -> None:
+    """Run each job up to its next yield, in turn, until all have ended."""
+    running = list(jobs)
+    while running:
+        for job in list(running):
+            try:
+                next(job)
+            except StopIteration:
+                running.remove(job)
+
+
+def _policy_objective(step: Step) -> PolicyObjective:
+    config = step.recipe.algorithm
+    importance = config.importance.model_copy(update={"correction": step.recipe.correction})
     kl_coef = 0.0 if step.kl_in_reward else step.state.kl_coef
-    importance = config.importance.model_copy(update={"correction": recipe.correction})
-    objective = PolicyObjective(config.model_copy(update={"importance": importance}), step.inputs.policy_loss, kl_coef)
-    columns = ["advantages", *["reference_logprobs"] * bool(kl_coef)]
-    if importance.correction != "none":
+    return PolicyObjective(
+        config.model_copy(update={"importance": importance}), step.inputs.algorithm.policy_loss, kl_coef
+    )
+
+
+def _objective_columns(samples: Sequence[Sample], objective: PolicyObjective) -> list[str]:
+    """The columns that the objective reads in every update. The sampler's log-probs become one if it needs them."""
+    columns = ["advantages"]
+    if objective.kl_coef:
+        columns.append("reference_logprobs")
+    if objective.config.importance.correction != "none":
         columns.append("sampler_logprobs")
         for sample in samples:
             assert sample.sampler_logprobs is not None
             sample.columns["sampler_logprobs"] = sample.live(sample.sampler_logprobs)
+    return columns
 
-    # A sample with no advantage and no other loss term adds nothing but its share of the denominators.
-    other_terms = kl_coef or config.entropy_coef or moe.balance_loss_coef or config.policy_loss not in POLICY_LOSSES
+
+def _actor_batches(step: Step, samples: Sequence[Sample], objective: PolicyObjective) -> list[MiniBatch]:
+    """The mini-batches, without the samples that add nothing to the loss but their share of its denominator."""
+    recipe, config = step.recipe, step.recipe.algorithm
+    is_users_loss = config.policy_loss not in POLICY_LOSSES
+    has_other_terms = objective.kl_coef or config.entropy_coef or recipe.actor.moe.balance_loss_coef or is_users_loss
+
+    def has_gradient(sample: Sample) -> bool:
+        return bool(sample.live_count and (has_other_terms or np.any(sample.columns["advantages"])))
+
     horizon = config.horizon or recipe.rollout.max_new_tokens
-    batches = [
-        [(s, weight) for s, weight in batch if s.live_count and (other_terms or np.any(s.columns["advantages"]))]
-        for batch in _mini_batches(samples, config.updates_per_step, config.loss_aggregation, horizon)
-        if step.number > idle_steps
-    ]
-    # The first update gives its own samples' old log-probs. If nothing is trained, one group is scored for the metrics.
-    later = [sample for batch in batches[1:] for sample, _ in batch]
-    yield from score(step, "actor", later if any(batches) else by_group(samples)[0])
+    batches = mini_batches(samples, config.updates_per_step, config.loss_aggregation, horizon)
+    return [[member for member in batch if has_gradient(member.sample)] for batch in batches]
 
-    updates = _Updates(step, "actor", len(batches) * config.epochs, idle_steps)
-    for index, batch in enumerate(batches * config.epochs):
-        wait = actor.update(
-            _for_engine(batch, columns + ["old_logprobs"] * (index > 0)), objective, updates.next_rate()
-        )
+
+def _actor_job(step: Step, samples: Sequence[Sample], idle_steps: int) -> _Job:
+    objective = _policy_objective(step)
+    columns = _objective_columns(samples, objective)
+    batches = _actor_batches(step, samples, objective) if step.number > idle_steps else []
+
+    # With KL in the reward, every sample has its old log-probs by now. Otherwise the first update gives those of its
+    # own samples, and the later updates' samples need a pass before it. If nothing is trained, one group is scored
+    # for the metrics.
+    lacks_old_logprobs = not step.kl_in_reward
+    scored_first = [sample for batch in batches[1:] for sample, _ in batch] if any(batches) else by_group(samples)[0]
+    if lacks_old_logprobs and scored_first:
+        finish = start_old_logprobs(step, scored_first)
         yield
-        store_outputs("actor", [sample for sample, _ in batch], updates.add(wait()).outputs)
+        finish()
+
+    schedule = batches * step.recipe.algorithm.epochs
+    updates = OptimizerSteps(step, Role.ACTOR, len(schedule), idle_steps)
+    for index, batch in enumerate(schedule):
+        is_first = index == 0
+        wait = updates.start(batch, objective, columns if is_first else [*columns, "old_logprobs"])
+        yield
+        result = wait()
+        if is_first and lacks_old_logprobs:
+            keep_old_logprobs([sample for sample, _ in batch], result.outputs)
 
     if batches:
         trained = [sample for batch in batches for sample, _ in batch]
         tokens_per_update = sum(sample.live_count for sample in trained) / len(batches)
-        step.metrics["actor/loss"], step.metrics["actor/policy_loss"] = (
-            updates.mean("loss"),
-            updates.mean("policy_loss"),
-        )
+        step.metrics["actor/loss"] = updates.mean("loss")
+        step.metrics["actor/policy_loss"] = updates.mean("policy_loss")
         step.metrics["actor/grad_norm"] = updates.mean_grad_norm()
         step.metrics["actor/clip_fraction"] = updates.mean("clipped_tokens") / (tokens_per_update or 1)
         step.metrics["actor/skipped_samples"] = len(samples) - len(trained)
     step.metrics.update(policy_metrics(samples))
 
 
-def update_critic(step: Step, samples: Sequence[Sample]) -> Job:
-    config, settings = step.inputs.recipe.algorithm, step.inputs.recipe.critic
-    batches = _mini_batches(samples, settings.updates_per_step or config.updates_per_step, "token-mean", None)
-    batches *= settings.epochs or config.epochs
-    updates, objective = _Updates(step, "critic", len(batches)), ValueObjective(settings.value_clip)
-    for batch in batches:
-        wait = step.roles["critic"].update(
-            _for_engine(batch, ["old_values", "returns"]), objective, updates.next_rate()
-        )
+def _critic_job(step: Step, samples: Sequence[Sample]) -> _Job:
+    config, critic = step.recipe.algorithm, step.recipe.critic
+    batches = mini_batches(samples, critic.updates_per_step or config.updates_per_step, "token-mean", None)
+    schedule = batches * (critic.epochs or config.epochs)
+    updates = OptimizerSteps(step, Role.CRITIC, len(schedule))
+    for batch in schedule:
+        wait = updates.start(batch, ValueObjective(critic.value_clip), ["old_values", "returns"])
         yield
-        updates.add(wait())
-    step.metrics["critic/vf_loss"], step.metrics["critic/grad_norm"] = updates.mean("loss"), updates.mean_grad_norm()
+        wait()
+    step.metrics["critic/vf_loss"] = updates.mean("loss")
+    step.metrics["critic/grad_norm"] = updates.mean_grad_norm()
     step.metrics["critic/value"] = token_mean([sample.columns["old_values"] for sample in samples])
     step.metrics["critic/return"] = token_mean([sample.columns["returns"] for sample in samples])
-
-
-def control_kl(step: Step, samples: Sequence[Sample]) -> None:
-    """Report the KL of the weights that drew the samples, and move an adaptive coefficient."""
-    config = step.inputs.recipe.algorithm
-    if "reference" in step.roles:
-        kl = token_mean(step.kl(sample).numpy() for sample in samples if "old_logprobs" in sample.columns)
-        step.metrics.update({"actor/kl": kl, "actor/kl_coef": step.state.kl_coef})
-        if config.kl_target:
-            step.state.kl_coef = adapted_kl_coef(
-                step.state.kl_coef, kl, config.kl_target, config.kl_horizon, len(samples)
-            )

@@ -4,45 +4,57 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from mindrl.cluster.role_handle import RoleHandle
 from mindrl.data.sample import Sample
 from mindrl.planning.flops import flops, flops_per_unit
+from mindrl.protocol.calls import on_workers
+from mindrl.protocol.engines import RoleEngine
+from mindrl.protocol.results import Usage
+from mindrl.protocol.worker import WorkerInterface
 from mindrl.reporting import console
 from mindrl.reporting.metrics import Metrics
-from mindrl.training.role import RoleHandle
+from mindrl.roles import Role
 
 log = logging.getLogger("mindrl")
 _MB = 2**20
 
 
 class UsageMeter:
-    def __init__(self, roles: Mapping[str, RoleHandle], peak_tflops: float | Literal["auto"]) -> None:
-        self.roles, self.said = {name: role for name, role in roles.items() if not role.is_base}, set[str]()
-        self.per_unit = {name: flops_per_unit(role.spec.model) for name, role in roles.items()}
+    def __init__(self, roles: Mapping[Role, RoleHandle], peak_tflops: float | Literal["auto"]) -> None:
+        # A reference that is the actor with its adapters off is counted with the actor.
+        self.roles = {role: handle for role, handle in roles.items() if not handle.is_base}
+        self.per_unit = {role: flops_per_unit(handle.spec.model) for role, handle in roles.items()}
         self.devices = sum(
-            role.workers.size for name, role in roles.items() if name == "actor" or role.spec.role.devices
+            handle.workers.size
+            for role, handle in roles.items()
+            if role is Role.ACTOR or handle.spec.role_config.devices
         )
         if peak_tflops == "auto":
-            actor = roles["actor"]
-            rates = actor.workers.submit(None, "gemm_rate", [(actor.spec.dtype,)] * actor.workers.size).result()
+            actor = roles[Role.ACTOR]
+            rates = on_workers(actor.workers).call(WorkerInterface.gemm_rate, actor.spec.dtype).result()
             peak_tflops = max(rates) / 1e12
         self.peak_tflops = peak_tflops
+        self.said: set[str] = set()
+
+    def _take(self) -> dict[Role, list[Usage]]:
+        calls = {role: handle.engine.call(RoleEngine.take_usage) for role, handle in self.roles.items()}
+        return {role: call.result() for role, call in calls.items()}
 
     def reset(self) -> None:
-        for pending in [role.everywhere("take_usage") for role in self.roles.values()]:
-            pending.result()
+        """Forget the work since the last call, as after an evaluation."""
+        self._take()
 
     def measure(self, step: int, samples: Sequence[Sample], seconds: float) -> Metrics:
-        """Of the work since the last call."""
-        asked = {name: role.everywhere("take_usage") for name, role in self.roles.items()}
-        usages = {name: pending.result() for name, pending in asked.items()}
+        """The `perf/` metrics of the work since the last call. It also logs the kernels that were passed over."""
+        usages = self._take()
         done = sum(flops(usage.work, self.per_unit[name]) for name, ranks in usages.items() for usage in ranks)
         every = [usage for ranks in usages.values() for usage in ranks]
         for notice in sorted({notice for usage in every for notice in usage.notices} - self.said):
             log.warning("%s", notice)
             self.said.add(notice)
         if step == 1:
-            for rank in self.roles["actor"].first_replica():
-                usage = usages["actor"][rank]
+            for rank in self.roles[Role.ACTOR].first_replica():
+                usage = usages[Role.ACTOR][rank]
                 log.log(console.STEP, "%s", console.memory_line(rank, step, usage.allocated / _MB, usage.peak / _MB))
         tokens = sum(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples)
         tflops = done / 1e12 / seconds / self.devices

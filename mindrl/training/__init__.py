@@ -1,1 +1,1 @@
-"""The engine that holds a model and its optimizer, the driver's handle on it, and checkpoints."""
+"""On the ranks: the engines that hold a model and its optimizer, and that score, update and save."""

@@ -1,6 +1,6 @@
-"""One rank of one role. The driver calls these methods on every rank, each with its own share of the samples."""
+"""One rank of one role. `mindrl.protocol.engines` describes the methods that the driver calls."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -18,19 +18,18 @@ from checkpoint_convert.model_files import find_model
 from checkpoint_convert.regions import Region, full, within
 from checkpoint_convert.source import Source
 from mindrl.algorithms.objectives import Objective
-from mindrl.data.sample import Sample
 from mindrl.planning.flops import Work
-from mindrl.rollout.sync.stream import Blocks, Bucket
+from mindrl.protocol.engines import MicroBatches, TrainingEngine
+from mindrl.protocol.results import Outputs, UpdateResult, Usage
+from mindrl.protocol.specs import EngineSpec
+from mindrl.protocol.weight_sync import Blocks, Bucket, Payload
 from mindrl.training.lora.adapters import Adapters, MergedBlocks
 from mindrl.training.micro_batch import MicroBatch
 from mindrl.training.plain_optimizer import PlainOptimizer, rank_folder
-from mindrl.training.spec import EngineSpec, Outputs, Payload, UpdateResult, Usage
 from patches import Device
 
-MicroBatches = Sequence[Sequence[Sample]]
 
-
-class Engine(ABC):
+class Engine(TrainingEngine):
     """What the backends share. A backend builds `network` and `optimizer`, and runs micro-batches through them."""
 
     network: Any
@@ -63,13 +62,17 @@ class Engine(ABC):
     def for_sampling(self) -> AbstractContextManager[None]:
         """Lend `network` to the native sampler, with its weights whole and on the device."""
 
-    def obstacle_to_packing(self) -> str | None:
+    def packing_unsupported_reason(self) -> str | None:
         return None
 
     def _source(self) -> Source | None:
         if not (weights := self.spec.weights):
             return None
-        layout = self.spec.role.parallel.layout if weights.partial and self.spec.role.backend == "megatron" else None
+        layout = (
+            self.spec.role_config.parallel.layout
+            if weights.partial and self.spec.role_config.backend == "megatron"
+            else None
+        )
         folder = find_model(weights.location)
         return open_checkpoint(
             folder, weights.model, node_layout=layout, partial=weights.partial, recipe_layout=weights.layout
@@ -86,7 +89,7 @@ class Engine(ABC):
             for one in (one for one in held if one.blocks[0][0] in source):
                 one.fill(source)
         if spec.trainable:
-            self.optimizer = PlainOptimizer(held, adapters.summed_gradients, spec.role, self.device)
+            self.optimizer = PlainOptimizer(held, adapters.summed_gradients, spec.role_config, self.device)
         return adapters
 
     def _batches(self, micro_batches: MicroBatches, with_routes: bool = True) -> list[MicroBatch]:
@@ -100,7 +103,7 @@ class Engine(ABC):
         return float(total)
 
     @torch.no_grad()
-    def score(self, micro_batches: MicroBatches, as_base: bool = False) -> list[Outputs] | None:
+    def score(self, micro_batches: MicroBatches, as_base: bool) -> list[Outputs] | None:
         with self._resident(), self.adapters.off() if as_base and self.adapters else nullcontext():
             result = self._run(self._batches(micro_batches, with_routes=not as_base), None, ())
         return result.outputs if self.reports else None
@@ -163,8 +166,8 @@ class Engine(ABC):
         else:
             self._load_optimizer(folder, step, saved, self.spec.weights.partial)
 
-    def close(self) -> None:  # noqa: B027
-        """Let go of what the garbage collector cannot."""
+    def close(self) -> None:
+        pass
 
     def take_usage(self) -> Usage:
         work, self.network.work = self.network.work, Work()

@@ -17,7 +17,9 @@ from mindrl.algorithms.objectives import Objective
 from mindrl.config.freezing import is_frozen
 from mindrl.models.experts import ExpertLayer
 from mindrl.models.network import Network
-from mindrl.rollout.sync.stream import Blocks
+from mindrl.protocol.results import UpdateResult
+from mindrl.protocol.specs import EngineSpec
+from mindrl.protocol.weight_sync import Blocks, Payload
 from mindrl.training import rank_files
 from mindrl.training.engine import Engine
 from mindrl.training.lora import megatron_layers, sampling_factors
@@ -25,7 +27,6 @@ from mindrl.training.micro_batch import MicroBatch, collect_results
 from mindrl.training.offload import Offloadable
 from mindrl.training.optimizer import Optimizer
 from mindrl.training.pipeline import pipeline_options
-from mindrl.training.spec import EngineSpec, Payload, UpdateResult
 from patches import Device
 
 
@@ -34,13 +35,13 @@ class MegatronEngine(Engine):
 
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
         super().__init__(spec, device)
-        self.network = network = Network(spec.model, spec.role, getattr(torch, spec.dtype), device, on_progress)
+        self.network = network = Network(spec.model, spec.role_config, getattr(torch, spec.dtype), device, on_progress)
         if source := self._source():
             network.load(source)
         for shard, tensor in network.all_tensors():
             if not spec.weights:
                 tensor.detach().zero_()  # a sync leaves the vocabulary's padding as it is
-            if not spec.trains_weights or is_frozen(shard, spec.role.freeze):
+            if not spec.trains_weights or is_frozen(shard, spec.role_config.freeze):
                 tensor.requires_grad_(False)
         if spec.only_scores:
             network.narrow()
@@ -50,9 +51,11 @@ class MegatronEngine(Engine):
             names = {name for shard, _ in network.all_tensors() for name in megatron_layers.weight_names(shard)}
             self.sampling_factors = megatron_layers.adapt(network, self._add_adapters(names))
         elif spec.trainable:
-            self.optimizer = Optimizer(network, spec.role)
+            self.optimizer = Optimizer(network, spec.role_config)
             self.models = self.optimizer.models
-        self.parameters = Offloadable((tensor for _, tensor in network.all_tensors()), spec.role.offload.parameters)
+        self.parameters = Offloadable(
+            (tensor for _, tensor in network.all_tensors()), spec.role_config.offload.parameters
+        )
         self.reports = (
             network.chunks[-1].post_process and network.rank.tp == parallel_state.get_context_parallel_rank() == 0
         )
@@ -63,9 +66,9 @@ class MegatronEngine(Engine):
     @contextmanager
     def for_sampling(self) -> Iterator[None]:
         # Adapters and offloading are there to save the memory that a packed copy would take.
-        is_frugal = self.adapters or self.spec.role.offload.parameters
+        is_frugal = self.adapters or self.spec.role_config.offload.parameters
         factors = sampling_factors.in_use(self.sampling_factors)
-        with self._resident(), factors, nullcontext() if is_frugal else self.network.packed():
+        with self._resident(), factors, nullcontext() if is_frugal else self.network.prepacked():
             yield
 
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
@@ -80,7 +83,7 @@ class MegatronEngine(Engine):
 
             return model(stream), finish
 
-        if objective and (coef := self.spec.role.moe.balance_loss_coef):
+        if objective and (coef := self.spec.role_config.moe.balance_loss_coef):
             # Megatron weights this loss by each micro-batch's tokens, and leaves the division to us.
             own = sum(len(batch.packed.tokens) for batch in batches)
             self.network.config.moe_aux_loss_coeff = coef / max(

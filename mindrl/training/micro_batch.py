@@ -12,7 +12,7 @@ from mindrl.algorithms.objectives import Objective
 from mindrl.data.sample import Sample
 from mindrl.models.stream import TreeStream
 from mindrl.planning.flops import Work
-from mindrl.training.spec import UpdateResult
+from mindrl.protocol.results import UpdateResult
 
 
 def _joined(arrays: Sequence[np.ndarray], dtype: type) -> np.ndarray:

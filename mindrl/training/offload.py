@@ -4,6 +4,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+_HOST = torch.device("cpu")
+
 
 class Offloadable:
     """Tensors whose memory is released while they are idle. Their views stay valid, since storages are resized."""
@@ -13,7 +15,7 @@ class Offloadable:
         self._storages = list({storage.data_ptr(): storage for storage in storages}.values())
         self._sizes = [storage.nbytes() for storage in self._storages]
         self._copies = [
-            torch.empty(size, dtype=torch.uint8, pin_memory=storage.device.type != "cpu").untyped_storage()
+            torch.empty(size, dtype=torch.uint8, pin_memory=storage.device != _HOST).untyped_storage()
             for storage, size in zip(self._storages, self._sizes, strict=True)
             if keep_contents
         ]

@@ -13,7 +13,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
-from mindrl.config.schema import Role
+from mindrl.config.schema import RoleConfig
 from mindrl.models.network import Network
 from mindrl.training.adamw import AdamW
 from mindrl.training.offload import Offloadable
@@ -24,14 +24,14 @@ def _sum_gradients(model: list[Any], num_tokens: Any, **options: Any) -> None:
 
 
 class Optimizer:
-    def __init__(self, network: Network, role: Role) -> None:
+    def __init__(self, network: Network, role: RoleConfig) -> None:
         settings, config = role.optimizer, network.config
         self.clip, self.scales_loss = settings.clip_grad, config.fp16
         self.sharded = settings.distributed and parallel_state.get_data_parallel_world_size(True) > 1
         buffers = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=self.sharded,
-            overlap_grad_reduce=config.overlaps_sums,
+            overlap_grad_reduce=config.overlap_grad_reduce,
         )
         self.models = [DistributedDataParallel(config, buffers, chunk) for chunk in network.chunks]
         # With gradients on, the distributed optimizer's fp32 shards would be views that no optimizer accepts.
@@ -50,7 +50,7 @@ class Optimizer:
         )
         self.parts = self.megatron.chained_optimizers
         config.finalize_model_grads_func = _sum_gradients
-        if config.overlaps_sums:
+        if config.overlap_grad_reduce:
             # Only the last micro-batch's backward pass starts the sums.
             holds = [model.no_sync for model in self.models]
             config.no_sync_func = holds if len(holds) > 1 else holds[0]

@@ -17,7 +17,7 @@ from checkpoint_convert.formats.megatron_folder import iteration_name
 from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.regions import Region
 from checkpoint_convert.source import Source
-from mindrl.config.schema import Role
+from mindrl.config.schema import RoleConfig
 from mindrl.training.adamw import AdamW
 from patches import Device
 
@@ -46,7 +46,9 @@ def rank_folder(folder: Path, step: int) -> Path:
 
 
 class PlainOptimizer:
-    def __init__(self, held: Sequence[Held], gradients: Callable[[], list[Tensor]], role: Role, device: Device) -> None:
+    def __init__(
+        self, held: Sequence[Held], gradients: Callable[[], list[Tensor]], role: RoleConfig, device: Device
+    ) -> None:
         """`gradients` gives each tensor's, summed over the ranks, and lets go of them."""
         self.held, self.gradients, self.device, settings = held, gradients, device, role.optimizer
         # As in Megatron, vectors do not decay.

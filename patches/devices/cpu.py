@@ -113,7 +113,7 @@ class CpuDevice(Device):
             types = "float32" if choice == "onednn" else "float32, or bfloat16 on a CPU with its instructions,"
             raise DeviceError(f"cluster.cpu_gemm={choice} needs {types} and a torch built with oneDNN; use auto")
         if dtype == torch.bfloat16 and not usable:
-            self.say_once("this CPU has no bfloat16 instructions, so model.dtype=float32 is much faster on it")
+            self.warn_once("this CPU has no bfloat16 instructions, so model.dtype=float32 is much faster on it")
         # In half precision torch goes to oneDNN by itself.
         self._gemm, self.has_own_linear = choice, is_wide and choice != "default"
         return choice

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from patches.devices.traits import Traits, traits_of
 from patches.errors import DeviceError
 from patches.operators import reference
 from patches.operators.kernel import SWITCH_OF, Kernel, Switches
@@ -66,7 +67,7 @@ class Device:
         self.notices: list[str] = []
         self.can_capture = self.graph_class is not None
         # Set by an operator that no graph could hold, for whoever has cleared it before a trial pass.
-        self.obstacle_to_graphs: str | None = None
+        self.capture_unsupported_reason: str | None = None
         self.on_notice: Callable[[str], None] | None = logging.getLogger("patches").warning
 
         self.rms_norm = self._operator(reference.rms_norm)
@@ -92,6 +93,11 @@ class Device:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.switches, self.deterministic)
+
+    @property
+    def traits(self) -> Traits:
+        """The sizes and features that suit it. Other code asks these, and never compares `name`."""
+        return traits_of(self.name)
 
     @property
     def api(self) -> Any:
@@ -253,22 +259,25 @@ class Device:
             kernel, first = self.kernels.get(portable.__name__), arguments[0]
             # No kernel takes an empty tensor, and there is no time to lose on one.
             if kernel and isinstance(first, Tensor) and first.numel():
-                if not (need := kernel.obstacle(*arguments)):
+                if not (need := kernel.unsupported_reason(*arguments)):
                     if kernel.waits:
-                        self.obstacle_to_graphs = f"{kernel.name} waits for this device"
+                        self.capture_unsupported_reason = f"{kernel.name} waits for this device"
                     return kernel.run(*arguments)
-                self.say_once(f"{kernel.name} needs {need}, so the portable operator is used")
+                self.warn_once(f"{kernel.name} needs {need}, so the portable operator is used")
             if portable.__name__ in _NEED_A_KERNEL_IN_GRAPHS:
-                self.obstacle_to_graphs = f"the portable {portable.__name__} is in use"
+                self.capture_unsupported_reason = f"the portable {portable.__name__} is in use"
             return portable(*args, **kwargs)
 
         return run
 
-    def say_once(self, notice: str) -> None:
+    def warn_once(self, notice: str) -> None:
+        """Log `notice` the first time that it comes."""
         if notice not in self.notices:
             self.notices.append(notice)
             if self.on_notice:
                 self.on_notice(notice)
+
+    say_once = warn_once  # its released name, which plug-in devices call
 
     def choose_gemm(self, choice: str, hidden_size: int, dtype: torch.dtype) -> str:
         """Settle which matrix multiplication `linear` uses, and return its name."""

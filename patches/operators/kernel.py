@@ -18,8 +18,13 @@ class Kernel(NamedTuple):
     # Whether it reads results back to the host, which no graph can hold.
     waits: bool = False
 
-    def obstacle(self, *arguments: Any) -> str | None:
+    def unsupported_reason(self, *arguments: Any) -> str | None:
+        """What the kernel needs and these arguments lack, or None if it takes them."""
         return next((need for broken, need in self.limits(*arguments) if broken), None)
+
+    def obstacle(self, *arguments: Any) -> str | None:
+        """The released name of `unsupported_reason`."""
+        return self.unsupported_reason(*arguments)
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def _check(operator: str, case: str, kernel: Kernel, device: Device, sizes: list
     portable, errors = getattr(reference, operator), [0.0, 0.0]
     for cases in sizes:
         arguments = getattr(cases, case)()
-        if need := kernel.obstacle(*arguments):
+        if need := kernel.unsupported_reason(*arguments):
             return Finding(kernel.name, "skipped", f"it needs {need}")
         expected = _results(portable, [_in_fp32(item) for item in arguments], operator)
         for index, found in enumerate(_results(kernel.run, arguments, operator)):

@@ -8,10 +8,11 @@ import torch
 from checkpoint_convert.model_config import parse_model_config
 from mindrl.algorithms.names import POLICY_LOSSES
 from mindrl.algorithms.objectives import PolicyObjective
-from mindrl.config.schema import Algorithm, Role
+from mindrl.config.schema import Algorithm, RoleConfig
 from mindrl.data.sample import Sample
-from mindrl.rollout.requests import NATIVE_SAMPLER, Request, SamplingSettings
-from mindrl.training.spec import EngineSpec, NativeSamplerSpec
+from mindrl.protocol.requests import Request, SamplingSettings
+from mindrl.protocol.sampler import NATIVE_SAMPLER
+from mindrl.protocol.specs import EngineSpec, NativeSamplerSpec
 from mindrl.user_code import find_function
 from tests.support import device_doubles, ledger
 
@@ -32,7 +33,7 @@ _QWEN3 = {
 
 def _add_actor(worker, dtype, role=None, **fields):
     model = parse_model_config({**_QWEN3, **fields})
-    worker.add_engine("actor", EngineSpec(role or Role(), model, None, dtype, role is not None, 1.0))
+    worker.add_engine("actor", EngineSpec(role or RoleConfig(), model, None, dtype, role is not None, 1.0))
     return worker.engines["actor"]
 
 

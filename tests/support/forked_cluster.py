@@ -53,8 +53,6 @@ class _Call:
                 assert succeeded, f"rank {self.connections.index(connection)}: {self.results[connection]}"
         return [self.results[connection] for connection in self.connections]
 
-    handles = result
-
 
 class ForkedGroup:
     """Also runs a module's function on each rank, given the worker first. With no layout, it joins no group."""
@@ -67,9 +65,9 @@ class ForkedGroup:
             self.processes[-1].start()
             self.connections.append(ours)
         self.folder = tempfile.TemporaryDirectory()
-        meeting, device = f"{self.folder.name}/store", device or get_device("cpu")
+        rendezvous, device = f"{self.folder.name}/store", device or get_device("cpu")
         if parallel:
-            self.submit(None, "join", [(rank, size, meeting, device, 0, parallel) for rank in range(size)]).result()
+            self.submit(None, "join", [(rank, size, rendezvous, device, 0, parallel) for rank in range(size)]).result()
 
     def submit(self, role, method, arguments):
         if self.last:
@@ -102,7 +100,7 @@ class ForkedCluster(Cluster):
                 by_role.update(dict.fromkeys(roles, self.groups[-1]))
         return by_role
 
-    def meeting(self, workers):
+    def rendezvous(self, workers):
         return f"{workers.folder.name}/sync"
 
     def close(self):

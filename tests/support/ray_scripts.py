@@ -4,7 +4,7 @@ import os
 
 from mindrl.cluster.ray_runtime import prepare_private_ray, private_ray
 from mindrl.config.placement import Pool
-from mindrl.config.schema import Cluster, Role
+from mindrl.config.schema import Cluster, RoleConfig
 
 
 def print_visible_npus(devices):
@@ -14,7 +14,7 @@ def print_visible_npus(devices):
     from tests.support.device_doubles import DoubleNpu
 
     with private_ray(devices, "NPU"):
-        slot = reserve(Pool(devices, {"actor": Role()}), Cluster(), "NPU")[1][0]
+        slot = reserve(Pool(devices, {"actor": RoleConfig()}), Cluster(), "NPU")[1][0]
         asked = ray.remote(_describe).options(num_cpus=0, resources={"NPU": devices}, scheduling_strategy=slot.strategy)
         print(",".join(ray.get(asked.remote("NPU"))[2]))
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = ",".join(slot.device_ids)

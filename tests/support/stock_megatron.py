@@ -13,7 +13,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from checkpoint_convert.model_config import read_model_config
 from checkpoint_convert.shards import padded_vocab_size
-from mindrl.config.schema import Role
+from mindrl.config.schema import RoleConfig
 from mindrl.data.packing import pack
 from mindrl.models.config import gpt_config
 from mindrl.models.network import Network
@@ -30,7 +30,9 @@ def _own_file(folder, parallel):
 @torch.no_grad()
 def mindrl_logits(worker, folder, parallel, tokens):
     """mindrl's ranks, loading each file with torch and strict keys."""
-    network = Network(read_model_config(folder), Role(parallel=parallel), torch.float32, worker.device, lambda: None)
+    network = Network(
+        read_model_config(folder), RoleConfig(parallel=parallel), torch.float32, worker.device, lambda: None
+    )
     content = _own_file(folder, parallel)
     for index, chunk in enumerate(network.chunks):
         chunk.load_state_dict(content[f"model{index}" if parallel.vpp > 1 else "model"], strict=True)
@@ -67,7 +69,7 @@ class _LatentCore(torch.nn.Module):
 
 def _stock_model(worker, folder, parallel):
     shape = read_model_config(folder).shape
-    ours = gpt_config(shape, Role(parallel=parallel), torch.float32, worker.device)
+    ours = gpt_config(shape, RoleConfig(parallel=parallel), torch.float32, worker.device)
     fields = {field.name: getattr(ours, field.name) for field in dataclasses.fields(TransformerConfig) if field.init}
     fields.update(sequence_parallel=False, masked_softmax_fusion=False, pipeline_model_parallel_layout=None)
     if experts := shape.experts:
@@ -80,7 +82,7 @@ def _stock_model(worker, folder, parallel):
         multi_latent_attention.HAVE_TE = False
         fields.update(multi_latent_attention=True, qk_layernorm=True, moe_router_topk_scaling_factor=experts.scale)
         sizes = {"q_lora_rank": latent.query_rank, "kv_lora_rank": latent.kv_rank, "v_head_dim": latent.value_size}
-        sizes.update(qk_head_dim=latent.plain_size, qk_pos_emb_head_dim=latent.rope_size)
+        sizes.update(qk_head_dim=latent.qk_nope_head_dim, qk_pos_emb_head_dim=latent.rope_size)
         config = MLATransformerConfig(**fields, **sizes, rope_type="rope", rotary_scaling_factor=1.0)
     spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm")
     for layer in spec.layer_specs if latent else ():

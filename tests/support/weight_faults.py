@@ -1,9 +1,9 @@
-from mindrl.rollout import engine
+from mindrl.rollout import weight_sync
 
 
 def withhold(monkeypatch, name):
     """Leave a tensor out of every sync."""
-    plan_sync = engine.plan_sync
+    plan_sync = weight_sync.plan_sync
 
     def without(*arguments):
         plan = plan_sync(*arguments)
@@ -13,4 +13,4 @@ def withhold(monkeypatch, name):
                 parts[:] = [part for part in parts if part.name != name]
         return plan
 
-    monkeypatch.setattr(engine, "plan_sync", without)
+    monkeypatch.setattr(weight_sync, "plan_sync", without)

@@ -66,7 +66,7 @@ def test_gae():
     close(advantages.gae(episodes([1], lengths=[2], token_values=[[0, 0]]), half), [[0.5, 1]])
     batch = episodes([1, 2], lengths=[2, 1], token_values=[[0.5, 0.2], [3]], penalties=[[0.1, 0], [0]])
     config = Algorithm(gamma=0.9, lam=0.5, whiten_advantages=False)
-    # The surprises are -0.1 + 0.18 - 0.5 and 1 - 0.2.
+    # The TD errors are -0.1 + 0.18 - 0.5 and 1 - 0.2.
     close(advantages.gae(batch, config), [[-0.42 + 0.45 * 0.8, 0.8], [-1, 0]])
     close(advantages.lambda_returns(batch, config), [[0.44, 1], [2, 0]])
 

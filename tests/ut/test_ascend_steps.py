@@ -12,9 +12,9 @@ from checkpoint_convert.model_config import parse_model_config
 from mindrl.algorithms.names import POLICY_LOSSES
 from mindrl.algorithms.objectives import PolicyObjective
 from mindrl.cluster import communicators
-from mindrl.config.schema import Algorithm, Parallel, Role
+from mindrl.config.schema import Algorithm, Parallel, RoleConfig
 from mindrl.data.sample import Sample
-from mindrl.training.spec import EngineSpec
+from mindrl.protocol.specs import EngineSpec
 from mindrl.user_code import find_function
 from patches import get_device
 from tests.support import budgets, step_watch
@@ -85,7 +85,7 @@ def _update(worker, role, warms):
 @pytest.mark.parametrize(("warms", "outcome"), [(True, "applied"), (False, "a step opens the communicator")])
 @pytest.mark.slow_after(1)
 def test_an_update_with_experts_finds_its_communicators_open(warms, outcome):
-    role = Role(parallel={"ep": 2}, moe={"balance_loss_coef": 0.01}, optimizer={"initial_loss_scale": 1})
+    role = RoleConfig(parallel={"ep": 2}, moe={"balance_loss_coef": 0.01}, optimizer={"initial_loss_scale": 1})
     with closing(ForkedGroup(2, role.parallel, DoubleNpu())) as ranks:
         ranks.run(step_watch.watch)
         assert all(found.startswith(outcome) for found in ranks.run(_update, role, warms))

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from mindrl.config.schema import Parallel, Role
+from mindrl.config.schema import Parallel, RoleConfig
 from patches import Switches
 from tests.support import budgets
 from tests.support.device_doubles import DoubleCuda, DoubleNpu
@@ -69,7 +69,7 @@ def test_keys_read_pages_held_and_captures_under_a_long_tail(kind, most):
 )
 @pytest.mark.slow_after(2)
 def test_an_update_neither_waits_between_micro_batches_nor_rounds_a_weights_gradient(kind, devices, role, mc2):
-    role = Role(**role)
+    role = RoleConfig(**role)
     with closing(ForkedGroup(devices, role.parallel, kind(Switches(use_mc2=mc2)))) as ranks:
         by_rank = ranks.run(budgets.costs_of_updates, DTYPES[kind], role, (2, 4))
     for (rounded, waits, scoring_waits), more in by_rank:
@@ -79,5 +79,5 @@ def test_an_update_neither_waits_between_micro_batches_nor_rounds_a_weights_grad
 
 def test_the_count_of_rounded_gradients_sees_them():
     with closing(ForkedGroup(1, Parallel(), DoubleNpu(Switches(use_fused_wgrad=False)))) as rank:
-        (((rounded, _, _),),) = rank.run(budgets.costs_of_updates, "bfloat16", Role(), (2,))
+        (((rounded, _, _),),) = rank.run(budgets.costs_of_updates, "bfloat16", RoleConfig(), (2,))
     assert len(rounded) == 2 * 4

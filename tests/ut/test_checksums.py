@@ -18,8 +18,8 @@ from checkpoint_convert.files.stored import PlannedTensor
 from checkpoint_convert.files.streaming import create_streaming
 from checkpoint_convert.files.torch_file import read_torch_file, write_torch_file
 from checkpoint_convert.source import Piece
+from mindrl.checkpoints.files import tensor_files
 from mindrl.cli import main
-from mindrl.training.checkpoint_files import tensor_files
 from tests.support import runs
 
 KEEP = {"run.save_interval": 1, "run.keep_checkpoints": 9, "actor.optimizer.lr": 1e-2}

@@ -9,7 +9,7 @@ import pytest
 from mindrl import RunError
 from mindrl.cluster import connect
 from mindrl.config.schema import Parallel
-from mindrl.rollout.requests import NATIVE_SAMPLER
+from mindrl.protocol.sampler import NATIVE_SAMPLER
 from mindrl.training.lora.adapters import Adapters
 from tests.support import device_doubles, runs, step_watch
 from tests.support.forked_cluster import ForkedCluster, ForkedGroup

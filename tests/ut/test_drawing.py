@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindrl.rollout.requests import SamplingSettings
+from mindrl.protocol.requests import SamplingSettings
 from mindrl.sampling.native.filters import Filters, logit_floors, nucleus
 from patches.operators import reference
 from patches.operators.triton_kernels import triton_kernels

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mindrl import InputError
-from mindrl.rollout.engine_config import engine_config
+from mindrl.sampling.engine_config import engine_config
 from tests.support import ropes
 from tests.support.vllm_double_model import rope_table
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from mindrl import RunError
+from mindrl.protocol.requests import Request, SamplingSettings
 from mindrl.rollout.engine import RolloutEngine
-from mindrl.rollout.requests import Request, SamplingSettings
-from mindrl.rollout.vllm.sampler import VllmSampler
+from mindrl.sampling.vllm.sampler import VllmSampler
 from tests.support import plain_rl, runs, tiny_models, vllm_double
 from tests.support.stock_megatron import router_bias_and_choice
 

@@ -5,14 +5,15 @@ import re
 
 import pytest
 
+from mindrl.config.stages import STAGES
 from tests.support import runs
 
 PAGE = (runs.ROOT / "docs/architecture.md").read_text()
-# By the path of a module or package, from the bottom.
+# By the name of a package or a top-level module of mindrl, from the bottom.
 LAYERS = {
-    f"mindrl.{name.replace('/', '.')}": int(number)
-    for number, names in re.findall(r"(?m)^\| (\d+) \| (.*?) \|", PAGE)
-    for name in re.findall(r"`([\w/]+)`", names)
+    f"mindrl.{name}": int(number)
+    for number, names in re.findall(r"(?m)^\| (\d+) \| (.*?) \| (?:both|driver|ranks) \|", PAGE)
+    for name in re.findall(r"`(.*?)`", names)
 }
 
 
@@ -29,7 +30,8 @@ def imports(folder):
 
 def part_of(name):
     """What `mindrl` itself exports belongs to its `__init__`."""
-    return max((part for part in LAYERS if f"{name}.".startswith(f"{part}.")), key=len, default="mindrl.__init__")
+    part = ".".join(name.split(".")[:2])
+    return part if part in LAYERS else "mindrl.__init__"
 
 
 def test_a_part_imports_only_from_lower_layers():
@@ -42,10 +44,10 @@ def test_a_part_imports_only_from_lower_layers():
     assert len(own) > 300 and not upward
 
 
-def test_the_page_lists_every_part():
+def test_the_page_lists_every_package_and_no_part_of_one():
     parts = {f"mindrl.{path.stem}" for path in (runs.ROOT / "mindrl").glob("*.py")}
     parts |= {f"mindrl.{path.parent.name}" for path in (runs.ROOT / "mindrl").glob("*/__init__.py")}
-    assert parts == {part for part in LAYERS if part.count(".") == 1}
+    assert parts == LAYERS.keys()
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,7 @@ def test_the_page_lists_every_part():
         ("patches", {"mindrl", "patches"}),
         ("checkpoint_convert", {"mindrl", "checkpoint_convert"}),
         ("ray", {"mindrl.cluster"}),
-        ("vllm", {"mindrl.rollout.vllm"}),
+        ("vllm", {"mindrl.sampling.vllm"}),
         (
             "megatron",
             {"patches", "mindrl.data.formats.indexed"}
@@ -67,3 +69,30 @@ def test_who_may_import_what(library, users):
     every = (pair for folder in ("mindrl", "patches", "checkpoint_convert") for pair in imports(folder))
     found = {module for module, name in every if name.split(".")[0] == library}
     assert found and not {module for module in found if not f"{module}.".startswith(tuple(f"{one}." for one in users))}
+
+
+def nodes(folder):
+    for path in (runs.ROOT / folder).rglob("*.py"):
+        yield from ((path.relative_to(runs.ROOT).as_posix(), node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+def texts_in(node):
+    return {one.value for one in ast.walk(node) if isinstance(one, ast.Constant) and isinstance(one.value, str)}
+
+
+@pytest.mark.parametrize("names", [{"cpu", "cuda", "npu", "xpu"}, set(STAGES)])
+def test_nothing_compares_the_name_of_a_device_or_a_stage(names):
+    """The dialects do, since they read other projects' recipes."""
+    comparisons = [(path, node) for path, node in nodes("mindrl") if isinstance(node, ast.Compare)]
+    found = [f"{path}:{node.lineno}" for path, node in comparisons if texts_in(node) & names]
+    assert len(comparisons) > 500 and not [place for place in found if not place.startswith("mindrl/config/dialects/")]
+
+
+def test_every_module_says_what_it_is_for():
+    modules = [
+        (path, node)
+        for folder in ("mindrl", "patches", "checkpoint_convert")
+        for path, node in nodes(folder)
+        if isinstance(node, ast.Module)
+    ]
+    assert len(modules) > 200 and not [path for path, node in modules if not ast.get_docstring(node)]

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from mindrl.stages.saving import Saver
-from mindrl.training import checkpoints
-from mindrl.training.checkpoint_files import move_checkpoint
+from mindrl.checkpoints import state as checkpoints
+from mindrl.checkpoints.files import move_checkpoint
+from mindrl.checkpoints.saving import Saver
 from tests.support import runs
 
 EVERY = {"run.save_interval": 1, "run.keep_checkpoints": 1, "actor.optimizer.lr": 1e-2}

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindrl.rollout.requests import Request, SamplingSettings
+from mindrl.protocol.requests import Request, SamplingSettings
 from mindrl.sampling.native.pages import PagePool
 from mindrl.sampling.native.scheduler import Scheduler
 from mindrl.sampling.native.sequence import Sequence

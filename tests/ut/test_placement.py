@@ -74,7 +74,7 @@ def test_gloo_is_given_the_interface_that_reaches_the_other_ranks(monkeypatch):
     held = {"lo": ["127.0.0.1"], "docker0": ["172.17.0.1"], "bond0": ["fe80::1", "10.0.0.5"]}
     addresses = {name: [SimpleNamespace(address=one) for one in own] for name, own in held.items()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: addresses)
-    monkeypatch.setattr(worker, "_own_address", lambda meeting: "10.0.0.5")
+    monkeypatch.setattr(worker, "_own_address", lambda rendezvous: "10.0.0.5")
     monkeypatch.setattr("os.environ", {})
     worker._keep_to_one_network(("10.0.0.4", 1), "HCCL_SOCKET_IFNAME")
     assert worker.os.environ == {"GLOO_SOCKET_IFNAME": "bond0", "VLLM_HOST_IP": "10.0.0.5"}

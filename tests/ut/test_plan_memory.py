@@ -7,14 +7,16 @@ import torch
 from checkpoint_convert.model_config import parse_model_config
 from mindrl.algorithms.names import POLICY_LOSSES
 from mindrl.algorithms.objectives import PolicyObjective
-from mindrl.config.schema import Algorithm, Role
+from mindrl.config.schema import Algorithm, RoleConfig
 from mindrl.data.sample import Sample
 from mindrl.planning import pass_memory
 from mindrl.planning.flops import Work, flops, flops_per_unit
 from mindrl.planning.state_memory import Sizes
-from mindrl.rollout.requests import NATIVE_SAMPLER, Request, SamplingSettings
-from mindrl.training.spec import EngineSpec, NativeSamplerSpec
+from mindrl.protocol.requests import Request, SamplingSettings
+from mindrl.protocol.sampler import NATIVE_SAMPLER
+from mindrl.protocol.specs import EngineSpec, NativeSamplerSpec
 from mindrl.user_code import find_function
+from patches.devices.traits import traits_of
 from tests.support.forked_cluster import ForkedGroup
 
 COMMON = {
@@ -118,7 +120,7 @@ def peak_of_update(worker, micro_batches):
 )
 @pytest.mark.slow_after(2)
 def test_state_is_exact_and_activations_are_within_a_quarter(devices, parallel, cases):
-    layout = Role(parallel=parallel).parallel
+    layout = RoleConfig(parallel=parallel).parallel
     group, stage_size, micro_batches = (
         ForkedGroup(devices, layout),
         devices // layout.pp,
@@ -127,7 +129,7 @@ def test_state_is_exact_and_activations_are_within_a_quarter(devices, parallel, 
     try:
         for family, dtype, settings in cases:
             role, sizes, width = (
-                Role(parallel=parallel, **settings),
+                RoleConfig(parallel=parallel, **settings),
                 Sizes(model_of(family)),
                 4 if dtype == "float32" else 2,
             )
@@ -138,7 +140,7 @@ def test_state_is_exact_and_activations_are_within_a_quarter(devices, parallel, 
                 state = sizes.state(role, devices, rank, width, trained=True)
                 assert (state.weights, state.gradients, state.optimizer) == max(states[ranks]), (family, dtype, rank)
                 estimate = pass_memory.training_bytes(
-                    sizes.shape, role, rank, LENGTH, micro_batches, width, on_cpu=True
+                    sizes.shape, role, rank, LENGTH, micro_batches, width, traits_of("cpu")
                 )
                 print(f"{parallel} {family} {dtype} {settings} rank {rank}: {estimate / max(peaks[ranks]):.2f}")
                 assert estimate == pytest.approx(max(peaks[ranks]), rel=0.25), (family, dtype, settings, rank)
@@ -170,7 +172,7 @@ def counted_flops(worker):
 
 
 def test_the_cache_and_the_flops_are_those_of_a_real_rank():
-    role = Role()
+    role = RoleConfig()
     group = ForkedGroup(1, role.parallel)
     try:
         for family in ("deepseek_v3", "qwen3"):

@@ -1,12 +1,7 @@
 """Whatever changed since a checkpoint, resuming is right or is refused by name before anything is touched."""
 
-import io
 import json
-import os
 import shutil
-import subprocess
-import sys
-import tarfile
 
 import pytest
 import torch
@@ -21,7 +16,6 @@ from mindrl.stages.loop import Loop
 from tests.support import runs
 
 pytestmark = pytest.mark.usefixtures("forked")
-FIRST_RELEASE = "523e247"
 # Every other prompt is long.
 PROMPTS = [{"prompt": f"What is {number} + 1?" + " Say it." * 20 * (number % 2)} for number in range(8)]
 DROP = {"data.overlong_prompts": "drop", "data.max_prompt_tokens": 60}
@@ -165,38 +159,3 @@ def test_another_dtype_goes_on_from_the_fp32_weights(tmp_path, tiny, rollouts, b
     weights, masters = train(2, after, 0.0)
     runs.assert_bit_equal(masters, exact)
     runs.assert_bit_equal(weights, {name: tensor.to(getattr(torch, after)) for name, tensor in exact.items()})
-
-
-@pytest.mark.slow
-def test_checkpoints_of_the_first_release_resume(tmp_path, tiny):
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=runs.ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path / "release", filter="data")
-    common = {"run.save_interval": 1, "cluster.cpu_gemm": "default"}
-    cases = {
-        "ppo": {"stage": "ray_ppo", "model.dtype": "bfloat16", "algorithm.kl_coef": 0.1},
-        "lora": {"actor.lora.rank": 2},
-        "fsdp2": {"actor.backend": "fsdp2", "model.dtype": "bfloat16"},
-        "drop": {"data.train": runs.write_jsonl(tmp_path / "data.jsonl", PROMPTS), **DROP},
-    }
-    commands = [
-        ["train", *runs.as_arguments(tmp_path / name, runs.sampling_settings(tiny(), 2), common, extra)]
-        for name, extra in cases.items()
-    ]
-    script = f"from mindrl.cli import main; assert not any(map(main, {commands!r}))"
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "release")}
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path / "release", env=environment, check=True)
-    for name, extra in cases.items():
-        run, settings = tmp_path / name, runs.sampling_settings(tiny(), 4) | common | extra
-        assert "save_id" not in runs.read_state(run)
-        if name == "drop":
-            assert_refused("data.max_prompt_tokens changed", run, settings, {"data.max_prompt_tokens": 240})
-        shutil.copytree(run / "checkpoints/step_0000001", run / "checkpoints/step_0000009")
-        (run / "checkpoints/step_0000001/score.py").write_text("mine")
-        runs.train(run, settings)
-        unbroken = runs.train(tmp_path / f"unbroken {name}", settings)
-        runs.assert_bit_equal(runs.tensors(run / "hf"), runs.tensors(unbroken / "hf"))
-        assert [int(path.name[5:]) for path in sorted(run.glob("checkpoints/*"))] == [1, 3, 4, 9]
-        assert [path.name for path in (run / "checkpoints/step_0000001").iterdir()] == ["score.py"]

@@ -16,7 +16,8 @@ from mindrl.reporting.metrics import verifier_metrics
 from mindrl.rewards.names import VERIFIERS
 from mindrl.rewards.pool import VerifierPool
 from mindrl.rewards.routing import Routing
-from mindrl.rewards.scorer import Scorer, shaped_reward
+from mindrl.rewards.scorer import Scorer
+from mindrl.rollout.reward import shaped_reward
 from mindrl.user_code import find_function
 from tests.support.runs import REWARDS
 
@@ -41,7 +42,7 @@ def sample(text="", answer="1/3", length=2, finish="stop", line=7, **row):
 
 def score(scorer, *samples):
     scorer.check([one.prompt for one in samples], has_other_reward=False)
-    scorer.finish(samples, [scorer.submit(one, 10) for one in samples], None)
+    scorer.finish(samples, [scorer.submit(one, 10) for one in samples])
     return [one.score for one in samples]
 
 

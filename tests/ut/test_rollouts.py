@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import mindrl
 from mindrl import InputError, RunError
 from mindrl.environments.calculator import Calculator, calculate
-from mindrl.rollout.requests import Response
+from mindrl.protocol.requests import Response
 from mindrl.sampling.native.sampler import NativeSampler
 from tests.support import runs, tiny_models
 from tests.support.weight_faults import withhold

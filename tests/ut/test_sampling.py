@@ -9,11 +9,12 @@ import mindrl
 from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.model_config import read_model_config
 from mindrl.cluster.probe import checkpoint_logits
-from mindrl.config.schema import Parallel, Role
+from mindrl.config.schema import Parallel, RoleConfig
 from mindrl.models.network import Network
-from mindrl.rollout.requests import NATIVE_SAMPLER, Request, SamplingSettings
+from mindrl.protocol.requests import Request, SamplingSettings
+from mindrl.protocol.sampler import NATIVE_SAMPLER
+from mindrl.protocol.specs import EngineSpec, NativeSamplerSpec, Weights
 from mindrl.sampling.native.scheduler import Scheduler
-from mindrl.training.spec import EngineSpec, NativeSamplerSpec, Weights
 from patches import get_device
 from tests.support import plain_rl, runs, tiny_models
 from tests.support.forked_cluster import ForkedGroup
@@ -234,7 +235,7 @@ def _a_rank(worker, model):
     worker.add_engine(
         "actor",
         EngineSpec(
-            Role(), read_model_config(model), Weights(str(model), read_model_config(model)), "float32", False, 1.0
+            RoleConfig(), read_model_config(model), Weights(str(model), read_model_config(model)), "float32", False, 1.0
         ),
     )
     worker.add_native_sampler("actor", NativeSamplerSpec(64, 4096, 512, 64, False, False))

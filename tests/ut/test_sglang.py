@@ -11,10 +11,11 @@ import torch.distributed as dist
 
 from checkpoint_convert.model_config import read_model_config
 from mindrl import InputError, RunError
-from mindrl.config.schema import Role, Rollout
-from mindrl.rollout.sglang.sampler import SglangSampler
-from mindrl.rollout.sglang.server import sglang_options
-from mindrl.training.spec import EngineSpec
+from mindrl.config.schema import RoleConfig, Rollout
+from mindrl.protocol.specs import EngineSpec
+from mindrl.sampling.sglang.sampler import SglangSampler
+from mindrl.sampling.sglang.server import sglang_options
+from patches.devices.traits import traits_of
 from tests.support import runs, sglang_double
 from tests.support.forked_cluster import CONTEXT
 from tests.support.processes import Command, wait_until
@@ -73,7 +74,7 @@ def test_adapters_from_fsdp2_arrive_merged_or_alone(wheel, tiny, tmp_path, merge
 def test_weights_go_by_broadcast_to_a_server_by_url(wheel, tiny, tmp_path, monkeypatch):
     # A file in place of torch's TCP store, which would ask DNS about 127.0.0.1.
     store = str(tmp_path / "store")
-    monkeypatch.setattr("mindrl.cluster.side_groups.listening_store", lambda host: (dist.FileStore(store), 1))
+    monkeypatch.setattr("mindrl.protocol.side_groups.listening_store", lambda host: (dist.FileStore(store), 1))
     ours, theirs = CONTEXT.Pipe()
     server = CONTEXT.Process(target=sglang_double.serve_by_url, args=(wheel.archive.filename, tiny(), store, theirs))
     server.start()
@@ -135,8 +136,10 @@ def test_an_absent_sglang_is_named(tiny, tmp_path, settings, message):
 )
 def test_sleep_keeps_ascends_rope_tables_and_cudas_logits_are_float32(tiny, device, family, backup, fp32):
     rollout = Rollout(engine="sglang", max_model_len=9)
-    spec = EngineSpec(Role(), read_model_config(tiny(family)), None, "bfloat16", False, 1.0, rollout=rollout)
-    place = SimpleNamespace(name=device, torch_device=SimpleNamespace(index=0), deterministic=False)
+    spec = EngineSpec(RoleConfig(), read_model_config(tiny(family)), None, "bfloat16", False, 1.0, rollout=rollout)
+    place = SimpleNamespace(
+        name=device, traits=traits_of(device), torch_device=SimpleNamespace(index=0), deterministic=False
+    )
     options = sglang_options(spec, "", place)
     assert (options["enable_weights_cpu_backup"], options["enable_fp32_lm_head"]) == (backup, fp32)
 

@@ -4,6 +4,7 @@ import re
 import shutil
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +13,9 @@ from safetensors.torch import load_file, save_file
 import mindrl
 from mindrl import InputError
 from mindrl.cli import main
+from mindrl.cluster.local import LocalCluster
 from mindrl.cluster.worker import Worker
 from mindrl.data.tokenizer import Tokenizer
-from mindrl.stages.step import together
 from tests.support import runs, tiny_models
 from tests.support.runs import REWARDS
 
@@ -212,17 +213,22 @@ def test_the_kl_coefficient_adapts(tmp_path, tiny, rollouts):
     assert [row["actor/kl_coef"] for row in runs.metrics(run)] == pytest.approx([0.1, 0.11, 0.121])
 
 
-def test_jobs_all_start_before_any_is_waited_for():
-    events = []
+def test_roles_are_given_their_work_before_any_is_waited_for(tmp_path, tiny, rollouts, monkeypatch):
+    events, submit = [], LocalCluster.submit
 
-    def job(name, calls):
-        for _ in range(calls):
-            events.append(f"start {name}")
-            yield
-            events.append(f"wait {name}")
+    def noted(cluster, engine, method, arguments):
+        done = submit(cluster, engine, method, arguments)
+        if method not in ("score", "update"):
+            return done
+        events.append(f"start {engine}")
+        return SimpleNamespace(result=lambda: events.append(f"wait {engine}") or done.result())
 
-    together(job("a", 1), job("b", 2))
-    assert events == ["start a", "start b", "wait a", "wait b", "start b", "wait b"]
+    monkeypatch.setattr(LocalCluster, "submit", noted)
+    settings = {"stage": "ray_ppo", "algorithm.kl_coef": 0.1, "critic.updates_per_step": 2}
+    runs.train(tmp_path, runs.replay_settings(tiny(), rollouts), settings)
+    scoring = ["start reference", "start critic", "start actor", "wait reference", "wait critic", "wait actor"]
+    updates = ["start critic", "start actor", "wait critic", "start critic", "wait actor", "wait critic"]
+    assert events == scoring + updates
 
 
 def test_scoring_starts_before_sampling_ends(tmp_path, tiny, monkeypatch):

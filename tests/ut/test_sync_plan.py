@@ -10,7 +10,8 @@ from checkpoint_convert.model_config import read_model_config
 from checkpoint_convert.regions import area
 from checkpoint_convert.shards import stage_shards
 from mindrl import RunError
-from mindrl.rollout.sync.plan import plan_sync, width
+from mindrl.protocol.weight_sync import bytes_per_element
+from mindrl.rollout.sync_plan import plan_sync
 
 
 def offers(model, layout):
@@ -26,7 +27,7 @@ def test_every_element_is_sent_once_in_bounded_buckets(tiny, family, tp, pp, ep,
     assert sorted(name for bucket in plan for name in bucket.tensors) == sorted(model.tensor_shapes)
     for bucket in plan:
         parts = [part for _, own in bucket.senders.values() for part in own]
-        ends = [part.offset + area(part.region) * width(bucket.tensors[part.name][1]) for part in parts]
+        ends = [part.offset + area(part.region) * bytes_per_element(bucket.tensors[part.name][1]) for part in parts]
         assert all(
             end <= later for end, later in zip(ends, [*(part.offset for part in parts[1:]), bucket.size], strict=True)
         )

@@ -13,8 +13,8 @@ import pytest
 
 import mindrl
 from checkpoint_convert import conversion
+from mindrl.checkpoints.state import complete_checkpoints
 from mindrl.cli import main
-from mindrl.training.checkpoints import complete_checkpoints
 from tests.support import other_models, runs
 
 EVERY_STEP = {"run.save_interval": 1, "run.save_rollouts": True, "actor.optimizer.lr": 1e-2}

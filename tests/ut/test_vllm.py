@@ -10,7 +10,7 @@ import transformers
 import mindrl
 from mindrl import InputError, RunError
 from mindrl.cli import main
-from mindrl.rollout.engine_config import engine_config
+from mindrl.sampling.engine_config import engine_config
 from tests.support import ropes, runs
 from tests.support.weight_faults import withhold
 

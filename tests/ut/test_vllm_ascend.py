@@ -9,10 +9,10 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 from checkpoint_convert.model_config import read_model_config
-from mindrl.config.schema import Role, Rollout
-from mindrl.rollout.vllm import ascend_backend
-from mindrl.rollout.vllm.options import vllm_environment, vllm_options
-from mindrl.training.spec import EngineSpec
+from mindrl.config.schema import RoleConfig, Rollout
+from mindrl.protocol.specs import EngineSpec
+from mindrl.sampling.vllm import ascend_backend
+from mindrl.sampling.vllm.options import vllm_environment, vllm_options
 from tests.support import runs
 from tests.support.wheels import wheel_path
 
@@ -44,7 +44,9 @@ def calls_of(prefix):
 
 
 def test_our_options_and_calls_exist_in_that_vllm(source, tiny):
-    spec = EngineSpec(Role(), read_model_config(tiny()), None, "bfloat16", False, 1.0, rollout=Rollout(max_model_len=9))
+    spec = EngineSpec(
+        RoleConfig(), read_model_config(tiny()), None, "bfloat16", False, 1.0, rollout=Rollout(max_model_len=9)
+    )
     assert vllm_options(spec, "", "npu").keys() <= members(source("vllm/engine/arg_utils.py"), "EngineArgs").keys()
     ((_, keywords),) = calls_of("SamplingParams")
     assert keywords <= members(source("vllm/sampling_params.py"), "SamplingParams").keys()
@@ -66,7 +68,7 @@ def test_vllm_ascend_keeps_what_we_rely_on(source):
     )
     assert "self.model.compute_logits(" in runner and "self.model_runner = NPUModelRunner(" in worker
     assert "weight_nz_mode" in source("vllm_ascend/ascend_config.py") and "setattr(parent_module" in worker
-    switches = [name for name in vllm_environment(Role().parallel, 0, 0) if "ASCEND" in name]
+    switches = [name for name in vllm_environment(RoleConfig().parallel, 0, 0) if "ASCEND" in name]
     assert switches and all(name in source("vllm_ascend/envs.py") for name in switches)
     assert '.get("enable_cpu_binding", True)' in source("vllm_ascend/ascend_config.py")
     assert "FULL_DECODE_ONLY = " in source("vllm/config/compilation.py")

@@ -7,11 +7,11 @@ import pytest
 
 from checkpoint_convert.model_config import read_model_config
 from mindrl import InputError, RunError
-from mindrl.config.schema import Parallel, Role, Rollout
-from mindrl.rollout.vllm.options import vllm_environment, vllm_options
-from mindrl.rollout.vllm.sleep_backup import SleepBackup
-from mindrl.stages import agreement
-from mindrl.training.spec import EngineSpec
+from mindrl.config.schema import Parallel, RoleConfig, Rollout
+from mindrl.protocol.specs import EngineSpec
+from mindrl.rollout import agreement
+from mindrl.sampling.vllm.options import vllm_environment, vllm_options
+from mindrl.sampling.vllm.sleep_backup import SleepBackup
 from tests.support import runs, vllm_double
 from tests.support.forked_cluster import ForkedGroup
 from tests.support.weight_faults import withhold
@@ -151,7 +151,7 @@ def test_replicas_share_experts_and_other_processes_make_room_before_waking(tiny
 def options_for(model, platform, **rollout):
     config = Rollout(max_model_len=9, **rollout)
     return vllm_options(
-        EngineSpec(Role(), read_model_config(model), None, "bfloat16", False, 1.0, rollout=config), "", platform
+        EngineSpec(RoleConfig(), read_model_config(model), None, "bfloat16", False, 1.0, rollout=config), "", platform
     )
 
 

@@ -4,7 +4,17 @@ from mindrl.config.schema.algorithm import Algorithm, Importance
 from mindrl.config.schema.base import Section, names_in
 from mindrl.config.schema.data import Data
 from mindrl.config.schema.recipe import Recipe
-from mindrl.config.schema.roles import Critic, Lora, Moe, Offload, Optimizer, OtherModelRole, Parallel, Recompute, Role
+from mindrl.config.schema.roles import (
+    Critic,
+    Lora,
+    Moe,
+    Offload,
+    Optimizer,
+    OtherRoleConfig,
+    Parallel,
+    Recompute,
+    RoleConfig,
+)
 from mindrl.config.schema.rollout import Agreement, EnvironmentSettings, Rollout, Sync
 from mindrl.config.schema.running import Cluster, Kernels, Run
 from mindrl.config.schema.task import Evaluation, Model, Reward, Verifier
@@ -24,12 +34,12 @@ __all__ = [
     "Moe",
     "Offload",
     "Optimizer",
-    "OtherModelRole",
+    "OtherRoleConfig",
     "Parallel",
     "Recipe",
     "Recompute",
     "Reward",
-    "Role",
+    "RoleConfig",
     "Rollout",
     "Run",
     "Section",

@@ -1,33 +1,33 @@
 """All sections together, and what follows from several of them."""
 
-from typing import Literal
+from typing import Any
 
 from pydantic import PrivateAttr, model_validator
 
 from mindrl.config.provenance import Provenance
 from mindrl.config.schema.algorithm import Algorithm
-from mindrl.config.schema.base import (
-    Section,
-)
+from mindrl.config.schema.base import Section
 from mindrl.config.schema.data import Data
-from mindrl.config.schema.roles import Critic, OtherModelRole, Role
+from mindrl.config.schema.roles import Critic, OtherRoleConfig, RoleConfig
 from mindrl.config.schema.rollout import Rollout
 from mindrl.config.schema.running import Cluster, Kernels, Run
 from mindrl.config.schema.task import Evaluation, Model, Reward
+from mindrl.config.stages import STAGES, Stage, StageName
+from mindrl.roles import Role
 
 
 class Recipe(Section):
-    stage: Literal["ray_grpo", "ray_ppo"] = "ray_grpo"
+    stage: StageName = "ray_grpo"
     """The training loop. `ray_ppo` has a critic."""
     model: Model
     data: Data = Data()
     rollout: Rollout = Rollout()
     reward: Reward = Reward()
     algorithm: Algorithm = Algorithm()
-    actor: Role = Role()
-    reference: OtherModelRole = OtherModelRole()
+    actor: RoleConfig = RoleConfig()
+    reference: OtherRoleConfig = OtherRoleConfig()
     critic: Critic = Critic()
-    reward_model: OtherModelRole = OtherModelRole()
+    reward_model: OtherRoleConfig = OtherRoleConfig()
     eval: Evaluation = Evaluation()
     kernels: Kernels = Kernels()
     cluster: Cluster = Cluster()
@@ -48,13 +48,22 @@ class Recipe(Section):
         return self._provenance
 
     @property
+    def declared_stage(self) -> Stage:
+        """What `stage` declares: its roles, its source of batches, its step and its headline metric."""
+        return STAGES[self.stage]
+
+    @property
+    def has_critic(self) -> bool:
+        return Role.CRITIC in self.declared_stage.roles
+
+    @property
     def samples_per_step(self) -> int:
         return self.rollout.prompts_per_step * self.rollout.samples_per_prompt
 
     @property
-    def sampler(self) -> Role:
+    def sampler(self) -> RoleConfig:
         backend = "megatron" if self.rollout.uses_server else self.actor.backend
-        return Role(backend=backend, devices=self.rollout.devices, parallel=self.rollout.parallel)
+        return RoleConfig(backend=backend, devices=self.rollout.devices, parallel=self.rollout.parallel)
 
     @property
     def reference_is_base(self) -> bool:
@@ -63,23 +72,39 @@ class Recipe(Section):
 
     @property
     def estimator(self) -> str:
-        name = self.algorithm.advantage_estimator
-        return name if name != "auto" else "gae" if self.stage == "ray_ppo" else "grpo"
+        """`algorithm.advantage_estimator`, with `auto` settled."""
+        if self.algorithm.advantage_estimator != "auto":
+            return self.algorithm.advantage_estimator
+        return "gae" if self.has_critic else "grpo"
 
     @property
     def correction(self) -> str:
-        chosen = self.algorithm.importance.correction
-        return chosen if chosen != "auto" else "truncate" if self.rollout.lags else "none"
+        """`algorithm.importance.correction`, with `auto` settled: off-policy samples get truncated weights."""
+        if self.algorithm.importance.correction != "auto":
+            return self.algorithm.importance.correction
+        return "truncate" if self.rollout.lags else "none"
 
     @property
     def kl_in_reward(self) -> bool:
+        """Whether KL is subtracted from the reward. Otherwise it is a term of the loss."""
         if self.algorithm.kl_in == "auto":
-            return self.stage == "ray_ppo" or self.estimator == "reinforce++"
+            return self.has_critic or self.estimator == "reinforce++"
         return self.algorithm.kl_in == "reward"
 
     @property
     def replays(self) -> bool:
+        """Whether it trains on saved rollouts."""
         return self.rollout.engine == "replay"
+
+    @property
+    def generates_rollouts(self) -> bool:
+        """Whether the policy generates the samples that it trains on."""
+        return self.declared_stage.batches.are_rollouts and not self.replays
+
+    @property
+    def generates(self) -> bool:
+        """Whether the policy generates at all, for training or for evaluation."""
+        return self.generates_rollouts or bool(self.eval_sets)
 
     @property
     def eval_sets(self) -> dict[str, str | list[str]]:
@@ -90,17 +115,30 @@ class Recipe(Section):
 
     @property
     def samples_natively(self) -> bool:
-        return not self.rollout.uses_server and (not self.replays or bool(self.eval_sets))
+        return self.generates and not self.rollout.uses_server
 
-    def roles(self, training: bool = True) -> dict[str, Role]:
-        """The roles that hold a model in this run."""
-        roles: dict[str, Role] = {"actor": self.actor}
-        if training and self.algorithm.kl_coef > 0 and not self.reference_is_base:
-            roles["reference"] = self.reference
-        if training and self.stage == "ray_ppo":
-            roles["critic"] = self.critic
-        if self.reward_model.path and not (self.replays and not self.eval_sets):
-            roles["reward_model"] = self.reward_model
-        if (training or self.rollout.uses_server) and self.rollout.devices and not self.replays:
-            roles["sampler"] = self.sampler
-        return roles
+    def config_of(self, role: Role) -> RoleConfig:
+        """A role's backend, devices, layout and optimizer."""
+        return getattr(self, role.value)
+
+    def own_path(self, role: Role) -> str | None:
+        """The model that a role's section names in place of `model.path`."""
+        config = self.config_of(role)
+        return config.path if isinstance(config, OtherRoleConfig) else None
+
+    def own_model_config(self, role: Role) -> dict[str, Any] | None:
+        """The config.json that a role's section states in place of `model.config`."""
+        config = self.config_of(role)
+        return config.config if isinstance(config, OtherRoleConfig) else None
+
+    def roles(self, training: bool = True) -> dict[Role, RoleConfig]:
+        """The roles that load a model: those of the stage that this run needs, and a sampler with its own devices."""
+        is_needed = {
+            Role.REFERENCE: training and self.algorithm.kl_coef > 0 and not self.reference_is_base,
+            Role.CRITIC: training,
+            Role.REWARD_MODEL: bool(self.reward_model.path) and self.generates,
+        }
+        roles = [role for role in self.declared_stage.roles if is_needed.get(role, True)]
+        if self.rollout.devices and self.generates_rollouts and (training or self.rollout.uses_server):
+            roles.append(Role.SAMPLER)
+        return {role: self.config_of(role) for role in roles}

@@ -124,7 +124,7 @@ class Lora(Section):
         return bool(self.rank or self.path)
 
 
-class Role(Section):
+class RoleConfig(Section):
     backend: Literal["megatron", "fsdp2"] = "megatron"
     """`fsdp2` takes any causal model of transformers. Other roles follow the actor unless they set it."""
     devices: Count | None = None
@@ -147,14 +147,14 @@ class Role(Section):
     """Low-rank adapters."""
 
 
-class OtherModelRole(Role):
+class OtherRoleConfig(RoleConfig):
     path: Text | None = None
     """The role's model. Unset: the reference is `model.path`, the critic is that with a new head, no reward model."""
     config: dict[str, Any] | None = None
     """As `model.config`, for the role's model."""
 
 
-class Critic(OtherModelRole):
+class Critic(OtherRoleConfig):
     value_clip: Positive | None = 0.2
     """The value loss is clipped at this distance from the old value. Unset is off."""
     warmup_steps: Whole = 0

@@ -18,6 +18,7 @@ from mindrl.config.schema.base import (
     as_list,
 )
 from mindrl.config.schema.roles import Parallel
+from patches.devices.traits import Traits
 
 
 class Sync(Section):
@@ -119,10 +120,9 @@ class Rollout(Section):
     partial: bool = False
     """Lets an unfinished response pause for a sync, and go on under the new weights."""
 
-    def sequences_at_a_time(self, on_cpu: bool) -> int:
-        if self.max_sequences != "auto":
-            return self.max_sequences
-        return 64 if on_cpu else 256
+    def sequences_at_a_time(self, traits: Traits) -> int:
+        """`max_sequences`, with `auto` settled for a device."""
+        return traits.max_sequences if self.max_sequences == "auto" else self.max_sequences
 
     @property
     def uses_server(self) -> bool:

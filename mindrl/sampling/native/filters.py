@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mindrl.rollout.requests import SamplingSettings
+from mindrl.protocol.requests import SamplingSettings
 
 # Three digits to this base tell apart any two fp32 log-probs that top-p could fall between.
 _BASE, _DIGITS = 1024, 3

@@ -46,7 +46,7 @@ class Graphs:
 
     def _give_up(self, reason: str | None) -> None:
         self.forget()
-        self.device.say_once(f"decoding goes on without a graph, which is slower: {reason or 'another rank has none'}")
+        self.device.warn_once(f"decoding goes on without a graph, which is slower: {reason or 'another rank has none'}")
 
     def _record(self, decode: DecodePass, inputs: DecodeInputs) -> Callable[[], Tensor | None]:
         # On other inputs than those of the check, which then shows that nothing of them is frozen into the graph.
@@ -57,10 +57,10 @@ class Graphs:
 
     def capture(self, decode: DecodePass, inputs: DecodeInputs) -> Captured | None:
         """None on all ranks of the replica, if any has no graph. The inputs must be loaded again afterwards."""
-        self.device.obstacle_to_graphs = None
+        self.device.capture_unsupported_reason = None
         decode.load(inputs)
         expected = decode.run()  # which also compiles the kernels
-        replay, problem = None, self.device.obstacle_to_graphs
+        replay, problem = None, self.device.capture_unsupported_reason
         if self.peers.all_agree(problem is None):
             try:
                 replay = self._record(decode, inputs)

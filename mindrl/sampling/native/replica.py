@@ -5,14 +5,14 @@ from collections import defaultdict, deque
 from typing import Any
 
 from mindrl.errors import RunError
-from mindrl.rollout.requests import Request, Response
+from mindrl.protocol.requests import Request, Response
+from mindrl.protocol.specs import NativeSamplerSpec
 from mindrl.sampling.native.kv_cache import KVCache
 from mindrl.sampling.native.pages import PagePool
 from mindrl.sampling.native.peers import Peers
 from mindrl.sampling.native.runner import Launch, Runner, UncachedRunner
 from mindrl.sampling.native.scheduler import Scheduler
 from mindrl.sampling.native.sequence import Sequence
-from mindrl.training.spec import NativeSamplerSpec
 
 
 class Replica:
@@ -83,7 +83,7 @@ class Replica:
                 self._collect()  # which may end some
             else:
                 self.scheduler.preempt()
-                self.device.say_once("the KV cache is full, so sequences are preempted and computed again")
+                self.device.warn_once("the KV cache is full, so sequences are preempted and computed again")
 
     def _collect(self, leave: int = 0) -> None:
         while len(self.launches) > leave:

@@ -10,6 +10,7 @@ from torch import Tensor
 from mindrl.data.packing import common_length
 from mindrl.models.stream import TreeStream
 from mindrl.planning.flops import Work
+from mindrl.protocol.specs import NativeSamplerSpec
 from mindrl.sampling.native.decoding import DecodeInputs, DecodePass, DecodeShape
 from mindrl.sampling.native.drawing import Drawer, plan_draws, sample_rows
 from mindrl.sampling.native.graphs import Graphs, bucket
@@ -18,7 +19,6 @@ from mindrl.sampling.native.peers import Peers
 from mindrl.sampling.native.scheduler import Chunk
 from mindrl.sampling.native.sequence import Sequence
 from mindrl.sampling.native.streams import PrefillStream
-from mindrl.training.spec import NativeSamplerSpec
 from patches.operators.paged_batch import PagedRows
 
 

@@ -10,10 +10,11 @@ from typing import Any, Protocol
 
 import torch
 
-from mindrl.rollout.requests import NATIVE_SAMPLER, Request, Response
+from mindrl.protocol.requests import Request, Response
+from mindrl.protocol.sampler import NATIVE_SAMPLER, BorrowingSampler
+from mindrl.protocol.specs import NativeSamplerSpec
 from mindrl.sampling.native.peers import Peers
 from mindrl.sampling.native.replica import Replica
-from mindrl.training.spec import NativeSamplerSpec
 
 # `sample` answers after this long even with nothing to give, since the driver has other replicas to hear from.
 _PATIENCE_SECONDS = 0.05
@@ -27,7 +28,7 @@ class SampledModel(Protocol):
     def for_sampling(self) -> AbstractContextManager[None]: ...
 
 
-class NativeSampler:
+class NativeSampler(BorrowingSampler):
     def __init__(self, model: SampledModel, spec: NativeSamplerSpec) -> None:
         self.model, self.device = model, model.network.device
         self.peers = Peers(share_experts=model.network.layout.ep > 1)
@@ -114,7 +115,6 @@ class NativeSampler:
         assert not leftovers
 
     def sleep(self, longest_sample: int = 0) -> None:
-        """Give the weights back, and forget what was computed with them. `longest_sample` is of all replicas."""
         self.stop_sampling()
         self.replica.sleep(longest_sample)
         if self.weights:

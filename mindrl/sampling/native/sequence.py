@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from mindrl.rollout.requests import Request, Response
+from mindrl.protocol.requests import Request, Response
 from mindrl.sampling.native.pages import Page
 
 

@@ -16,14 +16,15 @@ from checkpoint_convert.source import Source
 from checkpoint_convert.weights import SCALAR_BIAS, SCALAR_HEAD
 from mindrl.algorithms.objectives import Objective
 from mindrl.errors import InputError
-from mindrl.rollout.sync.stream import Blocks
+from mindrl.protocol.results import UpdateResult
+from mindrl.protocol.specs import EngineSpec
+from mindrl.protocol.weight_sync import Blocks
 from mindrl.training.engine import Engine
 from mindrl.training.fsdp.network import TransformersNetwork
 from mindrl.training.fsdp.trial import choose_short_cuts
 from mindrl.training.lora import transformers_layers
 from mindrl.training.micro_batch import MicroBatch, collect_results
 from mindrl.training.plain_optimizer import PlainOptimizer, rank_folder
-from mindrl.training.spec import EngineSpec, UpdateResult
 from patches import Device
 
 
@@ -35,7 +36,7 @@ class FsdpEngine(Engine):
         self.network = network = TransformersNetwork(spec, device, on_progress)
         self._fill(self._source())
         self.obstacle = choose_short_cuts(network, spec.longest_sample)
-        if self.obstacle and spec.role.parallel.cp > 1:
+        if self.obstacle and spec.role_config.parallel.cp > 1:
             raise InputError(f"parallel.cp needs a model that can be packed, which this cannot: {self.obstacle}")
         self.held = network.held()
         self.reports = parallel_state.get_context_parallel_rank() == 0
@@ -45,7 +46,7 @@ class FsdpEngine(Engine):
             )
         elif spec.trainable:
             self.optimizer = PlainOptimizer(
-                [one for one in self.held if one.trains], network.take_gradients, spec.role, device
+                [one for one in self.held if one.trains], network.take_gradients, spec.role_config, device
             )
 
     def _fill(self, source: Source | None) -> None:
@@ -62,7 +63,7 @@ class FsdpEngine(Engine):
                 one.fill(source)
             self.network.on_progress()
 
-    def obstacle_to_packing(self) -> str | None:
+    def packing_unsupported_reason(self) -> str | None:
         return self.obstacle
 
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:

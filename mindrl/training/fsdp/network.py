@@ -17,17 +17,16 @@ from checkpoint_convert.layout import Rank
 from checkpoint_convert.regions import full, share
 from checkpoint_convert.shape import ModelShape
 from mindrl.config.freezing import name_is_frozen
-from mindrl.config.placement import logit_tile
 from mindrl.data.packing import Packed, pack, pad
 from mindrl.errors import InputError
 from mindrl.models.logprobs import Head, logprobs_and_entropy
 from mindrl.models.stream import Stream, TreeStream, length_multiple
 from mindrl.planning.flops import Work
+from mindrl.protocol.specs import EngineSpec
 from mindrl.training.fsdp import attention
 from mindrl.training.fsdp.experts import keep_own_experts
 from mindrl.training.fsdp.sharding import recompute_blocks, shard
 from mindrl.training.plain_optimizer import Held
-from mindrl.training.spec import EngineSpec
 from patches import Device
 
 T = TypeVar("T")
@@ -56,7 +55,7 @@ class _Root(torch.nn.Module):
 
 class TransformersNetwork:
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
-        self.model, self.device, self.on_progress, role = spec.model, device, on_progress, spec.role
+        self.model, self.device, self.on_progress, role = spec.model, device, on_progress, spec.role_config
         self.layout, self.rank, self.work, dtype = role.parallel.layout, Rank(), Work(), getattr(torch, spec.dtype)
         self.config: Any = _StreamSettings(spec.model.shape, device, dtype, role.parallel.cp)
         self.module = build_empty(spec.model.fields, getattr(spec.model, "code", None))
@@ -101,7 +100,7 @@ class TransformersNetwork:
                 self.first_expert[name] = own.start
                 self.stored[name] = [one for one in self.stored[name] if one.expert is None or one.expert in own]
                 # torch's grouped product needs rows of whole 16-byte words, and Ascend has none.
-                if any(size % 8 for size in parameter.shape[1:]) or self.device.name not in ("cpu", "cuda"):
+                if any(size % 8 for size in parameter.shape[1:]) or not self.device.traits.has_grouped_mm:
                     self.module.config._experts_implementation = "eager"
             keep_own_experts(module, group, self.device)
 
@@ -198,9 +197,7 @@ class TransformersNetwork:
             if self.model.shape.scalar_head:
                 return {"values": result[row_of, 0]}
             if self.has_plain_head:
-                head = Head(
-                    self.device, temperature, range(len(self.head.weight)), logit_tile(self.device.name == "cpu")
-                )
+                head = Head(self.device, temperature, range(len(self.head.weight)), self.device.traits.logit_tile)
                 pair = logprobs_and_entropy(result.to(self.head.weight.dtype), self.head.weight, row_of, targets, head)
             else:
                 logprobs = (result.float() / temperature).log_softmax(1)

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.utils.checkpoint import checkpoint
 
 from checkpoint_convert.any_model import blocks_of, stacked_experts
-from mindrl.config.schema import Recompute, Role
+from mindrl.config.schema import Recompute, RoleConfig
 from mindrl.errors import InputError
 from patches import Device
 
@@ -33,11 +33,11 @@ def force_sums(root: torch.nn.Module) -> None:
             getattr(module, name)(value)
 
 
-def shard(root: torch.nn.Module, model: Any, role: Role, dtype: torch.dtype, device: Device) -> None:
+def shard(root: torch.nn.Module, model: Any, role: RoleConfig, dtype: torch.dtype, device: Device) -> None:
     def over(group: Any, module: torch.nn.Module, **options: Any) -> None:
         mesh = DeviceMesh.from_group(group, device.torch_device.type)
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        offload = CPUOffloadPolicy(pin_memory=device.name != "cpu") if role.offload.parameters else OffloadPolicy()
+        offload = CPUOffloadPolicy(pin_memory=not device.traits.is_host) if role.offload.parameters else OffloadPolicy()
         fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, **options)
 
     for module in stacked_experts(model).values() if role.parallel.ep > 1 else ():

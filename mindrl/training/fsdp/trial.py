@@ -39,7 +39,7 @@ def _head_is_plain(network: TransformersNetwork) -> bool:
     return logits.shape[1] == len(network.head.weight) and bool((logits == 1024).all())
 
 
-def _obstacle_to_packing(network: TransformersNetwork, longest: int) -> str | None:
+def _packing_unsupported_reason(network: TransformersNetwork, longest: int) -> str | None:
     model = network.module
     takes = inspect.signature(model.base_model.forward).parameters
     if not (getattr(model, "_supports_attention_backend", False) and "position_ids" in takes):
@@ -68,7 +68,7 @@ def choose_short_cuts(network: TransformersNetwork, longest: int) -> str | None:
     network.use_packing(False)
     with torch.no_grad():
         is_plain = _on_all_ranks(_head_is_plain(network), network)
-        obstacle = _obstacle_to_packing(network, longest)
+        obstacle = _packing_unsupported_reason(network, longest)
     network.has_plain_head = is_plain
     network.use_packing(obstacle is None)
     network.release()

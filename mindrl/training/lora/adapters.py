@@ -12,7 +12,7 @@ from torch import Tensor
 
 from checkpoint_convert.adapters import AdapterSpec, factor_names, is_expert
 from checkpoint_convert.regions import Region, full
-from mindrl.rollout.sync.stream import Blocks
+from mindrl.protocol.weight_sync import Blocks
 from mindrl.training.plain_optimizer import Held
 from patches import Device
 

@@ -1,0 +1,138 @@
+"""How a run's data and models differ from those of the checkpoint that it resumes. Each function returns problems."""
+
+import filecmp
+import hashlib
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from checkpoint_convert.model_config import read_json
+from mindrl.checkpoints.model_fingerprints import computing_fields
+from mindrl.checkpoints.state import RunState, role_folder
+from mindrl.config.keys import overridden
+from mindrl.config.models import as_saved
+from mindrl.config.resuming import changes
+from mindrl.config.schema import Recipe
+from mindrl.data.prompts import LazyPrompts
+from mindrl.data.tokenizer import Tokenizer, has_tokenizer
+from mindrl.errors import InputError
+from mindrl.inputs.datasets import Datasets, read_datasets
+from mindrl.inputs.inputs import Inputs
+from mindrl.inputs.models import context_length
+from mindrl.roles import TRAINED, Role
+
+log = logging.getLogger("mindrl")
+_CHOOSE_ROWS = ("data.train", "data.split", "data.prompt_key", "data.encoding")
+_LIMIT_LENGTH = ("data.max_prompt_tokens", "rollout.max_new_tokens")
+_CHANGE_LENGTH = (
+    *("data.overlong_prompts", "data.system_prompt", "data.prompt_template", "data.use_chat_template"),
+    *("data.chat_template_kwargs", "model.tokenizer", "rollout.environment.name"),
+)
+_DROP_UNANSWERED = ("data.missing_answers", "data.answer_key", "reward.verifiers")
+# A save rewrites these, since its weights are not quantised and have no prediction layer.
+_REWRITTEN_FIELDS = ("quantization_config", "num_nextn_predict_layers")
+
+
+def _changed(recipe: Recipe, saved: RunState, keys: Iterable[str]) -> str:
+    changed = changes(saved.recipe, recipe)
+    return ", ".join(f"{key} changed ({changed[key]})" for key in keys if key in changed)
+
+
+def _fingerprint_of_instructions(recipe: Recipe) -> str | None:
+    """That of the same rows in a checkpoint with no `save_id`, whose release left Alpaca's `input` column out."""
+    if recipe.data.prompt_key != "auto":
+        return None
+    try:
+        return read_datasets(overridden(recipe, {"data.prompt_key": "instruction"}), training=True).fingerprint()
+    except InputError:  # the rows have no such column
+        return None
+
+
+def changed_data(recipe: Recipe, datasets: Datasets, saved: RunState) -> list[str]:
+    """Whether `data.train` has other rows than it had."""
+    if saved.data_fingerprint == datasets.fingerprint():
+        return []
+    if saved.save_id is None and saved.data_fingerprint == _fingerprint_of_instructions(recipe):
+        log.warning("the run has read only `instruction` so far; from here on, each prompt also has its row's `input`")
+        return []
+    cause = _changed(recipe, saved, _CHOOSE_ROWS) or f"the run read {saved.recipe['data'].get('train')}"
+    return [f"data.train has other prompts, so the position in the data would mean something else; {cause}"]
+
+
+def kept_prompts_fingerprint(inputs: Inputs) -> str | None:
+    """Of the prompts that the position in the data counts. None for a large set, where it counts dropped rows too."""
+    train = inputs.prompts.train if inputs.prompts else []
+    if isinstance(train, LazyPrompts) or not train:
+        return None
+    return hashlib.sha256(ascii([prompt.text for prompt in train]).encode()).hexdigest()
+
+
+def _keeps_the_same_by_its_keys(inputs: Inputs, saved: RunState) -> bool:
+    """For a checkpoint that has no fingerprint of them."""
+    assert inputs.prompts and inputs.datasets.train
+    recipe, data, context = inputs.recipe, saved.recipe["data"], context_length(inputs.models)
+    if data.get("overlong_prompts") != "drop":
+        return len(inputs.prompts.train) == len(inputs.datasets.train)
+
+    def room(limit: int | None, new_tokens: int | None) -> int:
+        return min(limit or context, context - (new_tokens or 0))
+
+    before = room(data.get("max_prompt_tokens"), saved.recipe["rollout"].get("max_new_tokens"))
+    now = room(recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens)
+    return before == now and not _changed(inputs.recipe, saved, _CHANGE_LENGTH)
+
+
+def kept_prompts_changed(inputs: Inputs, saved: RunState) -> list[str]:
+    now, before = kept_prompts_fingerprint(inputs), saved.kept_prompts_fingerprint
+    if now is None or (now == before if before else _keeps_the_same_by_its_keys(inputs, saved)):
+        return []
+    cause = _changed(inputs.recipe, saved, (*_LIMIT_LENGTH, *_CHANGE_LENGTH, *_DROP_UNANSWERED))
+    return [
+        f"{cause or 'the tokenizer, its chat template or the answers in data.train changed'}, so data.overlong_prompts "
+        "and data.missing_answers now keep other rows, and the position in the data would mean something else"
+    ]
+
+
+def _changed_config(inputs: Inputs, role: Role, folder: Path) -> list[str]:
+    model = inputs.models[role].config
+    before, now = computing_fields(read_json(folder / "config.json")), computing_fields(model.fields)
+    keys = sorted(key for key in {*before, *now} if key not in _REWRITTEN_FIELDS and before.get(key) != now.get(key))
+    if not keys:
+        return []
+    if model.has_family:  # whose shape says which fields matter
+        saved = as_saved(model, folder)
+        if (saved.shape, saved.tensor_shapes) == (model.shape, model.tensor_shapes):
+            return []
+    section = role if inputs.recipe.own_path(role) else "model"
+    differences = ", ".join(f"{key} {before.get(key)!r} -> {now.get(key)!r}" for key in keys)
+    return [
+        f"the config.json of {section}.path, or {section}.config, changed ({differences}), "
+        f"but the {role} was trained as the earlier one describes it"
+    ]
+
+
+def _changed_vocabulary(inputs: Inputs, checkpoint: Path) -> list[str]:
+    if not (inputs.prompts and has_tokenizer(checkpoint)):
+        return []
+    names = [
+        path.name
+        for pattern in ("token*", "vocab*", "added_tokens*", "*.model", "*.tiktoken")
+        for folder in (checkpoint, inputs.tokenizer_folder)
+        for path in folder.glob(pattern)
+        if path.is_file()
+    ]
+    if filecmp.cmpfiles(checkpoint, inputs.tokenizer_folder, names, shallow=False)[0] == names:
+        return []
+    before = Tokenizer(checkpoint, inputs.recipe.model.trust_remote_code).inner.get_vocab()
+    if before.items() <= inputs.prompts.tokenizer.inner.get_vocab().items():
+        return []
+    key = "model.tokenizer" if inputs.recipe.model.tokenizer else "model.path"
+    return [f"the tokenizer in {key} gives tokens other ids than the checkpoint's, which the weights were trained on"]
+
+
+def changed_models(inputs: Inputs, checkpoint: Path) -> list[str]:
+    """Against the config.json and the tokenizer in the checkpoint itself."""
+    problems = _changed_vocabulary(inputs, checkpoint)
+    for role in (role for role in TRAINED if role in inputs.models):
+        problems += _changed_config(inputs, role, role_folder(checkpoint, role))
+    return problems

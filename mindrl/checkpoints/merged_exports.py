@@ -1,0 +1,43 @@
+"""A LoRA run's `hf/` has its adapter merged in. This keeps a recipe from adding that adapter a second time."""
+
+from pathlib import Path
+
+from checkpoint_convert.model_config import read_json
+from mindrl.checkpoints.state import complete_checkpoints, read_state
+from mindrl.config.schema import Recipe
+from mindrl.errors import InputError
+from mindrl.roles import Role
+
+# Every export of a run has it.
+_EXPORT_MARK = "mindrl_step.txt"
+
+
+def _resolved(location: str | Path) -> Path:
+    return Path(location).expanduser().resolve()
+
+
+def is_export(location: str) -> bool:
+    return (_resolved(location) / _EXPORT_MARK).is_file()
+
+
+def holds_adapter(model: str, adapter: str) -> bool:
+    """Whether `model` is the `hf/` of a run that wrote `adapter`, or that began with it."""
+    run = _resolved(model).parent
+    if not is_export(model) or is_base_of(model, adapter):
+        return False
+    began_with = [read_state(last).recipe[Role.ACTOR]["lora"]["path"] for last in complete_checkpoints(run)[-1:]]
+    return _resolved(adapter) in [_resolved(path) for path in (run / "adapter", *began_with) if path]
+
+
+def is_base_of(model: str, adapter: str) -> bool:
+    base = read_json(_resolved(adapter) / "adapter_config.json").get("base_model_name_or_path")
+    return isinstance(base, str) and _resolved(base) == _resolved(model)
+
+
+def refuse_adapter_twice(recipe: Recipe) -> None:
+    model, adapter = recipe.model.path, recipe.actor.lora.path
+    if adapter and holds_adapter(model, adapter):
+        raise InputError(
+            f"model.path: {model} has the adapter {adapter} merged in already; "
+            "set actor.lora.path=null, or give the model that the adapter was trained on"
+        )

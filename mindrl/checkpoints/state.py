@@ -1,0 +1,266 @@
+"""A run's checkpoints: their state, and which folders in `checkpoints/` are the run's own.
+
+One is complete when it has its state.json, which is written last and removed first.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal, cast
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from checkpoint_convert.destination import flush_to_disk
+from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.files.checksums import CHECKSUMS_FILE
+from checkpoint_convert.model_config import read_json
+from mindrl.config.stages import STAGES, StageName
+from mindrl.errors import InputError
+from mindrl.roles import Role
+from mindrl.text_files import write_atomically
+
+FORMAT_VERSION = 1
+STATE_FILE = "state.json"
+# Stands in its place while a checkpoint is being written or deleted.
+UNFINISHED_FILE = "state.json.partial"
+RECORD_FILE = "mindrl_checkpoints.json"
+
+
+@dataclass
+class ModelFingerprint:
+    """Digests of the model in a role's path."""
+
+    location: str
+    # How much of each tensor `weights` covers.
+    windows: int
+    weights: str | None
+    config: str
+    # Of the rank, alpha and targets of the role's adapters.
+    adapters: str | None
+
+
+@dataclass
+class RunState:
+    """All that a run needs, besides tensors, to continue exactly."""
+
+    step: int = 0
+    data_position: int = 0
+    kl_coef: float = 0.0
+    # By trained role: `applied_updates`, `loss_scale` and `layout`.
+    roles: dict[Role, dict[str, Any]] = field(default_factory=dict)
+    # Choices made automatically. The budgets are of micro-batches, and of the native sampler's KV cache.
+    gemm: str | None = None
+    token_budgets: dict[str, int] = field(default_factory=dict)
+    # The step's metrics, and what the run was made from.
+    metrics: dict[str, float] = field(default_factory=dict)
+    recipe: dict[str, Any] = field(default_factory=dict)
+    data_fingerprint: str | None = None
+    # A stored state may lack the rest.
+    # Of the prompts that `data_position` counts, where it skips dropped rows.
+    kept_prompts_fingerprint: str | None = None
+    # By role.
+    model_fingerprints: dict[Role, ModelFingerprint] = field(default_factory=dict)
+    # When the run began, which its chat template takes for today.
+    date: str | None = None
+    # Random, and new for each save.
+    save_id: str | None = None
+    # The files that the ranks wrote, if on shared storage.
+    tensor_file_count: int | None = None
+
+    @property
+    def actor_version(self) -> int:
+        """The updates that the actor's weights have had."""
+        return self.roles[Role.ACTOR]["applied_updates"]
+
+
+class _RequiredRole(BaseModel, strict=True):
+    applied_updates: int
+    loss_scale: dict[str, float] | None
+    layout: str
+
+
+class _RequiredRecipe(BaseModel, strict=True):
+    stage: str
+    model: dict[str, Any]
+    data: dict[str, Any]
+    rollout: dict[str, Any]
+    run: dict[str, Any]
+
+
+class _RequiredState(BaseModel, strict=True):
+    """What a run cannot continue without. `RunState`'s defaults are those of a new run."""
+
+    version: int
+    step: int
+    data_position: int
+    kl_coef: float
+    roles: dict[str, _RequiredRole]
+    recipe: _RequiredRecipe
+    data_fingerprint: str | None
+
+
+_STATE_TYPES = TypeAdapter(RunState)
+
+
+def checkpoint_folder(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step_{step:07d}"
+
+
+def role_folder(checkpoint: Path, role: Role) -> Path:
+    """The actor's weights are at the top, so that a checkpoint also serves as a model folder."""
+    return checkpoint if role is Role.ACTOR else checkpoint / role
+
+
+def own_iteration_name(checkpoint: Path) -> str:
+    """The name of the folders with its tensors, going by the checkpoint's own name."""
+    return checkpoint.name.replace("step_", "iter_")
+
+
+def begin(checkpoint: Path) -> None:
+    """Make the folder, marked as a save that has not finished."""
+    checkpoint.mkdir(parents=True)
+    (checkpoint / UNFINISHED_FILE).touch()
+
+
+def commit(checkpoint: Path, state: RunState) -> None:
+    (checkpoint / UNFINISHED_FILE).write_text(json.dumps({"version": FORMAT_VERSION, **asdict(state)}, indent=1))
+    flush_to_disk(checkpoint)
+    (checkpoint / UNFINISHED_FILE).replace(checkpoint / STATE_FILE)
+    flush_to_disk(checkpoint.parent, recursive=False)
+    flush_to_disk(checkpoint, recursive=False)
+
+
+def read_state(checkpoint: Path) -> RunState:
+    """Raises `CheckpointError` if state.json is damaged or incomplete, and `InputError` if it is of a newer format."""
+    path = checkpoint / STATE_FILE
+    content = read_json(path)
+    if (version := content.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(
+            f"{checkpoint} has format version {version}; this release reads {FORMAT_VERSION}: upgrade mindrl"
+        )
+    try:
+        stored = _RequiredState.model_validate(content)
+        state = _STATE_TYPES.validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise CheckpointError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    if stored.recipe.stage not in STAGES:
+        raise InputError(
+            f"{checkpoint} is of the stage {stored.recipe.stage!r}, which this release lacks: upgrade mindrl"
+        )
+    for role in STAGES[cast(StageName, stored.recipe.stage)].roles:
+        if role.is_trained and role not in stored.roles:
+            raise CheckpointError(f"{path} is damaged: roles lacks the {role}")
+    # For a state without one, this is the best guess at the day on which its prompts were rendered.
+    state.date = state.date or datetime.fromtimestamp(path.stat().st_mtime).isoformat(timespec="seconds")
+    return state
+
+
+class SaveRecord(BaseModel):
+    """The saves that a run has begun and not yet deleted, in the run's `RECORD_FILE`."""
+
+    version: Literal[1] = 1
+    # Each checkpoint's `save_id`, by its folder's name.
+    saves: dict[str, str | None] = {}
+    # Those that were brought into the folder for the run to go on from. It never deletes them.
+    brought: list[str] = []
+
+    def write(self, run: Path) -> None:
+        write_atomically(run / RECORD_FILE, self.model_dump_json(indent=1))
+
+
+def _read_record(run: Path) -> SaveRecord | None:
+    try:
+        return SaveRecord.model_validate_json((run / RECORD_FILE).read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+@dataclass
+class OwnCheckpoints:
+    """A run's own checkpoints, oldest first."""
+
+    complete: dict[Path, RunState] = field(default_factory=dict)
+    # Their state.json cannot be read.
+    damaged: list[Path] = field(default_factory=list)
+    # Their saving or their deletion was cut short.
+    unfinished: list[Path] = field(default_factory=list)
+    record: SaveRecord = field(default_factory=SaveRecord)
+
+    @property
+    def all(self) -> list[Path]:
+        return sorted([*self.complete, *self.damaged, *self.unfinished])
+
+
+def named_like_checkpoints(run: Path) -> list[Path]:
+    """The run's own checkpoints, and whatever else has such a name; sorted by step."""
+    return sorted(path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_[0-9]{7}", path.name))
+
+
+def _is_unfinished(path: Path, is_recorded: bool) -> bool:
+    if (path / UNFINISHED_FILE).exists() or (is_recorded and not any(path.iterdir())):
+        return True
+    # With checksums and no record, it is part of a checkpoint from elsewhere.
+    return (path / own_iteration_name(path)).is_dir() and (is_recorded or not (path / CHECKSUMS_FILE).exists())
+
+
+def own_checkpoints(run: Path) -> OwnCheckpoints:
+    """Those that the run's record lists, if they still are what it saved.
+
+    In a folder with no record, those that hold the step of their name; the record returned then lists them.
+    """
+    record, own = _read_record(run), OwnCheckpoints()
+    for path in named_like_checkpoints(run):
+        if path.is_symlink() or not path.is_dir() or (record and path.name not in record.saves):
+            continue
+        if not (path / STATE_FILE).exists():
+            if _is_unfinished(path, is_recorded=record is not None):
+                own.unfinished.append(path)
+            continue
+        try:
+            state = read_state(path)
+        except (CheckpointError, InputError):
+            if (path / own_iteration_name(path)).is_dir():
+                own.damaged.append(path)
+            continue
+        if path == checkpoint_folder(run, state.step) and (not record or record.saves[path.name] == state.save_id):
+            own.complete[path] = state
+    own.record = record or SaveRecord(
+        saves={path.name: own.complete[path].save_id if path in own.complete else None for path in own.all},
+        # A run that writes checksums also keeps a record, so these were written elsewhere.
+        brought=[path.name for path in own.all if (path / CHECKSUMS_FILE).exists()],
+    )
+    return own
+
+
+def complete_checkpoints(run: Path) -> list[Path]:
+    """The run's own, oldest first."""
+    return list(own_checkpoints(run).complete)
+
+
+def written_checkpoints(run: Path) -> list[Path]:
+    """The run's own, oldest first, with the damaged and the unfinished."""
+    return own_checkpoints(run).all
+
+
+def last_checkpoint(run: Path) -> Path | None:
+    """The newest that the run finished. It may be damaged: going back to an older one is the user's decision."""
+    own = own_checkpoints(run)
+    return max([*own.complete, *own.damaged], default=None)
+
+
+def find_checkpoint(path: Path) -> Path:
+    """`path` if it is a checkpoint, or the last one of the run that it is."""
+    if (path / STATE_FILE).exists():
+        return path
+    if found := last_checkpoint(path):
+        return found
+    raise InputError(f"{path} is not a complete checkpoint, nor a run that has one")
+
+
+def best_checkpoint(values: Mapping[Path, float | None], mode: str) -> Path | None:
+    known = {path: value for path, value in values.items() if value is not None}
+    return (max if mode == "max" else min)(known, key=known.__getitem__) if known else None

@@ -1,0 +1,115 @@
+"""The driver's handle on a role. Stages speak in samples; only this module knows which rank gets which."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+from checkpoint_convert.formats.blocks import block_folder_name
+from checkpoint_convert.formats.mp_rank_writer import rank_folder_name
+from checkpoint_convert.layout import Rank
+from mindrl.algorithms.objectives import Objective
+from mindrl.data.batching import plan_micro_batches
+from mindrl.data.sample import Sample
+from mindrl.protocol.calls import Remote, WorkerGroup
+from mindrl.protocol.engines import MicroBatches, TrainingEngine
+from mindrl.protocol.results import Outputs, UpdateResult
+from mindrl.protocol.specs import EngineSpec
+from mindrl.roles import Role
+
+
+class RoleHandle:
+    """It cuts samples into micro-batches, deals them to the data parallel replicas, and puts the results in order.
+
+    Ranks are in Megatron's order: TP varies fastest, then CP, DP and PP.
+    """
+
+    # Whether it scores with its adapters off, as the reference.
+    is_base = False
+    # Of the KV cache of a native sampler that borrows its model.
+    cache_tokens: int | None = None
+
+    def __init__(self, role: Role, spec: EngineSpec, workers: WorkerGroup) -> None:
+        self.role, self.spec, self.workers = role, spec, workers
+        self.engine = Remote[TrainingEngine](workers, role)
+        self.parallel = spec.role_config.parallel
+        self.dp = workers.size // self.parallel.replica_size
+        # False for a model that takes only padded sequences.
+        self.shares_prefixes = True
+
+    @property
+    def layout_name(self) -> str:
+        """The layout, as a checkpoint records it. Ranks of equal layouts write equal files."""
+        if self.spec.role_config.backend == "fsdp2":
+            return f"fsdp2 ranks={self.workers.size} ep={self.parallel.ep}"
+        return str(self.parallel.layout)
+
+    def first_replica(self) -> list[int]:
+        """The ranks of the first data parallel replica."""
+        stage_size = self.workers.size // self.parallel.pp
+        return [rank for rank in range(self.workers.size) if rank % stage_size < self.parallel.tp * self.parallel.cp]
+
+    def rank_folders(self) -> list[str]:
+        """The folder that holds each rank's weights."""
+        if self.spec.role_config.backend == "fsdp2":
+            return [block_folder_name(rank) for rank in range(self.workers.size)]
+        layout, stage_size = self.parallel.layout, self.workers.size // self.parallel.pp
+        return [
+            rank_folder_name(layout, Rank(rank % layout.tp, rank // stage_size, rank // layout.etp % layout.ep))
+            for rank in range(self.workers.size)
+        ]
+
+    def _deal(self, samples: Sequence[Sample]) -> tuple[list[MicroBatches], list[int]]:
+        """Each rank's micro-batches, and the indices of the samples in the order in which their outputs will come."""
+        # The interleaved schedule takes micro-batches in rounds of one per stage.
+        multiple = self.parallel.pp if self.parallel.vpp > 1 else 1
+        budget, hidden_size = self.spec.token_budget, self.spec.model.shape.hidden_size
+        plan = plan_micro_batches(
+            samples, self.dp, budget, hidden_size, multiple, self.shares_prefixes, self.spec.smaller_budgets
+        )
+        by_replica = [[[samples[index] for index in batch] for batch in batches] for batches in plan]
+        stage_size = self.workers.size // self.parallel.pp
+        replicas = [rank % stage_size * self.dp // stage_size for rank in range(self.workers.size)]
+        order = [index for batches in plan for batch in batches for index in batch]
+        return [by_replica[replica] for replica in replicas], order
+
+    def start_scoring(self, samples: Sequence[Sample]) -> Callable[[], list[Outputs]]:
+        """Start a forward pass. The function returned waits for it, and gives each sample's outputs."""
+        by_rank, order = self._deal([sample.for_engine() for sample in samples])
+        pending = self.engine.call_each(TrainingEngine.score, [(own, self.is_base) for own in by_rank])
+        return lambda: _in_order(order, [part for part in pending.result() if part is not None])
+
+    def score(self, samples: Sequence[Sample]) -> list[Outputs]:
+        """Make a forward pass, and return each sample's outputs."""
+        return self.start_scoring(samples)()
+
+    def start_update(self, samples: Sequence[Sample], objective: Objective, lr: float) -> Callable[[], UpdateResult]:
+        """Start one optimizer step, in which the objective sees all the samples' columns.
+
+        The function returned waits for it, so that roles on different devices can work at the same time.
+        """
+        by_rank, order = self._deal(samples)
+        columns = list(samples[0].columns) if samples else []
+        pending = self.engine.call_each(TrainingEngine.update, [(own, objective, columns, lr) for own in by_rank])
+
+        def wait() -> UpdateResult:
+            results = [result for result in pending.result() if result is not None]
+            statistics = Counter[str]()
+            for result in results:
+                statistics.update(result.statistics)
+            outputs = _in_order(order, [result.outputs for result in results])
+            return UpdateResult(outputs, dict(statistics), results[0].grad_norm, results[0].outcome)
+
+        return wait
+
+
+def _in_order(order: list[int], by_replica: list[list[Outputs]]) -> list[Outputs]:
+    found = dict(zip(order, (outputs for replica in by_replica for outputs in replica), strict=True))
+    return [found[index] for index in range(len(order))]
+
+
+def worker_groups(handles: Iterable[RoleHandle]) -> dict[Role, WorkerGroup]:
+    """Each distinct group of workers, under the first of the roles that share it."""
+    groups: dict[Role, WorkerGroup] = {}
+    for handle in handles:
+        if not any(handle.workers is known for known in groups.values()):
+            groups[handle.role] = handle.workers
+    return groups

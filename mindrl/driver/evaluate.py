@@ -1,0 +1,83 @@
+"""`mindrl eval`: one evaluation, with no training around it."""
+
+import json
+import logging
+import tempfile
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+
+from checkpoint_convert.written import naming
+from mindrl.checkpoints.damage import offering_an_earlier_checkpoint
+from mindrl.checkpoints.merged_exports import holds_adapter, is_base_of, is_export
+from mindrl.checkpoints.model_fingerprints import check_models
+from mindrl.checkpoints.state import RunState, find_checkpoint, read_state
+from mindrl.config.schema import Recipe
+from mindrl.driver.roles import locate_weights, start_roles
+from mindrl.driver.session import open_session
+from mindrl.reporting.evaluations import RESPONSES_FILE, STANDALONE_FOLDER, SUMMARY_FILE, summary_record
+from mindrl.reporting.metrics import Metrics
+from mindrl.roles import Role
+from mindrl.rollout.generator import Generator
+from mindrl.stages.evaluation import evaluate_sets
+
+log = logging.getLogger("mindrl")
+
+
+def _without_starting_point(recipe: Recipe) -> Recipe:
+    """A run's recipe.yaml says where the run began. That does not apply to another model that is given in its place."""
+    given, model, adapter = recipe.provenance.overridden, recipe.model.path, recipe.actor.lora.path
+    is_in_run = Path(model).expanduser().resolve().is_relative_to(Path(recipe.run.dir or "").expanduser().resolve())
+    is_replaced = "model.path" in given or is_in_run
+    recipe = recipe.model_copy(deep=True)
+    if is_replaced and "run.resume" not in given and recipe.run.resume not in ("auto", "never"):
+        log.info("run.resume is where the recipe's run began, and is left out")
+        recipe.run.resume = "auto"
+    if adapter and "actor.lora.path" not in given:
+        has_moved = not Path(adapter).expanduser().exists()
+        is_other_export = is_replaced and is_export(model) and (has_moved or not is_base_of(model, adapter))
+        if is_other_export or holds_adapter(model, adapter):
+            log.info("actor.lora.path is left out, since a run's export has its adapter merged in")
+            recipe.actor.lora.path = None
+    return recipe
+
+
+def _new_folder(recipe: Recipe) -> Path:
+    """`eval/N` in the run's folder, which a run may be using. No file is replaced."""
+    parent = Path(recipe.run.dir or "").expanduser().absolute() / STANDALONE_FOLDER
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        for number in count(1):
+            with suppress(FileExistsError):
+                (parent / str(number)).mkdir()
+                break
+    except OSError as error:
+        log.warning("cannot write to %s (%s), so the responses go to a temporary folder", parent, error.strerror)
+        return Path(tempfile.mkdtemp(prefix="mindrl-eval-"))
+    return parent / str(number)
+
+
+def run_evaluation(recipe: Recipe) -> Metrics:
+    """Evaluate `model.path`, or the checkpoint of `run.resume`, save the responses, and return the metrics."""
+    recipe = _without_starting_point(recipe)
+    resume = recipe.run.resume
+    checkpoint = None if resume in ("auto", "never") else find_checkpoint(Path(resume).expanduser())
+    with ExitStack() as stack:
+        stack.enter_context(offering_an_earlier_checkpoint(checkpoint))
+        state = read_state(checkpoint) if checkpoint else RunState()
+        session = open_session(recipe, stack, training=False, checkpoint=checkpoint, state=state)
+        for warning in recipe.provenance.warnings:
+            log.warning("%s", warning)
+        if checkpoint:
+            check_models(session.inputs, session.cluster, checkpoint, [Role.ACTOR])
+        model = session.inputs.hide_secrets(str(checkpoint or recipe.model.path))
+        log.info("evaluating %s", model)
+        roles = start_roles(session, locate_weights(session))
+        folder = _new_folder(recipe)
+        generator = Generator(session.inputs, roles, session.cluster)
+        generator.update_weights(0, {})
+        with naming(folder):
+            metrics = evaluate_sets(generator, state.step, folder / RESPONSES_FILE)
+            (folder / SUMMARY_FILE).write_text(json.dumps(summary_record(model, metrics), indent=1) + "\n")
+        log.info("the responses are in %s", folder / RESPONSES_FILE)
+        return metrics

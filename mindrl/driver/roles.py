@@ -1,0 +1,180 @@
+"""Bringing the roles' models up on the cluster."""
+
+import copy
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.formats.megatron_folder import iteration_name
+from checkpoint_convert.model_files import find_model
+from mindrl.checkpoints.state import role_folder
+from mindrl.cluster.role_handle import RoleHandle
+from mindrl.cluster.self_test import prove_device
+from mindrl.config.models import as_saved
+from mindrl.driver.session import Session
+from mindrl.driver.sizing import size_to_memory
+from mindrl.protocol.calls import Pending, WorkerGroup, on_workers, wait_for_all
+from mindrl.protocol.engines import TrainingEngine
+from mindrl.protocol.specs import EngineSpec, Weights
+from mindrl.protocol.worker import WorkerInterface
+from mindrl.roles import Role
+
+log = logging.getLogger("mindrl")
+
+
+def _locate(weights: Weights, session: Session) -> Weights:
+    """Download and check the weights here, unless each node has to find its own."""
+    if session.inputs.recipe.cluster.address and not Path(weights.location).expanduser().is_dir():
+        return weights
+    if not session.cluster.shares_storage:
+        return replace(weights, partial=True)
+    folder = find_model(weights.location)
+    source = open_checkpoint(folder, weights.model, recipe_layout=weights.layout)
+    for note in source.notes:
+        log.warning("%s: %s", weights.location, note)
+    if source.carried:
+        log.warning("%s: its prediction layer is not trained, and will not be exported", weights.location)
+    return replace(weights, location=str(folder.resolve()))
+
+
+def locate_weights(session: Session) -> dict[Role, Weights]:
+    """The weights of the roles that get them neither from the checkpoint nor from the actor."""
+    from_paths = {}
+    for role, model in session.inputs.models.items():
+        is_in_checkpoint = session.checkpoint and role.is_trained and not model.adapters
+        if role is not Role.SAMPLER and not is_in_checkpoint:
+            from_paths[role] = model.weights
+    distinct = {weights.location: weights for weights in from_paths.values()}
+    located = {location: _locate(weights, session) for location, weights in distinct.items()}
+    return {role: located[weights.location] for role, weights in from_paths.items()}
+
+
+def _choose_gemm(session: Session, groups: Sequence[WorkerGroup], dtype: str) -> None:
+    """The first group's timing decides for all, and a resumed run keeps its choice."""
+    state, hidden_size = session.state, session.inputs.models[Role.ACTOR].config.shape.hidden_size
+    choice: str = session.inputs.recipe.cluster.cpu_gemm
+    if choice == "auto" and state.gemm and dtype == "float32":
+        choice = state.gemm
+    for workers in (groups[0], *groups):
+        choice = on_workers(workers).call(WorkerInterface.choose_gemm, choice, hidden_size, dtype).result()[0]
+    state.gemm = choice
+
+
+def _engine_spec(session: Session, role: Role, dtype: str) -> EngineSpec:
+    """Without its weights."""
+    recipe, models = session.inputs.recipe, session.inputs.models
+    config = recipe.config_of(role)
+    model = models[Role.ACTOR if role is Role.SAMPLER else role]
+    # A sampler holds the actor's adapters only if they reach it unmerged.
+    adapters = None if role is Role.SAMPLER and recipe.rollout.sync.merge_lora else model.adapters
+    return EngineSpec(
+        config,
+        model.config,
+        None,
+        dtype,
+        trainable=session.training and role.is_trained,
+        temperature=recipe.rollout.temperature or 1.0,
+        only_scores=role in (Role.REFERENCE, Role.REWARD_MODEL),
+        replays_routes=role is Role.ACTOR and recipe.rollout.replay_routes,
+        longest_sample=session.inputs.longest_sample,
+        adapters=adapters,
+        adapters_location=Path(config.lora.path).expanduser().resolve() if adapters and config.lora.path else None,
+        seed=recipe.run.seed,
+    )
+
+
+def _add_engine(handle: RoleHandle) -> Pending[None]:
+    return on_workers(handle.workers).call(WorkerInterface.add_engine, handle.role, handle.spec)
+
+
+def _inference_engine(session: Session, workers: WorkerGroup, dtype: str) -> RoleHandle:
+    """The handle on vLLM or SGLang, with the sizes that the recipe left open."""
+    rollout = session.inputs.recipe.rollout
+    max_sequences = rollout.sequences_at_a_time(session.device.traits)
+    rollout = rollout.model_copy(update={"max_model_len": session.inputs.max_model_len, "max_sequences": max_sequences})
+    spec = _engine_spec(session, Role.SAMPLER, dtype if rollout.dtype == "auto" else rollout.dtype)
+    sizes = " ".join(f"{kind}={getattr(rollout.parallel, kind)}" for kind in ("tp", "pp", "ep"))
+    where = ", ".join(rollout.urls) or f"{workers.size} device(s) ({sizes})"
+    log.info("sampler: %s, %s on %s", rollout.engine, spec.dtype, where)
+    return RoleHandle(Role.SAMPLER, replace(spec, rollout=rollout), workers)
+
+
+def _spec_from_checkpoint(session: Session, handle: RoleHandle, folder: Path) -> EngineSpec:
+    """Point a trained role at its `folder` in the checkpoint, and bring each rank's files to its node."""
+    spec, state, cluster = handle.spec, session.state, session.cluster
+    has_own_files = state.roles[handle.role]["layout"] == handle.layout_name and not spec.adapters
+    own = handle.rank_folders() if has_own_files else ["*rank_*"] * handle.workers.size
+    cluster.provide(folder, handle.workers, [f"*/{name}/*" for name in own])
+    iteration = folder / iteration_name(state.step)
+    if spec.adapters:
+        return replace(spec, adapters_location=iteration)
+    return replace(spec, weights=Weights(str(iteration), as_saved(spec.model, folder), not cluster.shares_storage))
+
+
+def _start_loading(session: Session, handle: RoleHandle) -> list[Pending[None]]:
+    if not (session.checkpoint and handle.role.is_trained):
+        return [_add_engine(handle)]
+    state, folder = session.state, session.cluster.path_for_workers(role_folder(session.checkpoint, handle.role))
+    handle.spec = _spec_from_checkpoint(session, handle, folder)
+    calls = [_add_engine(handle)]
+    if session.training:
+        calls.append(handle.engine.call(TrainingEngine.load_optimizer, folder, state.step, state.roles[handle.role]))
+    return calls
+
+
+def _announce(handle: RoleHandle, device_name: str) -> None:
+    spec = handle.spec
+    layout = f"dp={handle.dp} cp={handle.parallel.cp} {handle.layout_name}"
+    text = f"{handle.role}: {spec.model.family.model_type}, {spec.dtype} on {handle.workers.size} {device_name}"
+    text += f" ({layout}), up to {spec.token_budget} tokens a micro-batch"
+    if spec.adapters:
+        text += f", adapters of rank {spec.adapters.rank} on {len(spec.adapters.weights)} weights"
+    log.info("%s", text)
+
+
+def _pad_if_it_cannot_pack(handle: RoleHandle) -> None:
+    """FSDP2 runs transformers' own models, and some of those do not take packed sequences."""
+    if reason := handle.engine.call(TrainingEngine.packing_unsupported_reason).result()[0]:
+        handle.shares_prefixes = False
+        log.warning("the %s pads its samples instead of packing them, which is slower: %s", handle.role, reason)
+
+
+def start_roles(session: Session, weights: Mapping[Role, Weights]) -> dict[Role, RoleHandle]:
+    """Start the workers, test their devices, load each role's model, and share out the memory that is left.
+
+    `weights` are those of `locate_weights`. A role that has none there, nor in the checkpoint, starts with zeros.
+    """
+    inputs, recipe, device = session.inputs, session.inputs.recipe, session.device
+    dtype = device.default_dtype if recipe.model.dtype == "auto" else recipe.model.dtype
+    workers = session.cluster.start(session.pools)
+    if not device.traits.is_host:
+        prove_device(workers.values(), device, dtype)
+    _choose_gemm(session, list(workers.values()), dtype)
+
+    handles, loading = {}, []
+    if recipe.rollout.uses_server and inputs.prompts:
+        # First, since an engine measures the free memory as it starts.
+        handles[Role.SAMPLER] = _inference_engine(session, workers.get(Role.SAMPLER, workers[Role.ACTOR]), dtype)
+        loading.append(_add_engine(handles[Role.SAMPLER]))
+        if recipe.rollout.shares_devices:
+            wait_for_all(loading)
+    trainers = [role for role in inputs.models if role not in handles]
+    for role in trainers:
+        spec = replace(_engine_spec(session, role, dtype), weights=weights.get(role))
+        handles[role] = RoleHandle(role, spec, workers[role])
+        loading += _start_loading(session, handles[role])
+    wait_for_all(loading)
+
+    size_to_memory(session, handles)
+    for role in trainers:
+        _announce(handles[role], device.name)
+    for role in trainers:
+        if recipe.config_of(role).backend == "fsdp2":
+            _pad_if_it_cannot_pack(handles[role])
+    wants_reference = session.training and recipe.algorithm.kl_coef and Role.REFERENCE in recipe.declared_stage.roles
+    if wants_reference and recipe.reference_is_base:
+        handles[Role.REFERENCE] = copy.copy(handles[Role.ACTOR])
+        handles[Role.REFERENCE].is_base = True
+    return handles

@@ -1,0 +1,178 @@
+"""Whole runs, from a checked recipe: training, and gathering a checkpoint."""
+
+import errno
+import logging
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from statistics import fmean
+
+from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.model_config import read_json
+from mindrl.checkpoints.clearing import clear_the_way
+from mindrl.checkpoints.damage import offering_an_earlier_checkpoint
+from mindrl.checkpoints.exporting import export_policy, is_exported
+from mindrl.checkpoints.resuming import check_inputs, choose_checkpoint
+from mindrl.checkpoints.state import complete_checkpoints, find_checkpoint
+from mindrl.checkpoints.unrecorded_runs import adopt_unrecorded_files
+from mindrl.cluster.connect import connect
+from mindrl.config.checks import no_effect, recipe_warnings
+from mindrl.config.loading import recipe_yaml
+from mindrl.config.models import parse_role_model, role_adapters
+from mindrl.config.schema import Recipe
+from mindrl.config.secrets import Secrets
+from mindrl.driver.roles import locate_weights, start_roles
+from mindrl.driver.session import Session, open_session
+from mindrl.errors import WorkerError
+from mindrl.inputs.inputs import check_replay_suffices
+from mindrl.planning.hardware import THIS_MACHINE, choose_hardware
+from mindrl.planning.plan import estimator_for, memory_warnings
+from mindrl.planning.text import by_reason
+from mindrl.reporting import console
+from mindrl.reporting.run_folder import RunFolder
+from mindrl.reporting.trackers import Trackers
+from mindrl.roles import Role
+from mindrl.stages.loop import Loop
+
+log = logging.getLogger("mindrl")
+
+
+def _run_dir(recipe: Recipe) -> Path:
+    """Absolute, since the user's code may change the working directory. Separate nodes each have their own."""
+    path = Path(recipe.run.dir or "").expanduser()
+    return path if recipe.cluster.address and recipe.cluster.no_shared_storage else path.absolute()
+
+
+def _notices(session: Session) -> list[str]:
+    """The settings that have no effect, and the warnings of `mindrl plan`."""
+    recipe, device, pools = session.inputs.recipe, session.device, session.pools
+    configs = {role: model.config for role, model in session.inputs.models.items()}
+    idle = {} if recipe.provenance.rehearses else no_effect(recipe, device.name, sum(pool.devices for pool in pools))
+    notices = [line.replace(": ", " has no effect: ", 1) for line in by_reason(idle)]
+    if configs[Role.ACTOR].fields.get("attention_dropout"):
+        notices.append("the model's attention_dropout has no effect: dropout is always 0")
+    if (recipe.cluster.hardware or device.traits.is_host) and not recipe.cluster.address:
+        hardware = choose_hardware(recipe, THIS_MACHINE if device.traits.is_host else None)
+        notices += memory_warnings(estimator_for(recipe, configs, hardware), pools)
+    return notices + recipe_warnings(recipe)
+
+
+@contextmanager
+def _pointing_to(logs: Path) -> Iterator[None]:
+    """For a failure that names no rank."""
+    try:
+        yield
+    except WorkerError as error:
+        if not error.log and logs.is_dir():
+            error.log = logs
+        raise
+
+
+@contextmanager
+def _naming_a_full_disk(run: Path) -> Iterator[None]:
+    """For a failed write that nothing has named more closely."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and error.filename is None:
+            error.filename = str(run)
+        raise
+
+
+class _Training:
+    """A run over all of its restarts."""
+
+    def __init__(self, recipe: Recipe, run: Path) -> None:
+        self.recipe, self.run = recipe, run
+        # Whether an attempt has made the folder this run's.
+        self.has_started = False
+
+    def attempt(self) -> None:
+        """Train from the checkpoint that `run.resume` means to the last step, and export the model."""
+        recipe, folder = self.recipe, RunFolder(self.run)
+        # `never` is about earlier runs, not about this one's own checkpoints.
+        resume = "auto" if self.has_started and recipe.run.resume == "never" else recipe.run.resume
+        with ExitStack() as stack:
+            log_file = stack.enter_context(console.to_file(Secrets(recipe).hidden))
+            stack.enter_context(_pointing_to(folder.worker_logs))
+            stack.enter_context(_naming_a_full_disk(self.run))
+            checkpoint = choose_checkpoint(folder, resume)
+            stack.enter_context(offering_an_earlier_checkpoint(checkpoint))
+            session = open_session(recipe, stack, checkpoint=checkpoint)
+            check_replay_suffices(session.inputs)
+            stack.enter_context(folder.locked())
+            check_inputs(session.inputs, session.cluster, checkpoint, session.state)
+            adopt_unrecorded_files(folder)
+            if checkpoint and session.state.step >= (recipe.run.steps or 0):
+                self._only_export(session, folder, checkpoint)
+            else:
+                self._train(session, folder, log_file, stack)
+
+    def _clear_the_way(self, session: Session, folder: RunFolder) -> None:
+        clear_the_way(folder, self.recipe, session.checkpoint, session.state.step, session.cluster, self.has_started)
+
+    def _only_export(self, session: Session, folder: RunFolder, checkpoint: Path) -> None:
+        if not is_exported(folder, checkpoint):
+            self._clear_the_way(session, folder)
+        export_policy(checkpoint, folder, session.inputs, session.cluster)
+        log.info(
+            "trained nothing: %s has %d steps already; raise run.steps to continue", checkpoint, session.state.step
+        )
+
+    def _train(self, session: Session, folder: RunFolder, log_file: console.LogFile, stack: ExitStack) -> None:
+        recipe, inputs, cluster = self.recipe, session.inputs, session.cluster
+        weights = locate_weights(session)  # the last thing that may be refused before any file is moved
+        self._clear_the_way(session, folder)
+        self.has_started = True
+        log_file.path = folder.record.claim(folder.log_file)
+        cluster.keep_logs(folder.worker_logs, folder.record.claim)
+        folder.write_recipe(recipe_yaml(recipe))
+        for notice in _notices(session):
+            log.warning("%s", notice)
+        start = f"resuming from {session.checkpoint}" if session.checkpoint else "from the start"
+        log.info("%s in %s, %s", recipe.stage, folder.path, start)
+        roles = start_roles(session, weights)
+        trackers = stack.enter_context(closing(Trackers(recipe, folder, session.state.step)))
+        Loop(inputs, roles, cluster, session.state, folder, trackers).run()
+        export_policy(complete_checkpoints(folder.path)[-1], folder, inputs, cluster)
+
+
+def _summarize(folder: RunFolder, headline: str) -> None:
+    rows = folder.metrics()
+    if values := [row[headline] for row in rows if row.get(headline) is not None]:
+        window, name = min(5, len(values)), console.short_name(headline)
+        log.info("%s: %.3f in the first step, %.3f over the last %d", name, values[0], fmean(values[-window:]), window)
+    if len(evaluated := [row for row in rows if "eval/accuracy" in row]) > 1:
+        before, after = ((row["eval/accuracy"], row["step"]) for row in (evaluated[0], evaluated[-1]))
+        log.info("accuracy: %.3f at step %d, %.3f at step %d", *before, *after)
+    log.info("the trained model is in %s", folder.path / "hf")
+    log.info("for its curves and responses: mindrl report %s", shlex.quote(str(folder.path)))
+
+
+def run_training(recipe: Recipe) -> Path:
+    """`mindrl train`: train, restarting after a worker's failure up to `run.max_restarts` times. Returns `run.dir`."""
+    run = _run_dir(recipe)
+    training = _Training(recipe, run)
+    for restarts_left in reversed(range(recipe.run.max_restarts + 1)):
+        try:
+            training.attempt()
+            break
+        except WorkerError as error:
+            if not restarts_left:
+                raise
+            log.warning("%s; restarting from the last checkpoint (%d more restarts allowed)", error, restarts_left - 1)
+    _summarize(RunFolder(run), recipe.declared_stage.headline_metric)
+    as_given = Path(recipe.run.dir or "").expanduser()
+    return as_given if as_given.absolute() == run else run
+
+
+def gather_checkpoint(recipe: Recipe) -> Path:
+    """Bring every node's files of a checkpoint to this one."""
+    chosen = _run_dir(recipe) if recipe.run.resume in ("auto", "never") else Path(recipe.run.resume).expanduser()
+    checkpoint = find_checkpoint(chosen)
+    with ExitStack() as stack:
+        connect(recipe, recipe.roles(), stack)[0].gather(checkpoint, ["*"])
+    model = parse_role_model(recipe, Role.ACTOR, read_json(checkpoint / "config.json"), checkpoint)
+    open_checkpoint(checkpoint, adapters.model if (adapters := role_adapters(recipe, Role.ACTOR, model)) else model)
+    return checkpoint

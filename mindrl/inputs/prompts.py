@@ -1,0 +1,114 @@
+"""The tokenizer, and the datasets' rows as prompts that fit the models and that the verifiers can grade."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from checkpoint_convert.model_files import declared_stop_ids, eos_ids
+from mindrl.config.schema import Recipe
+from mindrl.data.preview import log_preview
+from mindrl.data.prompts import LazyPrompts, PromptMaker
+from mindrl.data.sample import Prompt
+from mindrl.data.tokenizer import Tokenizer, has_tokenizer
+from mindrl.errors import InputError
+from mindrl.inputs.code import Task
+from mindrl.inputs.datasets import Datasets
+from mindrl.inputs.models import Models, context_length
+from mindrl.rewards.key_check import check_keys
+from mindrl.roles import Role
+
+
+@dataclass(frozen=True)
+class Prompts:
+    tokenizer: Tokenizer
+    # A large set is tokenised as the run goes. Empty, if the run only evaluates.
+    train: list[Prompt] | LazyPrompts
+    eval: dict[str, list[Prompt]]
+    # The most tokens that a prompt with its response may have.
+    longest_sample: int
+
+    @property
+    def example(self) -> Prompt:
+        """The first prompt of the training set, or else of the first evaluation set."""
+        return _first(self.train or next(iter(self.eval.values())))
+
+
+def _first(prompts: list[Prompt] | LazyPrompts) -> Prompt:
+    return prompts.example if isinstance(prompts, LazyPrompts) else prompts[0]
+
+
+def load_tokenizer(recipe: Recipe, folder: Path, models: Models, task: Task, date: str) -> Tokenizer:
+    """The tokenizer in `folder`, with all of the run's stop ids. Its chat template takes `date` for today."""
+    actor = models[Role.ACTOR]
+    stop_ids = declared_stop_ids(actor.folder) | set(recipe.rollout.stop_token_ids)
+    stop_ids.update(eos_ids(actor.config.fields, "model.config"))
+    tools = getattr(task.environment, "tools", ())
+    tokenizer = Tokenizer(folder, recipe.model.trust_remote_code, tools, stop_ids, date)
+    # Token ids go from role to role untouched, so they must mean the same to each.
+    others = {model.folder: role for role, model in models.items() if role is not Role.ACTOR}
+    for other, role in others.items():
+        if other != folder and has_tokenizer(other):
+            theirs = Tokenizer(other, recipe.model.trust_remote_code).inner.get_vocab()
+            if not tokenizer.inner.get_vocab().items() <= theirs.items():
+                raise InputError(f"{role}.path has another tokenizer than model.path; all roles must share one")
+    return tokenizer
+
+
+def _has_other_reward(models: Models, task: Task) -> bool:
+    return Role.REWARD_MODEL in models or task.environment is not None
+
+
+def _check_prompts(recipe: Recipe, models: Models, task: Task, prompts: Sequence[Prompt]) -> None:
+    vocab_size, rollout = min(model.config.shape.vocab_size for model in models.values()), recipe.rollout
+    for prompt in prompts:
+        if prompt.ids.max() >= vocab_size:
+            raise InputError(
+                f"{prompt.origin}: the tokenizer gives an id outside the model's vocabulary of {vocab_size}"
+            )
+        if rollout.uses_server and rollout.max_model_len and len(prompt.ids) >= rollout.max_model_len:
+            raise InputError(
+                f"{prompt.origin}: the prompt has {len(prompt.ids)} tokens, which fill rollout.max_model_len"
+            )
+    task.scorer.check(prompts, _has_other_reward(models, task))
+
+
+def _longest_sample(prompts: list[Prompt] | LazyPrompts, maker: PromptMaker, task: Task) -> int:
+    # An environment may bring prompts of its own.
+    if task.environment or isinstance(prompts, LazyPrompts):
+        return (maker.limit or maker.context) + maker.new_tokens
+    return max(len(prompt.ids) for prompt in prompts) + maker.new_tokens
+
+
+def _check_rewards(prompts: Prompts, models: Models, task: Task) -> None:
+    """Check the verifiers and the keys on every set; of a large one, on the sample that has been tokenised."""
+    train = prompts.train.checked if isinstance(prompts.train, LazyPrompts) else prompts.train
+    sets = [one for one in (train, *prompts.eval.values()) if one]
+    task.scorer.routing.check_sets([prompt for one in sets for prompt in one], _has_other_reward(models, task))
+    for one in sets:
+        check_keys(one, task.scorer)
+
+
+def make_prompts(recipe: Recipe, datasets: Datasets, tokenizer: Tokenizer, models: Models, task: Task) -> Prompts:
+    """Tokenise the rows, and refuse or drop those that the run cannot use. The log shows one prompt of each set."""
+
+    def prompt_maker(limit: int | None, new_tokens: int | None) -> PromptMaker:
+        check, context = partial(_check_prompts, recipe, models, task), context_length(models)
+        return PromptMaker(tokenizer, recipe.data, limit, new_tokens or 0, context, check, task.scorer.lacks_answer)
+
+    train: list[Prompt] | LazyPrompts = []
+    held_out, lengths = {}, []
+    if datasets.train is not None:
+        maker = prompt_maker(recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens)
+        train = maker.for_training(datasets.train, checks_all=recipe.provenance.rehearses)
+        lengths.append(_longest_sample(train, maker, task))
+        log_preview("data.train", datasets.train, _first(train), tokenizer)
+    for name, rows in datasets.eval.items():
+        limit = recipe.eval.max_prompt_tokens or recipe.data.max_prompt_tokens
+        maker = prompt_maker(limit, recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens)
+        held_out[name] = maker.all_of(rows)
+        lengths.append(_longest_sample(held_out[name], maker, task))
+        log_preview(f"data.eval.{name}".rstrip("."), rows, held_out[name][0], tokenizer)
+    prompts = Prompts(tokenizer, train, held_out, max(lengths))
+    _check_rewards(prompts, models, task)
+    return prompts

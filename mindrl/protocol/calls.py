@@ -1,0 +1,67 @@
+"""Typed calls from the driver to the ranks.
+
+A call names a method of an interface, as in `actor.engine.call(TrainingEngine.save, folder, step)`, so mypy checks its
+arguments and its result. Each rank runs its own implementation of that method.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from typing_extensions import TypeVarTuple, Unpack
+
+from mindrl.protocol.worker import WorkerInterface
+
+Interface = TypeVar("Interface")
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+
+class Pending(Protocol[Result]):
+    """A call that has been sent, and may still be running."""
+
+    def result(self) -> list[Result]:
+        """Wait for all ranks, and return their results in the order of the ranks."""
+
+
+class WorkerGroup(Protocol):
+    """The processes of one torch.distributed world."""
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+
+    def submit(self, engine: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[Any]:
+        """The transport under `Remote`: send each rank its arguments for a method of an engine, or of the worker."""
+
+
+@dataclass(frozen=True)
+class Remote(Generic[Interface]):
+    """An object of which every rank of a group has one. Calls return at once, and run in the order of their sending."""
+
+    workers: WorkerGroup
+    # The name of one of the worker's engines, or None for the worker itself.
+    engine: str | None
+
+    def call(
+        self, method: Callable[[Interface, Unpack[Arguments]], Result], *arguments: Unpack[Arguments]
+    ) -> Pending[Result]:
+        """Call `method` on every rank, with the same arguments."""
+        return self.call_each(method, [arguments] * self.workers.size)
+
+    def call_each(
+        self, method: Callable[[Interface, Unpack[Arguments]], Result], arguments: Sequence[tuple[Unpack[Arguments]]]
+    ) -> Pending[Result]:
+        """Call `method` on every rank, with `arguments[rank]`."""
+        return self.workers.submit(self.engine, method.__name__, arguments)
+
+
+def on_workers(workers: WorkerGroup) -> Remote[WorkerInterface]:
+    """For calls that concern a group's processes, and none of their engines."""
+    return Remote(workers, None)
+
+
+def wait_for_all(calls: Sequence[Pending[Any]]) -> None:
+    """Wait for calls whose results are not needed. The first of them that fails raises its error."""
+    for call in calls:
+        call.result()

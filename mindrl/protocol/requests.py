@@ -1,0 +1,56 @@
+"""What a sampler is asked, and what it answers: token ids in, token ids out."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class SamplingSettings:
+    max_new_tokens: int
+    stop_ids: frozenset[int]
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """For `count` responses to one prompt."""
+
+    group: int
+    prompt_ids: np.ndarray
+    count: int
+    settings: SamplingSettings
+    # With a sample's index, this seeds its randomness, whatever batch or rank it lands on.
+    seed: tuple[int, ...]
+    # The most tokens to draw.
+    budget: int
+    # The index of its first sample.
+    first: int = 0
+    # Tokens at the end of `prompt_ids` that this sample drew earlier, before a pause or in another turn.
+    drawn: int = 0
+
+    @property
+    def positions(self) -> range:
+        """The indices of its samples in their group."""
+        return range(self.first, self.first + self.count)
+
+    def sample_seed(self, position: int) -> int:
+        """The seed of one of its samples, for an engine that takes a single number."""
+        return int(np.random.SeedSequence([*self.seed, position, self.drawn]).generate_state(1)[0])
+
+
+@dataclass(frozen=True)
+class Response:
+    """The tokens drawn for one sample. `ids` and `logprobs` are [tokens]."""
+
+    group: int
+    position: int
+    ids: np.ndarray
+    logprobs: np.ndarray
+    finish: Literal["stop", "length", "paused"]
+    # [tokens, layers, k]: the experts of the prompt's tokens and all but the last of these.
+    routes: np.ndarray | None = None

@@ -1,0 +1,95 @@
+"""Where a sample's reward is put together.
+
+    score  = the verifiers' weighted scores + the reward model's weighted score + the environment's rewards
+    reward = score, less the length penalties in training
+
+A KL penalty is no part of it: that is subtracted token by token, when advantages are computed.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mindrl.cluster.role_handle import RoleHandle
+from mindrl.config.schema import Recipe, Reward
+from mindrl.data.sample import Sample, graded
+from mindrl.data.tokenizer import Tokenizer
+from mindrl.errors import RunError
+from mindrl.reporting.metrics import by_group
+from mindrl.rewards.scorer import Scorer, Verdicts, place_of
+from mindrl.rollout.episode import Episode
+
+
+class RewardManager:
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, scorer: Scorer, reward_model: RoleHandle | None) -> None:
+        self.recipe, self.tokenizer, self.scorer, self.reward_model = recipe, tokenizer, scorer, reward_model
+        self._started: dict[Episode, tuple[Sample, Verdicts]] = {}
+
+    def start(self, episode: Episode) -> None:
+        """Hand an episode that has ended to the verifiers, which work while others are still being generated."""
+        sample = episode.sample()
+        sample.text = self.tokenizer.decode(episode.last_turn)  # verifiers see the last turn alone
+        in_thinking = self.tokenizer.ends_in_thinking(episode.before_last_turn)
+        self._started[episode] = sample, self.scorer.submit(sample, episode.settings.max_new_tokens, in_thinking)
+        if episode.turns > 1:
+            sample.text = self.tokenizer.decode(sample.response_ids)
+
+    def finish(self, episodes: Sequence[Episode], for_training: bool) -> list[Sample]:
+        """The samples of episodes that were started, each with its `score` and its `reward`."""
+        samples, verdicts = zip(*map(self._started.pop, episodes), strict=True)
+        # First, since the verifiers go on working meanwhile.
+        model_scores = _reward_model_scores(self.reward_model, samples) if self.reward_model else None
+        self.scorer.finish(samples, verdicts)
+        for position, (sample, episode) in enumerate(zip(samples, episodes, strict=True)):
+            if model_scores:
+                self._add_model_score(sample, model_scores[position], position)
+            if episode.environment is not None:
+                sample.score += episode.reward
+                sample.details.update({"environment/score": episode.reward, "environment/turns": episode.turns})
+            sample.reward = sample.score
+            if for_training:
+                sample.reward = shaped_reward(sample, self.recipe.reward, self.recipe.rollout.max_new_tokens or 0)
+        return list(samples)
+
+    def _add_model_score(self, sample: Sample, score: float, position: int) -> None:
+        if not math.isfinite(score):
+            raise RunError(f"the reward model gave {score} for {place_of(position, sample)}")
+        sample.score += self.recipe.reward.model_weight * score
+        sample.details["reward_model/score"] = score
+
+
+def _reward_model_scores(model: RoleHandle, samples: Sequence[Sample]) -> list[float]:
+    """The head's value at each sample's last token that is not padding, as transformers takes it."""
+    padding = model.spec.model.shape.padding_id
+    queries = []
+    for sample in samples:
+        kept = np.flatnonzero(sample.response_ids != padding)
+        length = int(kept[-1]) + 1 if len(kept) else 0
+        # A value belongs to the position before a target, so one more token stands as that target.
+        response = np.append(sample.response_ids[:length], 0).astype(np.int32)
+        queries.append(Sample(sample.group, sample.prompt_ids, response, loss_mask=np.arange(length + 1) == length))
+    return [float(outputs["values"][0]) for outputs in model.score(queries)]
+
+
+def shaped_reward(sample: Sample, settings: Reward, max_new_tokens: int) -> float:
+    """The sample's score, after `reward.truncated_reward` (DAPO's overlong shaping) and `missing_eos_penalty`."""
+    is_truncated = sample.finish == "length"
+    reward = 0.0 if is_truncated and settings.truncated_reward == "zero" else sample.score
+    if settings.truncated_reward == "soft":
+        buffer = settings.overlong_buffer or max(max_new_tokens // 5, 1)
+        reward -= settings.overlong_penalty * max(len(sample.response_ids) - (max_new_tokens - buffer), 0) / buffer
+    if is_truncated:
+        reward -= settings.missing_eos_penalty
+    return reward
+
+
+def vary_flat_groups(samples: Sequence[Sample]) -> None:
+    """For rehearsals: make the rewards of a flat group differ, so that a random model gets a gradient.
+
+    It is applied after the metrics are taken, which keep the real rewards. A lone sample's amount follows its place.
+    """
+    for number, group in enumerate(by_group(graded(samples))):
+        if len({sample.reward for sample in group}) == 1:
+            for index, sample in enumerate(group):
+                sample.reward += (number + index) % 3 / 2

@@ -1,0 +1,56 @@
+"""What the ranks of vLLM and SGLang have in common."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from mindrl.errors import RunError
+from mindrl.planning.flops import Work
+from mindrl.protocol.engines import RoleEngine
+from mindrl.protocol.requests import Request
+from mindrl.protocol.results import Usage
+from mindrl.protocol.sampler import InferenceEngine
+from mindrl.protocol.specs import EngineSpec
+from mindrl.sampling.engine_config import engine_config
+from patches import Device
+
+
+class ServedSampler(InferenceEngine, RoleEngine):
+    def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
+        assert spec.rollout
+        self.spec, self.config, self.device, self.on_progress = spec, spec.rollout, device, on_progress
+        self.work, self.max_sequences = Work(), spec.rollout.sequences_at_a_time(device.traits)
+        # The engine starts from a config alone.
+        self.folder = tempfile.TemporaryDirectory(prefix="mindrl-")
+        fields = engine_config(spec.model, spec.dtype, spec.rollout.engine)
+        Path(self.folder.name, "config.json").write_text(json.dumps(fields), encoding="utf-8")
+
+    def count_work(self, request: Request, position: int, drawn: int) -> None:
+        """As if the engine computed a prompt once for its group."""
+        prompt = len(request.prompt_ids)
+        start, stop = prompt * (position != request.first), prompt + max(drawn - 1, 0)
+        self.work = self.work.plus(Work(stop - start, (stop * (stop + 1) - start * (start + 1)) // 2, drawn))
+
+    def checked_routes(self, routes: np.ndarray | None, tokens: int) -> np.ndarray:
+        shape = self.spec.model.shape
+        assert shape.experts
+        if routes is None or routes.size != tokens * shape.layers * shape.experts.per_token:
+            raise RunError(f"{self.config.engine} did not report a route for each token; unset rollout.replay_routes")
+        routes = routes.reshape(tokens, shape.layers, -1).astype(np.int16)
+        chosen = np.sort(routes[:, [layer for layer in range(shape.layers) if shape.has_experts(layer)]])
+        if (np.diff(chosen) == 0).any() or chosen.min() < 0 or chosen.max() >= shape.experts.count:
+            raise RunError(f"{self.config.engine} reports no real routes on this device; unset rollout.replay_routes")
+        return routes
+
+    def stop_sampling(self) -> None:
+        pass
+
+    def take_usage(self) -> Usage:
+        work, self.work = self.work, Work()
+        return Usage(work, self.device.memory(), self.device.peak_memory(), ())
+
+    def close(self) -> None:
+        self.folder.cleanup()

@@ -1,0 +1,97 @@
+"""The three ways in which a bucket reaches SGLang's own processes."""
+
+import base64
+import pickle
+import secrets
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch.distributed as dist
+import torch.multiprocessing
+
+from mindrl.protocol import side_groups
+from mindrl.protocol.weight_sync import Bucket
+from mindrl.sampling.sglang.client import Client
+
+_KEEP_CACHE = {"flush_cache": False}
+
+
+def _post_pickles(client: Client, by_rank: Sequence[bytes]) -> None:
+    encoded = [base64.b64encode(one).decode() for one in by_rank]
+    client.post("/update_weights_from_tensor", serialized_named_tensors=encoded, **_KEEP_CACHE)
+
+
+def send_by_value(bucket: Bucket, servers: Sequence[tuple[Client, int]]) -> None:
+    """In the request itself. `servers` come with their TP sizes."""
+    # A view would be pickled with all of its storage.
+    content = pickle.dumps([(name, tensor.to("cpu", copy=True)) for name, tensor in bucket.items()]) if servers else b""
+    for client, size in servers:
+        _post_pickles(client, [content] * size)
+
+
+def send_adapter(name: str, config: dict[str, Any], tensors: Bucket, servers: Sequence[tuple[Client, int]]) -> None:
+    content = base64.b64encode(pickle.dumps(tensors)).decode()
+    for client, size in servers:
+        body = {"lora_name": name, "config_dict": config, "serialized_named_tensors": [content] * size}
+        client.post("/load_lora_adapter_from_tensors", **body)
+
+
+def send_by_handle(bucket: Bucket, client: Client | None, replica: dist.ProcessGroup) -> None:
+    """Each of our ranks lends its copy to SGLang's rank on the same device. The replica's first has the client."""
+    torch.multiprocessing.set_sharing_strategy("file_system")  # a descriptor can only pass to a relative
+    # Lending a host tensor moves its storage, which may be the actor's own.
+    lent = [(name, tensor.clone() if tensor.is_cpu else tensor) for name, tensor in bucket.items()]
+    handles: list[Any] = [None] * replica.size()
+    dist.all_gather_object(handles, bytes(ForkingPickler.dumps(lent)), replica)
+    if client:
+        _post_pickles(client, handles)
+    dist.barrier(replica)
+
+
+class Broadcaster:
+    """A process group of this rank and all ranks of the servers."""
+
+    def __init__(self, servers: Sequence[tuple[Client, int]], backend: str) -> None:
+        self.clients, self.name = [client for client, _ in servers], f"mindrl-{secrets.token_hex(4)}"
+        self.threads = ThreadPoolExecutor(len(servers) + 1)
+        with closing(self.clients[0].connection()) as connection:
+            connection.connect()
+            host = connection.sock.getsockname()[0]  # the address by which the server can reach us
+        store, port = side_groups.listening_store(host)
+        size, offset, joining = 1 + sum(ranks for _, ranks in servers), 1, []
+        common = {"master_address": host, "master_port": port, "world_size": size, "backend": backend}
+        for client, ranks in servers:
+            body = {**common, "rank_offset": offset, "group_name": self.name}
+            joining.append(self.threads.submit(client.post, "/init_weights_update_group", **body))
+            offset += ranks
+        timeout = timedelta(seconds=self.clients[0].timeout)
+        self.group = side_groups.side_group(self.name, store, 0, size, backend, timeout)
+        for joined in joining:
+            joined.result()
+
+    def send(self, bucket: Bucket) -> None:
+        body = {
+            "names": list(bucket),
+            "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
+            "shapes": [list(tensor.shape) for tensor in bucket.values()],
+            "group_name": self.name,
+            **_KEEP_CACHE,
+        }
+        receiving = [self.threads.submit(c.post, "/update_weights_from_distributed", **body) for c in self.clients]
+        sending = [
+            dist.broadcast(t.contiguous(), group=self.group, group_src=0, async_op=True) for t in bucket.values()
+        ]
+        # The servers' answers first: one that refuses would never take the broadcast.
+        for received in receiving:
+            received.result()
+        for work in sending:
+            work.wait()
+
+    def close(self) -> None:
+        for client in self.clients:
+            client.post("/destroy_weights_update_group", group_name=self.name)
+        self.threads.shutdown()

@@ -1,0 +1,88 @@
+"""What vLLM needs on each of its platforms. vLLM picks the platform, by the plug-ins that are installed."""
+
+from typing import Any
+
+from mindrl.errors import InputError
+from mindrl.planning.pass_memory import cache_bytes_per_token
+from mindrl.protocol.specs import EngineSpec
+from mindrl.protocol.weight_sync import bytes_per_element
+from mindrl.sampling.vllm import ascend_backend, cpu_backend
+from mindrl.sampling.vllm.parallel import expert_replicas
+
+# vLLM's arguments, by their Python names.
+Options = dict[str, Any]
+_CPU_BLOCK = 128
+
+
+def with_defaults(options: Options, key: str, defaults: Options) -> Options:
+    """The mapping `options[key]`, which the recipe may have set, on top of `defaults`."""
+    given = options.get(key) or {}
+    if not isinstance(given, dict):
+        raise InputError(f"rollout.engine_options.{key} must be a mapping, not {given!r}")
+    return defaults | given
+
+
+class Platform:
+    """One that needs nothing of its own, such as CUDA."""
+
+    def default_options(self, spec: EngineSpec, options: Options) -> Options:
+        """Changes to the common `options`, which `rollout.engine_options` may override."""
+        return {}
+
+    def final_options(self, options: Options) -> Options:
+        """Changes that are made after `rollout.engine_options`."""
+        return {}
+
+    def before_start(self, spec: EngineSpec) -> None:
+        """Called just before the engine is built."""
+
+    def after_start(self, runner: Any) -> None:
+        """Called with the new engine's model runner."""
+
+    def after_reload(self, model: Any) -> None:
+        """Called with vLLM's model after each weight sync."""
+
+
+class _Cpu(Platform):
+    def default_options(self, spec: EngineSpec, options: Options) -> Options:
+        # Without a size for the cache, every rank would take its fraction of the whole machine's memory.
+        blocks_per_sequence = -(-options["max_model_len"] // _CPU_BLOCK)
+        tokens = (options["max_num_seqs"] + 1) * blocks_per_sequence * _CPU_BLOCK
+        per_token = cache_bytes_per_token(spec.model.shape, spec.role_config.parallel, bytes_per_element(spec.dtype))
+        return {"enforce_eager": True, "enable_sleep_mode": False, "kv_cache_memory_bytes": tokens * per_token}
+
+    def before_start(self, spec: EngineSpec) -> None:
+        cpu_backend.before_start()
+
+    def after_start(self, runner: Any) -> None:
+        cpu_backend.after_start(runner)
+
+    def after_reload(self, model: Any) -> None:
+        cpu_backend.after_reload(model)
+
+
+class _Ascend(Platform):
+    def final_options(self, options: Options) -> Options:
+        # Binding would pin the trainer's threads too, and as root it stops the machine's irqbalance.
+        additional = with_defaults(options, "additional_config", {"enable_cpu_binding": False})
+        # Piecewise graphs take a stream for each layer and batch size, and a deep model runs out of them.
+        graphs = {} if options["enforce_eager"] else {"cudagraph_mode": "FULL_DECODE_ONLY"}
+        return {
+            "additional_config": additional | {"weight_nz_mode": 0},
+            "compilation_config": with_defaults(options, "compilation_config", graphs),
+        }
+
+    def before_start(self, spec: EngineSpec) -> None:
+        assert spec.rollout
+        if spec.rollout.shares_devices:
+            ascend_backend.check_allocator()
+        if expert_replicas(spec.role_config.parallel) > 1:
+            ascend_backend.count_expert_ranks_once()
+
+
+_PLATFORMS = {"cpu": _Cpu(), "npu": _Ascend()}
+
+
+def platform_for(device_type: str) -> Platform:
+    """`device_type` is that of vLLM's `current_platform`."""
+    return _PLATFORMS.get(device_type, Platform())
