@@ -38,20 +38,24 @@ _MEGATRON_NAMES = {
 
 
 def is_expert(weight: str) -> bool:
+    """Whether the Hugging Face tensor of this name belongs to a routed expert."""
     return bool(re.search(r"\.experts\.\d+\.", weight))
 
 
 def factor_names(weight: str) -> tuple[str, str]:
+    """PEFT's names for a weight's two LoRA factors: A, of [rank, inputs], and B, of [outputs, rank]."""
     module = weight.removesuffix(".weight")
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
 @dataclass(frozen=True)
 class AdapterSpec:
+    """The LoRA adapters of a base model: their rank and alpha, and which weights have one."""
+
     base: ModelConfig
     rank: int
     alpha: float
-    # The adapted weights, and whether each is stored as [inputs, outputs].
+    # The adapted weights by their Hugging Face names, and whether each is stored as [inputs, outputs].
     weights: Mapping[str, bool]
 
     @property
@@ -60,17 +64,25 @@ class AdapterSpec:
 
     @cached_property
     def model(self) -> ListedModel:
-        """The adapters' own tensors."""
+        """A model whose only tensors are the LoRA factors, so that they are saved and loaded like any weights."""
         shapes: dict[str, tuple[int, ...]] = {}
         for name, transposed in self.weights.items():
-            outputs, inputs = self.base.tensor_shapes[name][:: -1 if transposed else 1]
-            shapes.update(zip(factor_names(name), ((self.rank, inputs), (outputs, self.rank)), strict=True))
+            if transposed:
+                inputs, outputs = self.base.tensor_shapes[name]
+            else:
+                outputs, inputs = self.base.tensor_shapes[name]
+            lora_a, lora_b = factor_names(name)
+            shapes[lora_a] = (self.rank, inputs)
+            shapes[lora_b] = (outputs, self.rank)
         return ListedModel(self.base.fields, self.base.family, self.base.shape, shapes)
 
     def peft_config(self, base_location: str) -> dict[str, Any]:
+        """The content of PEFT's adapter_config.json, which names `base_location` as the base model."""
         modules = {name.removesuffix(".weight") for name in self.weights}
         endings = {module.rpartition(".")[2] for module in modules}
-        by_ending = {name for name in _linears(self.base) if name.split(".")[-2] in endings} == self.weights.keys()
+        # Short names such as `q_proj` will do only if they select no other layer.
+        selected_by_endings = {name for name in _linears(self.base) if name.split(".")[-2] in endings}
+        target_modules = endings if selected_by_endings == self.weights.keys() else modules
         return {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -80,11 +92,12 @@ class AdapterSpec:
             "lora_dropout": 0.0,
             "bias": "none",
             "fan_in_fan_out": any(self.weights.values()),
-            "target_modules": sorted(endings if by_ending else modules),
+            "target_modules": sorted(target_modules),
         }
 
 
 def _linears(model: ModelConfig) -> Mapping[str, bool]:
+    """The weights that can have an adapter, and whether each is stored as [inputs, outputs]."""
     if isinstance(model, ListedModel):
         return model.linears or {}
     matrices = [name for name, shape in model.tensor_shapes.items() if len(shape) == 2]
@@ -92,33 +105,48 @@ def _linears(model: ModelConfig) -> Mapping[str, bool]:
 
 
 def _matches(weight: str, target: str) -> bool:
-    """Routed experts are adapted only by a target that names them."""
+    """Whether a LoRA target, in PEFT's or Megatron's names, selects a weight.
+
+    Routed experts are adapted only by a target that names them.
+    """
     *parents, last = target.split(".")
     spellings = [".".join([*parents, one]) for one in _MEGATRON_NAMES.get(last, last).split()]
-    name = "." + (re.sub(r"(\.experts)\.\d+", r"\1", weight) if not re.search(r"experts\.[\d*]", target) else weight)
-    return is_expert(weight) == ("experts" in target.split(".")) and any(
-        fnmatchcase(name, f"*.{s}.*") for s in spellings
-    )
+    if is_expert(weight) != ("experts" in target.split(".")):
+        return False
+    has_expert_number = re.search(r"experts\.[\d*]", target)
+    name = weight if has_expert_number else re.sub(r"(\.experts)\.\d+", r"\1", weight)
+    return any(fnmatchcase(f".{name}", f"*.{spelling}.*") for spelling in spellings)
 
 
 def choose_adapters(model: ModelConfig, rank: int, alpha: float, targets: Sequence[str]) -> AdapterSpec:
+    """Adapters for the linear layers that `targets` select; with no targets, for all but the routed experts.
+
+    A scalar head always gets one. Raises `CheckpointError` for a target that selects nothing.
+    """
     linears = {name: transposed for name, transposed in _linears(model).items() if name != SCALAR_HEAD}
     for target in targets:
         if not any(_matches(name, target) for name in linears):
             endings = sorted({name.split(".")[-2] for name in linears})
             raise CheckpointError(f"{target!r} matches no linear layer; the model has {', '.join(endings)}")
-    chosen = {name: t for name, t in linears.items() if any(_matches(name, one) for one in targets or ["*"])}
-    # A critic's new head is all zeros, and would stay so.
-    return AdapterSpec(model, rank, alpha, chosen | ({SCALAR_HEAD: False} if model.shape.scalar_head else {}))
+    patterns = targets or ["*"]
+    chosen = {name: transposed for name, transposed in linears.items() if any(_matches(name, p) for p in patterns)}
+    if model.shape.scalar_head:
+        chosen[SCALAR_HEAD] = False  # a critic's new head is all zeros, and would stay so
+    return AdapterSpec(model, rank, alpha, chosen)
 
 
 def read_peft(folder: Path, base: ModelConfig) -> tuple[AdapterSpec, Source]:
+    """Read a PEFT adapter's folder: its spec, and its factors as a `Source`. Raises if they do not fit `base`."""
     config = read_json(folder / _CONFIG)
     if config.get("peft_type") != "LORA" or type(config.get("r")) is not int or config["r"] < 1:
         raise CheckpointError(f"{folder / _CONFIG} must have the peft_type LORA, and a whole r")
-    if not isinstance(alpha := config.get("lora_alpha", 8), int | float) or not 0 < alpha < float("inf"):
+    alpha = config.get("lora_alpha", 8)
+    if not isinstance(alpha, int | float) or not 0 < alpha < float("inf"):
         raise CheckpointError(f"{folder / _CONFIG}: lora_alpha must be a positive number")
-    if used := [key for key in _NOT_IMPLEMENTED if config.get(key)] + ["bias"] * (config.get("bias", "none") != "none"):
+    used = [key for key in _NOT_IMPLEMENTED if config.get(key)]
+    if config.get("bias", "none") != "none":
+        used.append("bias")
+    if used:
         raise CheckpointError(f"{folder / _CONFIG}: {', '.join(used)} is not implemented; merge the adapter with peft")
     stored = {name.removeprefix(PEFT_PREFIX): one for name, one in read_safetensors(folder / _WEIGHTS).items()}
     weights = {name: transposed for name, transposed in _linears(base).items() if factor_names(name)[0] in stored}
@@ -134,6 +162,7 @@ def read_peft(folder: Path, base: ModelConfig) -> tuple[AdapterSpec, Source]:
 
 
 def write_peft(folder: Path, spec: AdapterSpec, tensors: Mapping[str, Tensor], base_location: str) -> None:
+    """Write an adapter in PEFT's format. `tensors` are the whole factors, under the names of `spec.model`."""
     planned = {PEFT_PREFIX + n: PlannedTensor(tuple(t.shape), t.dtype, t.cpu) for n, t in tensors.items()}
     write_safetensors(folder / _WEIGHTS, planned)
     (folder / _CONFIG).write_text(json.dumps(spec.peft_config(base_location), indent=2) + "\n")
@@ -146,10 +175,15 @@ def _merged_weight(base: Source, spec: AdapterSpec, factors: Source, name: str, 
 
 
 def merged(base: Source, spec: AdapterSpec, factors: Source, dtype: torch.dtype) -> Source:
-    """The base with its adapters added in, a tensor at a time as it is read."""
+    """The base with `scale * B @ A` added to each adapted weight, a tensor at a time as it is read.
+
+    The sum is made in fp32 and rounded to `dtype`. The other tensors stay as they are stored.
+    """
     result = Source(base.folder, base.model, "merged adapters")
     for name, shape in base.model.tensor_shapes.items():
-        own = Piece(full(shape), dtype, partial(_merged_weight, base, spec, factors, name, dtype))
-        for piece in [own] if name in spec.weights else base.pieces(name):
-            result.add(name, piece)
+        if name in spec.weights:
+            result.add(name, Piece(full(shape), dtype, partial(_merged_weight, base, spec, factors, name, dtype)))
+        else:
+            for piece in base.pieces(name):
+                result.add(name, piece)
     return result

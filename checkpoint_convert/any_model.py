@@ -32,7 +32,10 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class ListedModel(ModelConfig):
-    """Its tensors are listed, where a family's follow from its weight map. `shape` serves budgets and counts only."""
+    """A model whose tensors are listed by name, where a family's follow from its weight map.
+
+    Its `shape` is rough, and serves memory budgets and counts only.
+    """
 
     listed: Mapping[str, tuple[int, ...]]
     in_fp32: frozenset[str] = frozenset()
@@ -58,10 +61,12 @@ class ListedModel(ModelConfig):
         return self.in_fp32
 
     def own_name(self, stored: str) -> str | None:
-        if found := next((name for name in (stored, f"{self.prefix}.{stored}") if name in self.listed), None):
-            return found
         names = (stored, f"{self.prefix}.{stored}")
-        return None if any(re.search(pattern, name) for pattern in self.spare for name in names) else stored
+        for name in names:
+            if name in self.listed:
+                return name
+        is_spare = any(re.search(pattern, name) for pattern in self.spare for name in names)
+        return None if is_spare else stored
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ListedModel, tuple(getattr(self, name) for name in self.__dataclass_fields__)
@@ -69,7 +74,7 @@ class ListedModel(ModelConfig):
 
 @contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    """Buffers stay real, since no checkpoint holds the ones that a model computes."""
+    """Put new parameters on the meta device. Buffers stay real, since no checkpoint holds those that are computed."""
     register = torch.nn.Module.register_parameter
 
     def on_meta(module: torch.nn.Module, name: str, parameter: Any) -> None:
@@ -82,6 +87,11 @@ def _parameters_on_meta() -> Iterator[None]:
 
 
 def build_empty(fields: Config, code: Path | None = None) -> Any:
+    """The transformers model that config.json's `fields` describe, in fp32 and eval mode, with meta parameters.
+
+    `code` is the folder of the model's own Python files, if they are trusted. Raises `CheckpointError` if transformers
+    cannot build it.
+    """
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -111,13 +121,15 @@ def build_empty(fields: Config, code: Path | None = None) -> Any:
 
 
 def _in_storage(model: Any, name: str, shape: tuple[int, ...]) -> list[Stored]:
+    """The stored tensors that fill one tensor of the running model.
+
+    There is one, or for stacked experts of [experts, outputs, inputs], one for each expert and projection.
+    """
     from transformers.core_model_loading import revert_weight_conversion
 
     try:
-        found = {
-            key: tuple(t.shape)
-            for key, t in revert_weight_conversion(model, {name: torch.empty(shape, device="meta")}).items()
-        }
+        reverted = revert_weight_conversion(model, {name: torch.empty(shape, device="meta")})
+        found = {key: tuple(tensor.shape) for key, tensor in reverted.items()}
     except Exception:  # a conversion that joins several tensors
         found = {}
     if list(found.values()) == [shape]:
@@ -127,12 +139,17 @@ def _in_storage(model: Any, name: str, shape: tuple[int, ...]) -> list[Stored]:
         raise CheckpointError(f"transformers rearranges {name} as it loads it, in a way that mindrl cannot follow")
     # By expert; and the gate before the up projection, in the spellings gate_proj and up_proj, or w1 and w3.
     ordered = sorted(found, key=lambda key: [int(word) if word.isdigit() else word for word in key.split(".")])
-    return [Stored(key, found[key], index // parts, index % parts * found[key][0]) for index, key in enumerate(ordered)]
+    stored = []
+    for index, key in enumerate(ordered):
+        expert, projection = divmod(index, parts)
+        stored.append(Stored(key, found[key], expert, first_row=projection * found[key][0]))
+    return stored
 
 
 def storage_map(model: Any) -> dict[str, list[Stored]]:
     """For each tensor of the running model, tied ones once, the stored tensors that fill it."""
-    seen, found = set(), {}
+    seen = set()
+    found = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if id(tensor) not in seen and tensor.is_floating_point():
             seen.add(id(tensor))
@@ -141,38 +158,43 @@ def storage_map(model: Any) -> dict[str, list[Stored]]:
 
 
 def blocks_of(model: Any) -> list[torch.nn.Module]:
-    """The layers of the model's longest list of layers."""
+    """A transformers model's decoder layers, taken to be the `ModuleList` with the most parameters."""
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList) and len(module)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
 
 
 def stacked_experts(model: Any) -> dict[str, Any]:
-    """The modules that hold all of a layer's experts in tensors of their own."""
-    modules = model.named_modules()
+    """By name, the modules that hold all of a layer's experts in 3-D tensors, with the expert first."""
     return {
-        n: m for n, m in modules if n.endswith(".experts") and any(p.dim() == 3 for p in m.parameters(recurse=False))
+        name: module
+        for name, module in model.named_modules()
+        if name.endswith(".experts") and any(p.dim() == 3 for p in module.parameters(recurse=False))
     }
 
 
 def _rough_shape(model: Any, scalar_head: bool) -> ModelShape:
+    """Sizes read from whichever of the usual fields the config has. They are not enough to compute the model."""
     config = model.config.get_text_config()
 
     def first(names: str, default: int) -> int:
-        return next((value for name in names.split() if type(value := getattr(config, name, None)) is int), default)
+        for name in names.split():
+            value = getattr(config, name, None)
+            if type(value) is int:
+                return value
+        return default
 
     vocab_size, hidden = model.get_input_embeddings().weight.shape
-    heads, layers = first("num_attention_heads", 1), first("num_hidden_layers", 1)
-    context, rope = (
-        first("max_position_embeddings max_seq_len", _UNBOUNDED),
-        getattr(config, "rope_parameters", None) or {},
-    )
+    heads = first("num_attention_heads", 1)
+    layers = first("num_hidden_layers", 1)
+    context = first("max_position_embeddings max_seq_len", _UNBOUNDED)
+    rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # Beyond it, the rotation of every token depends on the longest sample in its micro-batch.
         context = rope.get("original_max_position_embeddings", context)
     experts = None
     if stacked := list(stacked_experts(model).values()):
         count = len(next(stacked[0].parameters()))
-        experts = Experts(count, first("num_experts_per_tok", 1), 0, frozenset(range(layers)))
+        experts = Experts(count, per_token=first("num_experts_per_tok", 1), ffn_size=0, layers=frozenset(range(layers)))
     return ModelShape(
         layers=layers,
         hidden_size=hidden,
@@ -182,7 +204,7 @@ def _rough_shape(model: Any, scalar_head: bool) -> ModelShape:
         head_size=first("head_dim", hidden // heads),
         vocab_size=vocab_size,
         norm_eps=0.0,
-        rope=Rope("default", 1.0, context, context),
+        rope=Rope("default", base=1.0, context=context, original_context=context),
         tied=False,
         scalar_head=scalar_head,
         padding_id=getattr(config, "pad_token_id", None),
@@ -191,35 +213,40 @@ def _rough_shape(model: Any, scalar_head: bool) -> ModelShape:
 
 
 def describe(fields: Config, code: Path | None) -> ListedModel:
+    """List the tensors and linear layers of the model of config.json's `fields`. `code` is as in `build_empty`."""
     from transformers.pytorch_utils import Conv1D
 
     if fields.get("quantization_config"):
         raise CheckpointError("quantization_config is not supported for this architecture; use unquantised weights")
     model = build_empty(fields, code)
-    stored, kind = storage_map(model), type(model).__name__
-    scalar_head = kind.endswith("ForSequenceClassification")
+    stored = storage_map(model)
+    class_name = type(model).__name__
+    scalar_head = class_name.endswith("ForSequenceClassification")
     if scalar_head and model.config.num_labels != 1:
         raise CheckpointError(f"num_labels is {model.config.num_labels}; a scalar head has 1")
-    head, parameters = model.get_output_embeddings(), dict(model.named_parameters())
+    head = model.get_output_embeddings()
+    parameters = dict(model.named_parameters())
     linears = {
         stored[f"{name}.weight"][0].name: isinstance(module, Conv1D)
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module is not head and f"{name}.weight" in stored
     }
-    linears |= {one.name: False for parts in stored.values() for one in parts if one.expert is not None}
+    all_stored = [one for parts in stored.values() for one in parts]
+    linears |= {one.name: False for one in all_stored if one.expert is not None}
     unstored = {*model.state_dict(), *dict(model.named_buffers())} - stored.keys()
+    class_prefix = re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", class_name)
     return ListedModel(
         fields,
-        Family(str(fields.get("model_type")), re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", kind), decoder_shape, {}),
+        Family(str(fields.get("model_type")), class_prefix, decoder_shape, defaults={}),
         _rough_shape(model, scalar_head),
-        {one.name: one.shape for parts in stored.values() for one in parts},
-        frozenset(parts[0].name for name, parts in stored.items() if name not in parameters),
-        linears,
-        model.base_model_prefix,
-        (
+        listed={one.name: one.shape for one in all_stored},
+        in_fp32=frozenset(parts[0].name for name, parts in stored.items() if name not in parameters),
+        linears=linears,
+        prefix=model.base_model_prefix,
+        spare=(
             *(f"^{re.escape(name)}$" for name in unstored),
             *(model._keys_to_ignore_on_load_unexpected or ()),
             r"\.masked_bias$",
         ),
-        code,
+        code=code,
     )

@@ -24,7 +24,9 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, numbers = parser.add_argument, target_flags.number_list
+    """Add the converter's arguments to `parser`, with those of MindSpeed's converter."""
+    add = parser.add_argument
+    numbers = target_flags.number_list
     add("source", metavar="SRC", nargs="?", help="a Hugging Face name or folder, or a Megatron checkpoint")
     add("destination", metavar="DST", nargs="?", help="the folder to create")
     add("--to", choices=("mcore", "hf"), help="default: hf from a Megatron source when no layout is given, else mcore")
@@ -76,7 +78,7 @@ def _convert(args: argparse.Namespace, megatron: MegatronLogits | None) -> None:
 
     def verify(written: Path) -> None:
         result = open_checkpoint(written, read_model_config(written) if model.has_family else model)
-        dtype = args.dtype and getattr(torch, args.dtype)
+        dtype = getattr(torch, args.dtype) if args.dtype else None
         print("verified:", verify_tensors(source, result, dtype))
         if model.has_family:  # without a weight map, equal tensors are the whole proof
             print(verify_logits(source, result, dtype, megatron))
@@ -86,7 +88,7 @@ def _convert(args: argparse.Namespace, megatron: MegatronLogits | None) -> None:
 
 
 def _read_model(args: argparse.Namespace, folder: Path, model_files: Path) -> ModelConfig:
-    """By its family. FSDP2 also trains models that have none, and transformers describes those."""
+    """The model as its family describes it; or for an FSDP2 checkpoint of a model with none, as transformers does."""
     try:
         return read_model_config(model_files)
     except CheckpointError:
@@ -103,10 +105,11 @@ def _read_model(args: argparse.Namespace, folder: Path, model_files: Path) -> Mo
 
 
 def _with_stored_head(model: ModelConfig, folder: Path, drop: Sequence[str]) -> ModelConfig:
-    """MindSpeed's critics and reward models have no config.json but their base model's."""
+    """The model with the head that its tensors show. MindSpeed's critics have only their base model's config.json."""
     from checkpoint_convert.formats.stored_head import stored_head
 
-    head, fields = stored_head(folder, drop), dict(model.fields)
+    head = stored_head(folder, drop)
+    fields = dict(model.fields)
     if head.scalar and not model.shape.scalar_head:
         fields |= head_fields(model.family, scalar=True)
     if head.bias:
@@ -115,9 +118,12 @@ def _with_stored_head(model: ModelConfig, folder: Path, drop: Sequence[str]) -> 
 
 
 def _model_files(args: argparse.Namespace, folder: Path) -> Path:
+    """The folder with the model's config.json and tokenizer."""
     if args.config:
         return find_model(args.config, weights=False)
-    candidates = [folder, *([folder.parent] if folder.name.startswith(("iter_", "release")) else [])]
+    candidates = [folder]
+    if folder.name.startswith(("iter_", "release")):
+        candidates.append(folder.parent)
     if args.tokenizer_model:
         candidates += [Path(args.tokenizer_model), Path(args.tokenizer_model).parent]
     for candidate in candidates:
@@ -127,6 +133,10 @@ def _model_files(args: argparse.Namespace, folder: Path) -> Path:
 
 
 def run(args: argparse.Namespace, megatron: MegatronLogits | None = None) -> int:
+    """Convert as the parsed `args` say, and return the exit code: 2 for bad input, and 1 for any other failure.
+
+    With `megatron`, `--verify` runs the Megatron side as a Megatron model. Without it, transformers runs both sides.
+    """
     # As an exception, SIGTERM removes the partial result on its way out.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -145,6 +155,7 @@ def run(args: argparse.Namespace, megatron: MegatronLogits | None = None) -> int
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Parse `argv`, convert, and return the exit code."""
     parser = argparse.ArgumentParser(prog="python -m checkpoint_convert", description=DESCRIPTION)
     add_arguments(parser)
     return run(parser.parse_args(argv))

@@ -1,4 +1,4 @@
-"""One checkpoint to another, a tensor at a time."""
+"""Converts one checkpoint to another, a tensor at a time."""
 
 import errno
 import math
@@ -37,12 +37,15 @@ class _Planner:
     """Plans tensors that are read from a source into one reused buffer."""
 
     def __init__(self, source: Source, dtype: torch.dtype | None, progress: tqdm) -> None:
-        self.source, self.dtype, self.progress = source, dtype, progress
+        self.source = source
+        self.dtype = dtype
+        self.progress = progress
         self.buffer = torch.empty(0, dtype=torch.uint8)
         # The Hugging Face tensors that have been given a place.
         self.placed: set[str] = set()
 
     def shard(self, shard: Shard) -> PlannedTensor:
+        """Plan one shard. Its tensor is valid only until the next one is made."""
         names = {block.name for block in shard.blocks}
         if missing := sorted(name for name in names if name not in self.source):
             raise CheckpointError(f"{self.source.folder} lacks {name_some(missing)}")
@@ -51,6 +54,7 @@ class _Planner:
         return PlannedTensor(shard.shape, dtype, partial(self._make, shard, dtype))
 
     def hf_tensors(self, names: Iterable[str]) -> dict[str, PlannedTensor]:
+        """Plan these Hugging Face tensors, each whole."""
         return {name: self.shard(cut(plain(name, name, *self.source.shape(name)), 0, 1)) for name in names}
 
     def _make(self, shard: Shard, dtype: torch.dtype) -> Tensor:
@@ -81,10 +85,13 @@ def _plan(source: Source, target: Target, planner: _Planner) -> tuple[int, Calla
     arguments = megatron_arguments(model.shape, layout, target.dialect, target.tp_extends_ep)
     if target.for_mindspeed and model.shape.scalar_head and not model.shape.head_bias:
         arguments[FILLER_BIAS] = True
-    files = {
-        rank_folder_name(layout, rank, target.tp_extends_ep): rank_chunks(model, target, rank, planner.shard)
-        for rank in (layout.ranks() if target.format == "mp_rank" else ())
-    }
+    # By rank folder, a state dict for each virtual stage.
+    files: dict[str, list[dict[str, PlannedTensor]]] = {}
+    if target.format == "mp_rank":
+        for rank in layout.ranks():
+            files[rank_folder_name(layout, rank, target.tp_extends_ep)] = rank_chunks(
+                model, target, rank, planner.shard
+            )
     carried = planner.hf_tensors([name for name in source.carried if name not in planner.placed])
 
     def write(folder: Path) -> None:
@@ -97,7 +104,9 @@ def _plan(source: Source, target: Target, planner: _Planner) -> tuple[int, Calla
         if carried:
             write_safetensors(folder / CARRIED_FILE, carried)
 
-    return _size([carried, *([chunk for chunks in files.values() for chunk in chunks] or [tensors])]), write
+    # With no rank files, the format is torch_dist, which holds each tensor once.
+    state_dicts = [chunk for chunks in files.values() for chunk in chunks] or [tensors]
+    return _size([carried, *state_dicts]), write
 
 
 def _check_destination(destination: Path, inputs: Iterable[Path]) -> None:
@@ -121,7 +130,10 @@ def _own_record(destination: Path, overwrite: bool) -> tuple[Record, list[Path],
         )
     if not overwrite:
         raise CheckpointError(f"{destination} already exists; choose another, or pass --overwrite")
-    return (record, [], []) if is_recorded else (record, *unrecorded.model_files(destination))
+    if is_recorded:
+        return record, [], []
+    ours, doubtful = unrecorded.model_files(destination)
+    return record, ours, doubtful
 
 
 def convert(
@@ -133,10 +145,12 @@ def convert(
     check: Callable[[Path], None] | None = None,
     record: Record | None = None,
 ) -> None:
-    """Write `source`, with the tokenizer in `model_files`. `check` sees the result before it takes its name.
+    """Write `source` to `destination` as `target` says, with the tokenizer from the folder `model_files`.
 
-    With `overwrite`, it replaces the files of an earlier result, and no others. A run passes its own `record`,
-    which then says which files those are.
+    The result appears whole or not at all. `check` is called with its hidden folder, before it takes its name.
+
+    With `overwrite`, it replaces the files of an earlier result, and no others. A run passes its own `record`, which
+    then says which files those are.
     """
     _check_destination(destination, (source.folder, model_files))
     earlier: list[Path] = []
@@ -149,7 +163,8 @@ def convert(
         size, write = _plan(source, target, planner)
         progress.reset(size)
         with whole_or_nothing(destination, record, doubtful) as folder:
-            if size > (free := shutil.disk_usage(folder).free):
+            free = shutil.disk_usage(folder).free
+            if size > free:
                 raise OSError(errno.ENOSPC, f"No space left on device: {size:,} bytes are needed and {free:,} are free")
             write(folder)
             write_model_files(model_files, folder, source.model, target.dtype, bool(source.carried))

@@ -23,7 +23,9 @@ _CONFIGS = ("config.json", "adapter_config.json")
 
 
 def flush_to_disk(folder: Path, recursive: bool = True) -> None:
-    for path in (*(folder.rglob("*") if recursive else ()), folder):
+    """Call fsync on `folder`, and if `recursive` on everything under it first."""
+    contents = list(folder.rglob("*")) if recursive else []
+    for path in (*contents, folder):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             with naming(path):
@@ -33,6 +35,7 @@ def flush_to_disk(folder: Path, recursive: bool = True) -> None:
 
 
 def _is_abandoned(scratch: Path) -> bool:
+    """Whether a scratch folder is ours, and its writer dead. Raises OSError if the writer still holds the lock."""
     if (scratch / _LOCK).is_file():
         with open(scratch / _LOCK, "r+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -54,13 +57,14 @@ def remove_abandoned(destination: Path) -> None:
 
 
 def _remove_scratch(scratch: Path) -> None:
-    """The lock last, so that what a kill leaves here is still known as ours."""
+    """Remove the lock last, so that what a kill leaves here is still known as ours."""
     for path in (scratch / "new", scratch / "old", scratch):
         shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager
 def _scratch_folder(destination: Path) -> Iterator[Path]:
+    """Yield a hidden, locked folder beside `destination`, and remove it afterwards."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=f".{destination.name}.partial-", dir=destination.parent))
     try:
@@ -84,7 +88,8 @@ def _replace_files(scratch: Path, destination: Path, record: Record, doubtful: C
     old = record.files(destination)
     for folder in sorted({path.parent for path in sources}):
         record.make_folder(folder)
-    for path in sorted({*sources, *doubtful, *(destination / name for name in _ENTRY_FILES)}.difference(old)):
+    must_be_free = {*sources, *doubtful, *(destination / name for name in _ENTRY_FILES)}
+    for path in sorted(must_be_free.difference(old)):
         if path in sources and _is_same_file(path, sources[path]):
             old.append(path)
         elif os.path.lexists(path):
@@ -92,6 +97,7 @@ def _replace_files(scratch: Path, destination: Path, record: Record, doubtful: C
     digests = {path: digest(source) for path, source in sources.items()}
     record.add(digests)
 
+    # The old files go out and the new come in by renames, which a failure undoes.
     (scratch / "old").mkdir()
     old.sort(key=lambda path: path.name not in _CONFIGS)
     moves = [(path, scratch / "old" / str(number)) for number, path in enumerate(old)]
@@ -119,7 +125,8 @@ def whole_or_nothing(destination: Path, record: Record, doubtful: Collection[Pat
     """
     remove_abandoned(destination)
     with naming(destination), _scratch_folder(destination.resolve()) as scratch:
-        (new := scratch / "new").mkdir()
+        new = scratch / "new"
+        new.mkdir()
         yield new
         if os.path.lexists(destination):
             flush_to_disk(new)

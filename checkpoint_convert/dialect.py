@@ -6,6 +6,8 @@ from typing import Literal
 from checkpoint_convert.shape import ModelShape
 from checkpoint_convert.weights import Part, Split, Weight
 
+LatentNames = Literal["mcore", "mindspeed", "mindspeed-split"]
+
 # Transformer Engine keeps a norm inside the linear layer that follows it.
 FUSED_NORM_NAMES = {
     "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
@@ -18,25 +20,31 @@ _DOWN_PROJECTIONS = ("self_attention.linear_q_down_proj.weight", "self_attention
 
 @dataclass(frozen=True)
 class Dialect:
+    """How one Megatron program names and cuts its tensors. The defaults are those of mindrl's own model."""
+
     # `weight1` and `weight2`, as mindrl's own model holds them; otherwise `local_experts.N`.
     grouped_experts: bool = True
     # mcore has separate down projections. MindSpeed fuses them, and may split the up projections.
-    latent_names: Literal["mcore", "mindspeed", "mindspeed-split"] = "mcore"
+    latent_names: LatentNames = "mcore"
     split_down_projections: bool = False
     split_scalar_head: bool = False
+    # Each TP shard of the vocabulary is padded to a multiple of this.
     vocab_multiple: int = 1
     # Numbers of empty layers that MindSpeed inserts to even out the stages.
     noop_layers: tuple[int, ...] = ()
     # DualPipeV: the second virtual stages run back from the last rank to the first.
     dualpipe: bool = False
-    # Multi-token prediction layers, in the last stage's files.
-    prediction_layers: int = 0
+    # How many MTP layers the last stage's files hold.
+    mtp_layers: int = 0
 
     def stage(self, pp: int, rank: int, chunk: int) -> int:
         """The place in the forward pass of a pipeline rank's virtual stage."""
-        return chunk * pp + (pp - 1 - rank if self.dualpipe and chunk else rank)
+        if self.dualpipe and chunk:
+            return chunk * pp + (pp - 1 - rank)
+        return chunk * pp + rank
 
     def adapt(self, weights: list[Weight], shape: ModelShape) -> list[Weight]:
+        """A weight map's `weights`, renamed, fused and cut as this dialect stores them."""
         if self.split_scalar_head:
             weights = [replace(w, split=Split.COLUMNS) if w.name == "rm_head.weight" else w for w in weights]
         if self.split_down_projections:
@@ -49,6 +57,7 @@ class Dialect:
 
 
 def _fuse_down_projections(weights: list[Weight]) -> list[Weight]:
+    """Stack MLA's down projections (or its plain query projection and the KV one) as MindSpeed's `linear_qkv`."""
     fused = ("self_attention.linear_q_proj.weight", *_DOWN_PROJECTIONS)
     parts = tuple(part for weight in weights if weight.name in fused for part in weight.parts)
     if not parts:
@@ -57,6 +66,7 @@ def _fuse_down_projections(weights: list[Weight]) -> list[Weight]:
 
 
 def _split_up_projection(weight: Weight, shape: ModelShape) -> list[Weight]:
+    """Cut an MLA up projection in two: each head's first `qk_nope_head_dim` rows, and the rest of each head."""
     names = {
         "self_attention.linear_q_up_proj.weight": ("linear_qk_nope", "linear_qk_rope"),
         "self_attention.linear_kv_up_proj.weight": ("linear_kv_nope", "linear_v"),
@@ -64,11 +74,11 @@ def _split_up_projection(weight: Weight, shape: ModelShape) -> list[Weight]:
     if names is None or shape.latent is None:
         return [weight]
     source = weight.parts[0]
-    per_head, cut = source.shape[0] // shape.heads, shape.latent.qk_nope_head_dim
+    per_head = source.shape[0] // shape.heads
+    nope_size = shape.latent.qk_nope_head_dim
     heads = [source.rows[start : start + per_head] for start in range(0, source.shape[0], per_head)]
-    return [
-        Weight(
-            f"self_attention.{name}.weight", tuple(Part(source.name, source.shape, h[cols]) for h in heads), Split.ROWS
-        )
-        for name, cols in zip(names, (slice(cut), slice(cut, None)), strict=True)
-    ]
+    halves = []
+    for name, within_head in zip(names, (slice(nope_size), slice(nope_size, None)), strict=True):
+        parts = tuple(Part(source.name, source.shape, rows[within_head]) for rows in heads)
+        halves.append(Weight(f"self_attention.{name}.weight", parts, Split.ROWS))
+    return halves

@@ -1,3 +1,6 @@
+"""The errors that reading, converting and verifying a checkpoint raise."""
+
+
 class CheckpointError(Exception):
     """A model, checkpoint or layout cannot be used. The message names the cause."""
 

@@ -28,13 +28,18 @@ COMMON_FIXED: Config = {"hidden_act": "silu", "attention_bias": False, "mlp_bias
 
 @dataclass(frozen=True)
 class Family:
+    """An architecture that Megatron can run: how to read its config.json, and the weight map of its layers."""
+
     model_type: str
+    # Of transformers' classes: `Qwen2` for `Qwen2ForCausalLM`.
     class_prefix: str
+    # Is given config.json's fields, with the defaults filled in.
     read_shape: Callable[[Config], ModelShape]
     # What transformers assumes when config.json leaves a field out.
     defaults: Config
     # Fields that change the maths, each with the one value that is implemented.
     fixed: Config = field(default_factory=dict)
+    # The weight map of the layer with the given number.
     layer_weights: Callable[[ModelShape, int], list[Weight]] = standard_layer
     # Other spellings of parts of Hugging Face tensor names.
     hf_spellings: Mapping[str, str] = field(default_factory=dict)
@@ -44,6 +49,7 @@ class Family:
 
 @cache
 def known_families() -> dict[str, Family]:
+    """The built-in families, and those that `add_family` has added, by `model_type`."""
     modules = (
         importlib.import_module(f"{families.__name__}.{m.name}") for m in pkgutil.iter_modules(families.__path__)
     )
@@ -51,7 +57,7 @@ def known_families() -> dict[str, Family]:
 
 
 def add_family(path: Path, source: bytes | None = None) -> None:
-    """Make known the `FAMILY` of a user's file, in this process."""
+    """Run a user's file, and make its `FAMILY` known in this process. `source` is its content, if already read."""
     if source and any(family.code == (path, source) for family in known_families().values()):
         return
     names: dict[str, Any] = {"__file__": str(path)}
@@ -60,12 +66,14 @@ def add_family(path: Path, source: bytes | None = None) -> None:
         exec(compile(source, path, "exec"), names)
     except Exception as error:
         raise CheckpointError(f"cannot load the family in {path}: {type(error).__name__}: {error}") from None
-    if not isinstance(family := names.get("FAMILY"), Family):
+    family = names.get("FAMILY")
+    if not isinstance(family, Family):
         raise CheckpointError(f"{path} must set FAMILY to a checkpoint_convert.Family")
     known_families()[family.model_type] = replace(family, code=(path, source))
 
 
 def size(config: Config, key: str) -> int:
+    """The config's field `key`. Raises `CheckpointError` unless it is a positive whole number."""
     value = config.get(key)
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise CheckpointError(f"{key} must be a positive whole number, not {value!r}")
@@ -73,12 +81,15 @@ def size(config: Config, key: str) -> int:
 
 
 def decoder_shape(config: Config, **particulars: Any) -> ModelShape:
-    """The fields that all families spell alike, with a family's `particulars` on top."""
+    """A `ModelShape` from the fields of config.json that all families spell as Llama does.
+
+    `particulars` are fields of `ModelShape`, such as `qkv_bias` or `experts`, and take precedence.
+    """
     heads = size(config, "num_attention_heads")
     kv_heads = size(config, "num_key_value_heads") if config["num_key_value_heads"] else heads
     if heads % kv_heads:
         raise CheckpointError(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
-    size(config, "max_position_embeddings")
+    size(config, "max_position_embeddings")  # only checked here; `read_rope` reads it
     scalar_head = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
     common = {
         "layers": size(config, "num_hidden_layers"),
@@ -99,4 +110,5 @@ def decoder_shape(config: Config, **particulars: Any) -> ModelShape:
 
 
 def qwen_window(config: Config) -> int | None:
+    """The width of a Qwen model's sliding window, or None if the config leaves it off."""
     return config.get("sliding_window", 4096) if config.get("use_sliding_window") else None

@@ -9,6 +9,8 @@ from checkpoint_convert.shape import ModelShape
 
 
 class Rank(NamedTuple):
+    """A rank's index in tensor, pipeline and expert parallelism. Its expert TP index is `tp % etp`."""
+
     tp: int = 0
     pp: int = 0
     ep: int = 0
@@ -16,6 +18,11 @@ class Rank(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The sizes of tensor, pipeline, expert, expert tensor and virtual pipeline parallelism.
+
+    Data and context parallelism do not cut the weights, so they are no part of it.
+    """
+
     tp: int = 1
     pp: int = 1
     ep: int = 1
@@ -33,14 +40,17 @@ class Layout:
         return self.pp * self.vpp
 
     def layer_counts(self, total: int) -> tuple[int, ...]:
+        """How many of `total` layers each stage holds: `layers` if it is given, or else as even a split as there is."""
         if self.layers is not None:
             return self.layers
         # The ends also hold the embedding and the head, so the layers left over go to the middle.
         each, extra = divmod(total, self.stages)
         first = (self.stages - extra + 1) // 2
-        return tuple(each + (first <= stage < first + extra) for stage in range(self.stages))
+        longer = range(first, first + extra)
+        return tuple(each + 1 if stage in longer else each for stage in range(self.stages))
 
     def stage_layers(self, total: int, stage: int) -> range:
+        """The numbers of the layers that `stage` holds, in a model of `total` layers."""
         counts = self.layer_counts(total)
         return range(sum(counts[:stage]), sum(counts[: stage + 1]))
 
@@ -50,15 +60,20 @@ class Layout:
         return [Rank(i % self.tp, pp, i // self.etp % self.ep) for pp in range(self.pp) for i in range(span)]
 
     def problems(self, shape: ModelShape, noop_layers: int = 0) -> list[str]:
+        """Every reason why this layout cannot cut the model, with `noop_layers` empty layers added. Empty if it can."""
         found = [f"{name} must be 1 or more" for name in ("tp", "pp", "ep", "etp", "vpp") if getattr(self, name) < 1]
-        return found or self._tensor_problems(shape) + self._pipeline_problems(shape.layers + noop_layers)
+        if found:
+            return found
+        return self._tensor_problems(shape) + self._pipeline_problems(shape.layers + noop_layers)
 
     def check(self, shape: ModelShape, noop_layers: int = 0) -> None:
+        """Raise `CheckpointError` if the layout has `problems` with the model."""
         if problems := self.problems(shape, noop_layers):
             raise CheckpointError("the layout does not fit the model: " + "; ".join(problems))
 
     def _tensor_problems(self, shape: ModelShape) -> list[str]:
         experts = shape.experts
+        # Each rule: a parallel size, the count that it must divide, and what that counts.
         rules = [("tp", shape.heads, "the attention heads")]
         if not shape.latent:
             rules.append(("tp", (shape.heads + 2 * shape.kv_heads) * shape.head_size, "the rows of the QKV weight"))
@@ -88,7 +103,9 @@ class Layout:
         if self.vpp > 1 and self.pp == 1:
             return [f"vpp={self.vpp} needs pp of 2 or more"]
         if self.layers is None:
-            return [f"{self.stages} stages (pp x vpp) need as many layers, not {total}"] * (self.stages > total)
+            if self.stages > total:
+                return [f"{self.stages} stages (pp x vpp) need as many layers, not {total}"]
+            return []
         if len(self.layers) != self.stages:
             return [f"layers lists {len(self.layers)} stages, but pp x vpp is {self.stages}"]
         if min(self.layers) < 1 or sum(self.layers) != total:

@@ -13,9 +13,13 @@ from checkpoint_convert.family import COMMON_DEFAULTS, COMMON_FIXED, Config, Fam
 from checkpoint_convert.rope import with_rope_scaling
 from checkpoint_convert.shape import ModelShape
 
+_DEFAULT_NUM_LABELS = 2  # as in transformers
+
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A model without its weights: the `fields` of its config.json, its family, and the shape read from them."""
+
     fields: Config
     family: Family
     shape: ModelShape
@@ -27,11 +31,12 @@ class ModelConfig:
 
     @cached_property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every Hugging Face tensor of the model, in the order of the forward pass."""
+        """The shape of every Hugging Face tensor of the model, by name, in the order of the forward pass."""
         return {name: part.shape for name, part, _ in self._parts()}
 
     @cached_property
     def fp32_tensors(self) -> frozenset[str]:
+        """The names of the tensors that stay fp32 in a model of any dtype, such as a router's selection bias."""
         return frozenset(name for name, _, weight in self._parts() if weight.always_fp32)
 
     def own_name(self, stored: str) -> str | None:
@@ -41,17 +46,20 @@ class ModelConfig:
         return stored
 
     def _parts(self) -> Iterator[tuple[str, weights.Part, weights.Weight]]:
+        """Every part of the weight map, with the full name of its Hugging Face tensor and the weight that it is in."""
         shape = self.shape
         listed = [("", weights.embedding(shape))]
         for layer in range(shape.layers):
             listed += [(f"model.layers.{layer}.", weight) for weight in self.family.layer_weights(shape, layer)]
         listed += [("", weight) for weight in (weights.final_norm(shape), *weights.head(shape))]
         for prefix, weight in listed:
-            for expert in range(shape.experts.count if shape.experts and weight.per_expert else 1):
+            copies = shape.experts.count if shape.experts and weight.per_expert else 1
+            for expert in range(copies):
                 for part in weight.parts:
                     yield prefix + part.name.format(expert=expert), part, weight
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # A user's family cannot be imported in another process, so its source goes along.
         return _unpickle, (self.fields, self.family.code)
 
 
@@ -62,6 +70,7 @@ def _unpickle(fields: Config, code: tuple[Path, bytes] | None) -> ModelConfig:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file. Raises `CheckpointError`, naming the file, if it holds anything else."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -74,6 +83,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_model_config(folder: Path, rope_scaling: Mapping[str, Any] | None = None) -> ModelConfig:
+    """Read and check the config.json in `folder`. `rope_scaling` replaces the model's own."""
     path = folder / "config.json"
     fields = read_json(path)
     try:
@@ -83,17 +93,19 @@ def read_model_config(folder: Path, rope_scaling: Mapping[str, Any] | None = Non
 
 
 def scaled_model_config(fields: Config, rope_scaling: Mapping[str, Any] | None) -> ModelConfig:
+    """As `parse_model_config`, with the model's RoPE scaling replaced by `rope_scaling` if that is given."""
     if not rope_scaling:
         return parse_model_config(fields)
     model = parse_model_config(with_rope_scaling(fields, rope_scaling))
+    scaled = dict(model.fields)
     # transformers' YaRN fails on the null head_dim that it saves for Mixtral.
-    explicit = (
-        {"head_dim": model.shape.head_size} if fields.get("head_dim", 0) is None and not model.shape.latent else {}
-    )
-    return replace(model, fields={**model.fields, **explicit})
+    if "head_dim" in fields and fields["head_dim"] is None and not model.shape.latent:
+        scaled["head_dim"] = model.shape.head_size
+    return replace(model, fields=scaled)
 
 
 def parse_model_config(fields: Config) -> ModelConfig:
+    """The model that config.json's `fields` describe. Raises `CheckpointError` if no family implements it."""
     families = known_families()
     family = families.get(str(fields.get("model_type")))
     if family is None:
@@ -129,7 +141,7 @@ def _check_head(fields: Config, family: Family) -> None:
         # Early Llama configs spell it LLaMA.
         if str(name).lower() not in (causal.lower(), scalar.lower()):
             raise CheckpointError(f"the architecture {name!r} is not supported; use {causal} or {scalar}")
-        labels = fields.get("num_labels") or len(fields.get("id2label") or "01")
+        labels = fields.get("num_labels") or len(fields.get("id2label") or ()) or _DEFAULT_NUM_LABELS
         if name == scalar and labels != 1:
             raise CheckpointError(f"num_labels is {labels}; a scalar head has 1")
 

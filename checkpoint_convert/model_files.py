@@ -50,7 +50,7 @@ def tokenizer_code(folder: Path) -> list[Path]:
 
 
 def _named_by_code(folder: Path) -> list[str]:
-    """Remote code may call its vocabulary files anything, so every file name that it spells counts."""
+    """The file names that the tokenizer's remote code spells out, since it may call its vocabulary files anything."""
     names = set()
     for path in tokenizer_code(folder):
         names.update(re.findall(r"""["'](\w[\w.-]*\.\w+)["']""", path.read_text("latin-1")))
@@ -65,18 +65,15 @@ def _copy(paths: Iterable[Path], origin: Path, folder: Path) -> None:
 
 
 def copy_small_files(origin: Path, folder: Path) -> None:
-    """Copy the tokenizer, chat templates, generation_config.json, remote code and licence."""
+    """Copy the tokenizer, chat templates, generation_config.json, remote code and licence from `origin` to `folder`."""
     _copy(_matching(origin, [*_SMALL_FILES, *_named_by_code(origin)]), origin, folder)
 
 
 def copy_files_of_the_model(origin: Path, folder: Path) -> None:
     """Copy what goes with the weights in `origin` into `folder`, which has a tokenizer from elsewhere."""
     kept = {path.name for path in tokenizer_code(folder)}
-    _copy(
-        [path for path in _matching(origin, [_GENERATION_CONFIG, *_MODEL_FILES]) if path.name not in kept],
-        origin,
-        folder,
-    )
+    paths = [path for path in _matching(origin, [_GENERATION_CONFIG, *_MODEL_FILES]) if path.name not in kept]
+    _copy(paths, origin, folder)
 
 
 def eos_ids(fields: Mapping[str, Any], where: object) -> list[int]:
@@ -84,7 +81,8 @@ def eos_ids(fields: Mapping[str, Any], where: object) -> list[int]:
     declared = fields.get("eos_token_id")
     if declared is None and isinstance(fields.get("text_config"), Mapping):
         declared = fields["text_config"].get("eos_token_id")
-    ids = [one for one in (declared if isinstance(declared, list) else [declared]) if one is not None]
+    listed = declared if isinstance(declared, list) else [declared]
+    ids = [one for one in listed if one is not None]
     if not all(type(one) is int for one in ids):
         raise CheckpointError(f"{where}: eos_token_id must be a token id or a list of them, not {declared!r:.80}")
     return [one for one in ids if one >= 0]  # some configs write -1 for none
@@ -115,6 +113,7 @@ def add_stop_ids(folder: Path, stop_ids: Iterable[int], config: Mapping[str, Any
 
 
 def is_hub_name(name: str) -> bool:
+    """Whether `name` is spelled like a Hub repository, and is not a path that exists."""
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name).exists()
 
 
@@ -130,7 +129,9 @@ def find_model(name: str, weights: bool = True) -> Path:
     folder = download(name, ("config.json", *_SMALL_FILES), quiet=True)
     if vocabularies := _named_by_code(folder):
         download(name, tuple(vocabularies), quiet=True)
-    for pattern in ("model*.safetensors*", "pytorch_model*.bin*") if weights else ():
+    if not weights:
+        return folder
+    for pattern in ("model*.safetensors*", "pytorch_model*.bin*"):
         folder = download(name, (pattern,), quiet=any(folder.glob(pattern)))
         if any(folder.glob(pattern)):
             break
@@ -157,7 +158,8 @@ def download(name: str, patterns: tuple[str, ...], quiet: bool, kind: str = "mod
 
     class Bar(tqdm):
         def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
-            super().__init__(*args, **{**options, "disable": quiet or None})
+            options["disable"] = True if quiet else None  # None shows the bar only on a terminal
+            super().__init__(*args, **options)
 
     try:
         commit = _model_commit(name) if kind == "model" else None
@@ -172,7 +174,7 @@ def download(name: str, patterns: tuple[str, ...], quiet: bool, kind: str = "mod
 
 
 def write_model_files(
-    origin: Path, folder: Path, model: ModelConfig, dtype: str | None, has_prediction_layers: bool = False
+    origin: Path, folder: Path, model: ModelConfig, dtype: str | None, has_mtp_layers: bool = False
 ) -> None:
     """Copy the tokenizer from `origin`, and write a config.json that describes the weights in `folder`."""
     copy_small_files(origin, folder)
@@ -180,7 +182,8 @@ def write_model_files(
     if fields.pop("quantization_config", None):
         dtype = dtype or "bfloat16"
     if dtype:
-        fields.update(dict.fromkeys({"dtype", "torch_dtype"} & fields.keys() or ["dtype"], dtype))
-    if fields.get("num_nextn_predict_layers") and not has_prediction_layers:
+        dtype_keys = [key for key in ("dtype", "torch_dtype") if key in fields] or ["dtype"]
+        fields.update(dict.fromkeys(dtype_keys, dtype))
+    if fields.get("num_nextn_predict_layers") and not has_mtp_layers:
         fields["num_nextn_predict_layers"] = 0
     (folder / "config.json").write_text(json.dumps(fields, indent=2) + "\n")

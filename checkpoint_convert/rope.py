@@ -24,6 +24,12 @@ _ENGINES_ONLY = ("attn_factor", "extrapolation_factor", "apply_yarn_scaling")
 
 @dataclass(frozen=True)
 class Rope:
+    """A model's RoPE: its `kind` of scaling, its `base` (`rope_theta`), and that scaling's fields.
+
+    `context` is the longest sequence with the scaling, and `original_context` the one that the model was pretrained on.
+    The other fields have transformers' names.
+    """
+
     kind: str
     base: float
     context: int
@@ -47,6 +53,7 @@ def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_rope(config: Mapping[str, Any]) -> Rope:
+    """The RoPE of a config with its defaults filled in. Raises `CheckpointError` for an unsupported field."""
     settings = _settings(config)
     kind = settings.get("rope_type", settings.get("type", "default"))
     if not isinstance(kind, str) or kind not in _REQUIRED:
@@ -84,11 +91,12 @@ def without_engines_fields(config: Mapping[str, Any]) -> tuple[dict[str, Any], l
 
     From such a config, an engine computes what transformers does.
     """
-    result, removed = dict(config), set[str]()
+    result = dict(config)
+    removed: set[str] = set()
     for name, value in config.items():
-        if isinstance(value, Mapping) and (
-            name in ("rope_scaling", "rope_parameters", "text_config") or "rope_type" in value
-        ):
+        if not isinstance(value, Mapping):
+            continue
+        if name in ("rope_scaling", "rope_parameters", "text_config") or "rope_type" in value:
             own = value.keys() & _ENGINES_ONLY
             result[name], nested = without_engines_fields({key: value[key] for key in value if key not in own})
             removed.update(own, nested)
@@ -96,7 +104,7 @@ def without_engines_fields(config: Mapping[str, Any]) -> tuple[dict[str, Any], l
 
 
 def with_rope_scaling(config: Mapping[str, Any], scaling: Mapping[str, Any]) -> dict[str, Any]:
-    """The config with its scaling replaced, in the form (4 or 5) that it came in."""
+    """A copy of the config with its RoPE scaling replaced, in the form (transformers 4 or 5) that it came in."""
     result = dict(config)
     if not ({"rope_type", "type"} & scaling.keys()):
         raise CheckpointError("rope_scaling needs a rope_type: linear, llama3, yarn or default")

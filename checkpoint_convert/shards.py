@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Block(NamedTuple):
+    """The `region` of the Hugging Face tensor `name`, which lies in a shard from `first_row` on."""
+
     name: str
     region: Region
     first_row: int
@@ -28,7 +30,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    """One tensor of a rank's state dict."""
+    """One tensor of a rank's state dict, and the blocks of Hugging Face tensors that fill it."""
 
     name: str
     shape: tuple[int, ...]
@@ -44,34 +46,42 @@ class Shard:
         return int(match[1]) if match else None
 
     def view(self, tensor: Tensor, block: Block) -> Tensor:
-        """The part of this shard's `tensor` that holds `block`."""
+        """The view of this shard's `tensor` that holds `block`, oriented as the Hugging Face tensor is."""
         if self.grouped_shape:
             tensor = tensor.reshape(self.grouped_shape)[block.slot].T
         return tensor[block.first_row : block.first_row + len(block.region[0])]
 
 
 def padded_vocab_size(vocab_size: int, multiple: int) -> int:
+    """The vocabulary's size, rounded up to a multiple of `multiple`."""
     return -(-vocab_size // multiple) * multiple
 
 
 def cut(weight: Weight, index: int, count: int, hf_prefix: str = "", expert: int = 0, vocab_multiple: int = 1) -> Shard:
-    """Shard `index` of `count` of a weight."""
-    rest = full(weight.parts[0].shape[1:])
+    """The shard of a weight that tensor parallel rank `index` of `count` holds.
+
+    `hf_prefix` and `expert` complete the names of its Hugging Face tensors. A shard of the vocabulary is padded to a
+    multiple of `vocab_multiple` rows, and the padding belongs to no block.
+    """
+    rest = full(weight.parts[0].shape[1:])  # the dimensions after the rows
     spans = [part.rows for part in weight.parts]
     if weight.split is Split.EACH_PART:
         spans = [share(span, index, count) for span in spans]
     elif weight.split is Split.COLUMNS:
         rest = (share(rest[0], index, count),)
 
+    # Of the parts' rows, stacked, those that this shard holds.
     kept = range(sum(map(len, spans)))
     if weight.split is Split.VOCAB:
         kept = range(padded_vocab_size(len(kept), count * vocab_multiple))
     if weight.split in (Split.ROWS, Split.VOCAB):
         kept = share(kept, index, count)
 
-    blocks, start = [], 0
+    blocks = []
+    start = 0
     for part, span in zip(weight.parts, spans, strict=True):
-        if rows := span[max(kept.start - start, 0) : max(kept.stop - start, 0)]:
+        rows = span[max(kept.start - start, 0) : max(kept.stop - start, 0)]
+        if rows:
             name = hf_prefix + part.name.format(expert=expert)
             blocks.append(Block(name, (rows, *rest), max(start - kept.start, 0), part.shape))
         start += len(span)
@@ -79,8 +89,9 @@ def cut(weight: Weight, index: int, count: int, hf_prefix: str = "", expert: int
 
 
 def stage_shards(model: ModelConfig, layout: Layout, rank: Rank, chunk: int, dialect: Dialect) -> list[Shard]:
-    """The state dict of virtual stage `chunk` of a rank."""
-    shape, stage = model.shape, dialect.stage(layout.pp, rank.pp, chunk)
+    """The shards in the state dict of virtual stage `chunk` of a rank, under Megatron's names."""
+    shape = model.shape
+    stage = dialect.stage(layout.pp, rank.pp, chunk)
 
     def outside_layers(*listed: Weight) -> list[Shard]:
         adapted = dialect.adapt(list(listed), shape)
@@ -97,14 +108,16 @@ def stage_shards(model: ModelConfig, layout: Layout, rank: Rank, chunk: int, dia
         # Under PP the last stage keeps its own copy of a tied embedding.
         if not shape.tied or stage > 0:
             shards += outside_layers(*weights.head(shape))
-        shards += _prediction_shards(model, layout, rank, dialect)
+        shards += _mtp_shards(model, layout, rank, dialect)
     return shards
 
 
-def _prediction_shards(model: ModelConfig, layout: Layout, rank: Rank, dialect: Dialect) -> Iterator[Shard]:
+def _mtp_shards(model: ModelConfig, layout: Layout, rank: Rank, dialect: Dialect) -> Iterator[Shard]:
+    """A rank's shards of the MTP layers, if the dialect stores any."""
     shape = model.shape
-    for index in range(dialect.prediction_layers):
-        prefix, own = prediction_layers.hf_prefix(shape, index), prediction_layers.own_weights(shape, index)
+    for index in range(dialect.mtp_layers):
+        prefix = prediction_layers.hf_prefix(shape, index)
+        own = prediction_layers.own_weights(shape, index)
         if index == 0 and layout.stages > 1:
             own.append(prediction_layers.embedding_copy(shape))
         for weight in own:
@@ -117,6 +130,7 @@ def _prediction_shards(model: ModelConfig, layout: Layout, rank: Rank, dialect: 
 def _layer_shards(
     model: ModelConfig, layout: Layout, rank: Rank, layer: int, prefix: str, dialect: Dialect
 ) -> Iterator[Shard]:
+    """A rank's shards of one layer, named relative to it. `prefix` is the layer's in Hugging Face's names."""
     shape = model.shape
     for weight in dialect.adapt(model.family.layer_weights(shape, layer), shape):
         if not (weight.per_expert and shape.experts):
@@ -132,8 +146,12 @@ def _layer_shards(
 
 
 def _grouped(experts: list[Shard]) -> Shard:
-    (outputs, inputs), count, weight = experts[0].shape, len(experts), experts[0].weight
+    """The local experts' shards of one projection, as the single tensor of Megatron's grouped GEMM."""
+    outputs, inputs = experts[0].shape
+    count = len(experts)
+    weight = experts[0].weight
+    grouped_shape = (count, inputs, outputs)
     blocks = tuple(block._replace(slot=slot) for slot, shard in enumerate(experts) for block in shard.blocks)
     if weight.split is Split.COLUMNS:
-        return Shard("mlp.experts.weight2", (count * inputs, outputs), blocks, weight, (count, inputs, outputs))
-    return Shard("mlp.experts.weight1", (inputs, count * outputs), blocks, weight, (count, inputs, outputs))
+        return Shard("mlp.experts.weight2", (count * inputs, outputs), blocks, weight, grouped_shape)
+    return Shard("mlp.experts.weight1", (inputs, count * outputs), blocks, weight, grouped_shape)

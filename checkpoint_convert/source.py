@@ -32,25 +32,32 @@ class Piece(NamedTuple):
 
 
 def name_some(names: Iterable[str]) -> str:
+    """The first three names and a count of the rest, for a message."""
     listed = list(names)
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
 
 
 class Source:
+    """An index of a checkpoint: for each Hugging Face tensor, the stored pieces that it is made of.
+
+    A format's reader adds the pieces. Any rectangle of any tensor can then be read, however the files cut it.
+    """
+
     def __init__(self, folder: Path, model: ModelConfig, description: str) -> None:
         self.folder = folder
         self.model = model
         self.description = description
         self.notes: list[str] = []
-        # Tensors that are carried through a conversion but are not part of the trained model.
+        # The shapes of tensors that are carried through a conversion but are not trained: the MTP layers'.
         self.carried: dict[str, tuple[int, ...]] = {}
         self._pieces: dict[str, dict[Region, list[Piece]]] = defaultdict(lambda: defaultdict(list))
 
     def add(self, name: str, piece: Piece) -> None:
+        """Index a piece of the tensor `name`. A second piece of the same region is another rank's copy."""
         self._pieces[name][piece.region].append(piece)
 
     def carry(self, name: str, shape: tuple[int, ...], pieces: Iterable[Piece]) -> None:
-        """These pieces take the place of any that the tensor had."""
+        """Index a tensor that is not part of the trained model. These pieces take the place of any that it had."""
         self.carried[name] = shape
         self._pieces.pop(name, None)
         for piece in pieces:
@@ -60,6 +67,7 @@ class Source:
         return name in self._pieces
 
     def shape(self, name: str) -> tuple[int, ...]:
+        """The shape of the whole tensor `name`."""
         return self.carried[name] if name in self.carried else self.model.tensor_shapes[name]
 
     def dtype(self, name: str, wanted: torch.dtype | None = None) -> torch.dtype:
@@ -70,12 +78,14 @@ class Source:
         return torch.float32 if name in self.model.fp32_tensors else wanted
 
     def shard_dtype(self, shard: Shard, wanted: torch.dtype | None = None) -> torch.dtype:
+        """The type in which to write a shard: the `dtype` of its tensors, or fp32 if they differ."""
         # A vocabulary shard may hold nothing but padding, and so no block.
         names = {block.name for block in shard.blocks} or {shard.weight.parts[0].name}
         dtypes = {self.dtype(name, wanted) for name in names}
         return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
     def check_complete(self) -> None:
+        """Raise `CheckpointError` unless the pieces cover every tensor of the model."""
         missing = [
             name
             for name, shape in self.model.tensor_shapes.items()
@@ -85,6 +95,7 @@ class Source:
             raise CheckpointError(f"{self.folder} lacks all or part of {name_some(missing)}")
 
     def read_into(self, out: Tensor, name: str, region: Region) -> None:
+        """Copy `region` of the tensor `name` into `out`, which has the region's shape. Raises if a part is missing."""
         filled = 0
         for stored, copies in self._pieces.get(name, {}).items():
             shared = overlap(stored, region)
@@ -95,7 +106,9 @@ class Source:
             raise CheckpointError(f"{self.folder} lacks all or part of {name}")
 
     def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
-        region, dtype = full(self.shape(name)), self.dtype(name, dtype)
+        """The whole tensor `name`, on the CPU, in the type that `Source.dtype` gives. It may be a map of the file."""
+        region = full(self.shape(name))
+        dtype = self.dtype(name, dtype)
         if copies := self._pieces[name].get(region):
             return copies[0].read(region).to(dtype)
         out = torch.empty(self.shape(name), dtype=dtype)
@@ -103,7 +116,7 @@ class Source:
         return out
 
     def mapped(self, shard: Shard, dtype: torch.dtype) -> Tensor | None:
-        """The shard with no copy, if it is stored just so."""
+        """The shard as a contiguous view of one stored piece of this `dtype`, or None if it would need a copy."""
         if len(shard.blocks) == 1 and not shard.grouped_shape:
             name, region = shard.blocks[0].name, shard.blocks[0].region
             for stored, (piece, *_) in self._pieces[name].items():
@@ -114,10 +127,12 @@ class Source:
 
     @torch.no_grad()
     def fill(self, out: Tensor, shard: Shard) -> None:
+        """Copy the shard's blocks into `out`, of `shard.shape` and on any device, and zero its rows of padding."""
         for block in shard.blocks:
             self.read_into(shard.view(out, block), block.name, block.region)
         if not shard.grouped_shape:
-            out[sum(len(block.region[0]) for block in shard.blocks) :].zero_()
+            filled_rows = sum(len(block.region[0]) for block in shard.blocks)
+            out[filled_rows:].zero_()
 
     def pieces(self, name: str) -> list[Piece]:
         """Every stored piece of a tensor, each rank's copy included."""

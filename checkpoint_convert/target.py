@@ -1,3 +1,5 @@
+"""The description of a conversion's result."""
+
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -7,12 +9,14 @@ from checkpoint_convert.layout import Layout
 
 @dataclass(frozen=True)
 class Target:
-    """What a conversion writes."""
+    """What a conversion writes: the format, and for Megatron's, the layout and the tensors' names."""
 
     format: Literal["hf", "mp_rank", "torch_dist"] = "mp_rank"
     layout: Layout = field(default_factory=Layout)
     dialect: Dialect = field(default_factory=lambda: Dialect(grouped_experts=False))
+    # MindSpeed's `--moe-tp-extend-ep`, which changes the names of the rank folders and the stored arguments.
     tp_extends_ep: bool = False
+    # The name of a torch dtype. None keeps each tensor's own.
     dtype: str | None = None
     # With the unused tensors that MindSpeed's reward model and critic want.
     for_mindspeed: bool = False

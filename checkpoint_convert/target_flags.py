@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from checkpoint_convert.dialect import Dialect
+from checkpoint_convert.dialect import Dialect, LatentNames
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.layout import Layout
 from checkpoint_convert.model_config import ModelConfig
@@ -36,10 +36,12 @@ _STORAGE = ("moe_grouped_gemm", "mla_mm_split", "make_vocab_size_divisible_by", 
 
 
 def number_list(text: str) -> tuple[int, ...]:
+    """Parse a flag's value such as `7,7,8`."""
     return tuple(int(item) for item in text.split(","))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of MindSpeed's converter to `parser`, as a group of their own."""
     add = parser.add_argument_group("MindSpeed's flags").add_argument
     add("--load-dir", metavar="SRC")
     add("--save-dir", metavar="DST")
@@ -80,10 +82,12 @@ def _flag(name: str) -> str:
 
 
 def _given(args: argparse.Namespace, names: Any) -> list[str]:
+    """Those of `names` whose flags are on the command line."""
     return [name for name in names if getattr(args, name) is not None and getattr(args, name) is not False]
 
 
 def paths(args: argparse.Namespace) -> tuple[str, Path]:
+    """The source's name and the destination, whether given by position or as `--load-dir` and `--save-dir`."""
     given = [path for path in (args.load_dir, args.source, args.destination, args.save_dir) if path]
     if len(given) != 2:
         raise CheckpointError("give one source and one destination: SRC DST, or --load-dir and --save-dir")
@@ -91,16 +95,22 @@ def paths(args: argparse.Namespace) -> tuple[str, Path]:
 
 
 def stated_source_layout(args: argparse.Namespace) -> Layout | None:
-    """As the older DeepSeek script is told it, since that script's files do not record it."""
+    """The layout that the `--source-*-parallel-size` flags give, or None without them.
+
+    MindSpeed's older DeepSeek script takes these flags, since its files do not record their layout.
+    """
     if not _given(args, _SOURCE_LAYOUT):
         return None
     tp, ep = (getattr(args, name) or 1 for name in _SOURCE_LAYOUT)
-    return Layout(tp, ep=ep * tp) if args.moe_tp_extend_ep else Layout(tp, ep=ep, etp=tp)
+    if args.moe_tp_extend_ep:
+        return Layout(tp, ep=ep * tp)
+    return Layout(tp, ep=ep, etp=tp)
 
 
 def _check_depth(args: argparse.Namespace, model: ModelConfig) -> None:
-    """MindSpeed's converter cuts a model down with these flags."""
-    shape, declared = model.shape, declared_layers(model)
+    """Refuse the flags with which MindSpeed's converter cuts a model down, unless they agree with config.json."""
+    shape = model.shape
+    declared = declared_layers(model)
     # Its older script counts the no-op layers too.
     if args.num_layers not in (None, shape.layers, shape.layers + len(args.noop_layers or ())):
         raise CheckpointError(f"--num-layers is {args.num_layers}, but config.json has {shape.layers} layers")
@@ -123,21 +133,27 @@ def _check_against_model(args: argparse.Namespace, shape: ModelShape) -> None:
         if getattr(args, name) and not needed:
             raise CheckpointError(f"{_flag(name)} was given, but config.json describes a model with no {what}")
     for name in _given(args, (*_LAYOUT, "make_vocab_size_divisible_by")):
-        if type(value := getattr(args, name)) is int and value < 1:
+        value = getattr(args, name)
+        if type(value) is int and value < 1:
             raise CheckpointError(f"{_flag(name)} must be 1 or more")
 
 
 def _layout(args: argparse.Namespace, shape: ModelShape) -> Layout:
+    """The result's layout, from our flags or MindSpeed's."""
     tp, pp, vpp, ep, etp = (getattr(args, name) or 1 for name in ("tp", "pp", "vpp", "ep", "etp"))
     if args.target_expert_parallel_size or args.moe_tp_extend_ep or args.expert_tensor_parallel_size:
         if args.ep or args.etp:
             raise CheckpointError("give either --ep and --etp, or --target-expert-parallel-size and --moe-tp-extend-ep")
-        ep, etp = args.target_expert_parallel_size or 1, args.expert_tensor_parallel_size or tp
+        ep = args.target_expert_parallel_size or 1
+        etp = args.expert_tensor_parallel_size or tp
         if args.moe_tp_extend_ep and etp != tp:
             raise CheckpointError("give either --expert-tensor-parallel-size or --moe-tp-extend-ep")
-        ep, etp = (ep * tp, 1) if args.moe_tp_extend_ep else (ep, etp if shape.experts else 1)
+        if args.moe_tp_extend_ep:
+            ep, etp = ep * tp, 1
+        elif not shape.experts:
+            etp = 1
     elif args.load_dir and shape.experts and not (args.ep or args.etp):
-        etp = tp
+        etp = tp  # MindSpeed's default
     noop = args.noop_layers or ()
     total = shape.layers + len(noop)
     if len(set(noop)) != len(noop) or not all(0 <= layer < total for layer in noop):
@@ -158,7 +174,10 @@ def _layout(args: argparse.Namespace, shape: ModelShape) -> Layout:
 
 
 def read_target(args: argparse.Namespace, source: Source) -> tuple[Target, list[str]]:
-    """The target, and a note for each flag that has no effect on it."""
+    """The target that `args` ask for, and a note for each flag that has no effect on it.
+
+    Raises `CheckpointError` for flags that contradict each other or the source's config.json.
+    """
     shape = source.model.shape
     _check_against_model(args, shape)
     _check_depth(args, source.model)
@@ -170,32 +189,37 @@ def read_target(args: argparse.Namespace, source: Source) -> tuple[Target, list[
         shapes_result = shaping and not _given(args, _SOURCE_LAYOUT)
         to = "mcore" if shapes_result or args.format or source.description == "Hugging Face" else "hf"
     if to == "hf" or args.format == "torch_dist":
-        ignored = shaping + ["format"] * bool(to == "hf" and args.format)
+        ignored = [*shaping, "format"] if to == "hf" and args.format else shaping
         notes += [f"{_flag(name)} has no effect: the result loads under any layout" for name in ignored]
         return Target("hf" if to == "hf" else "torch_dist", dtype=args.dtype), notes
 
     # A command in MindSpeed's words gets tensors in MindSpeed's names.
     mindspeed = args.save_model_type == "mg" or bool(args.load_dir and not args.to)
-    engine = args.transformer_impl == "transformer_engine"
-    if engine and args.mtp_num_layers:
+    transformer_engine = args.transformer_impl == "transformer_engine"
+    if transformer_engine and args.mtp_num_layers:
         raise CheckpointError("MindSpeed has prediction layers only under --transformer-impl local")
+    latent_names: LatentNames = "mcore"
+    if args.mla_mm_split:
+        latent_names = "mindspeed-split"
+    elif mindspeed:
+        latent_names = "mindspeed"
     dialect = Dialect(
-        grouped_experts=args.moe_grouped_gemm and not engine,
-        latent_names="mindspeed-split" if args.mla_mm_split else "mindspeed" if mindspeed else "mcore",
+        grouped_experts=args.moe_grouped_gemm and not transformer_engine,
+        latent_names=latent_names,
         split_scalar_head=mindspeed,
         vocab_multiple=args.make_vocab_size_divisible_by or 1,
         noop_layers=args.noop_layers or (),
         dualpipe=bool(args.schedules_method),
-        prediction_layers=args.mtp_num_layers or 0,
+        mtp_layers=args.mtp_num_layers or 0,
     )
     target = Target(
         "mp_rank",
         _layout(args, shape),
         dialect,
-        args.moe_tp_extend_ep,
-        args.dtype,
+        tp_extends_ep=args.moe_tp_extend_ep,
+        dtype=args.dtype,
         for_mindspeed=mindspeed,
-        fused_norms=engine,
-        numbered_experts=engine and args.moe_grouped_gemm,
+        fused_norms=transformer_engine,
+        numbered_experts=transformer_engine and args.moe_grouped_gemm,
     )
     return target, notes

@@ -25,24 +25,33 @@ def is_model_file(name: Path) -> bool:
 
 
 def model_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """By their names: the weights and config of the model in `folder`; and its tokenizer, which users also edit."""
-    found = [leaf for child in folder.iterdir() for leaf in leaves(child)] if folder.is_dir() else []
+    """The files of the model in `folder`, going by their names, as two lists.
+
+    The first has its weights and config. The second has its tokenizer, which users also edit.
+    """
+    if not folder.is_dir():
+        return [], []
+    found = [leaf for child in folder.iterdir() for leaf in leaves(child)]
     named = [p for p in found if is_model_file(p.relative_to(folder)) and p.is_file() and not p.is_symlink()]
     return [p for p in named if p.name not in _TOKENIZER], [p for p in named if p.name in _TOKENIZER]
 
 
 def _is_our_safetensors(path: Path) -> bool:
-    """We store a dtype's tensors in the order of the forward pass. The safetensors library sorts them by name."""
+    """Whether mindrl wrote this file.
+
+    We store a dtype's tensors in the order of the forward pass. The safetensors library sorts them by name.
+    """
     try:
         with open(path, "rb") as file:
-            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _LARGEST_HEADER)))
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(header_size, _LARGEST_HEADER)))
         if header.pop("__metadata__")["format"] != "pt":
             return False
-        in_place = sorted(header, key=lambda name: header[name]["data_offsets"])
-        first = [name for name in in_place if header[name]["dtype"] == header[in_place[-1]]["dtype"]]
+        by_offset = sorted(header, key=lambda name: header[name]["data_offsets"])
+        of_last_dtype = [name for name in by_offset if header[name]["dtype"] == header[by_offset[-1]]["dtype"]]
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return False
-    return list(header) == in_place and first != sorted(first)
+    return list(header) == by_offset and of_last_dtype != sorted(of_last_dtype)
 
 
 def was_converted(folder: Path) -> bool:

@@ -12,7 +12,7 @@ from checkpoint_convert.regions import full, within
 from checkpoint_convert.source import Source
 from checkpoint_convert.weights import SCALAR_BIAS
 
-# Runs token ids through a checkpoint as a Megatron model, and returns fp32 logits.
+# Runs token ids of [tokens] through a checkpoint as a Megatron model, and returns fp32 logits of [tokens, vocabulary].
 MegatronLogits = Callable[[Source, Tensor], Tensor]
 _LOGIT_TOLERANCE = 1e-4
 _PROBE_LENGTH = 24
@@ -23,6 +23,10 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def verify_tensors(source: Source, result: Source, dtype: torch.dtype | None) -> str:
+    """Check that every tensor of `result` is bit-equal to the source's, once that is rounded to `dtype`.
+
+    Returns a line for the user, or raises `VerificationError`.
+    """
     names = [*source.model.tensor_shapes, *source.carried]
     for name in tqdm(names, desc="verifying", unit=" tensors", disable=None, leave=False):
         if name not in result:
@@ -38,19 +42,20 @@ def verify_tensors(source: Source, result: Source, dtype: torch.dtype | None) ->
 
 
 def _transformers_logits(source: Source, tokens: Tensor, rounded_to: torch.dtype | None = None) -> Tensor:
+    """The fp32 outputs of transformers for token ids of [tokens]: [tokens, vocabulary], or [tokens, 1] if scalar."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model, fields = source.model, dict(source.model.fields)
+    model = source.model
+    fields = dict(model.fields)
     quantized = fields.pop("quantization_config", None)
     head = "ForSequenceClassification" if model.shape.scalar_head else "ForCausalLM"
     loader = getattr(transformers, model.family.class_prefix + head)
-    # Its grouped experts work only at some sizes.
     options = {
         "config": loader.config_class.from_dict(fields),
         "dtype": torch.float32,
-        "experts_implementation": "eager",
+        "experts_implementation": "eager",  # its grouped experts work only at some sizes
     }
     if has_hf_weights(source.folder) and not quantized and rounded_to is None:
         network = loader.from_pretrained(source.folder, **options)
@@ -59,27 +64,37 @@ def _transformers_logits(source: Source, tokens: Tensor, rounded_to: torch.dtype
         network = loader.from_pretrained(None, state_dict=tensors, **options)
     with torch.no_grad():
         hidden = network.model(tokens[None]).last_hidden_state[0]
-        outputs = (network.score if model.shape.scalar_head else network.lm_head)(hidden)
-    # transformers' scalar head has no bias.
-    return outputs + source.read(SCALAR_BIAS, rounded_to).float() if model.shape.head_bias else outputs
+        outputs = network.score(hidden) if model.shape.scalar_head else network.lm_head(hidden)
+    if model.shape.head_bias:  # transformers' scalar head has none
+        return outputs + source.read(SCALAR_BIAS, rounded_to).float()
+    return outputs
 
 
 def verify_logits(source: Source, result: Source, dtype: torch.dtype | None, megatron: MegatronLogits | None) -> str:
+    """Check that both checkpoints give the same logits for a few random tokens, if memory allows.
+
+    `megatron` runs the side that is a Megatron checkpoint, and transformers the rest. `dtype` is the one that the
+    result was rounded to. Returns a line for the user, or raises `VerificationError`.
+    """
     import psutil
 
     shape = source.model.shape
-    needed = 3 * 4 * sum(torch.Size(size).numel() for size in source.model.tensor_shapes.values())
+    parameters = sum(torch.Size(size).numel() for size in source.model.tensor_shapes.values())
+    needed = 3 * torch.float32.itemsize * parameters  # room for three copies
     if needed > psutil.virtual_memory().available:
         return f"logits were not compared: that needs about {needed / 2**30:.0f} GiB of free memory"
     length = min(_PROBE_LENGTH, shape.context)
     tokens = torch.randint(shape.vocab_size, (length,), generator=torch.Generator().manual_seed(0))
     if megatron and not has_hf_weights(result.folder):
-        expected, found = _transformers_logits(source, tokens, dtype), megatron(result, tokens)
+        expected = _transformers_logits(source, tokens, dtype)
+        found = megatron(result, tokens)
     elif megatron and not has_hf_weights(source.folder) and dtype is None:
-        expected, found = _transformers_logits(result, tokens), megatron(source, tokens)
+        expected = _transformers_logits(result, tokens)
+        found = megatron(source, tokens)
     else:
-        expected, found = _transformers_logits(source, tokens, dtype), _transformers_logits(result, tokens)
+        expected = _transformers_logits(source, tokens, dtype)
+        found = _transformers_logits(result, tokens)
     error = float((found - expected).abs().max() / expected.abs().max().clamp(min=1))
-    if not error <= _LOGIT_TOLERANCE:
+    if not error <= _LOGIT_TOLERANCE:  # NaN fails too
         raise VerificationError(f"logits differ from transformers' by {error:.1e} of the largest")
     return f"logits are within {error:.1e} of transformers', relative to the largest"

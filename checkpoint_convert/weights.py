@@ -11,16 +11,18 @@ from checkpoint_convert.shape import Experts, LatentAttention, ModelShape
 
 
 class Split(Enum):
-    NONE = auto()
-    ROWS = auto()
+    """How tensor parallelism cuts a weight of [outputs, inputs]."""
+
+    NONE = auto()  # every rank holds all of it
+    ROWS = auto()  # by outputs, as in Megatron's ColumnParallelLinear
     EACH_PART = auto()  # every shard holds its share of each part: gate, then up
-    COLUMNS = auto()
+    COLUMNS = auto()  # by inputs, as in Megatron's RowParallelLinear
     VOCAB = auto()  # rows, padded until they divide
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some rows of a Hugging Face tensor."""
+    """Some `rows` of the Hugging Face tensor `name`, whose whole shape is `shape`."""
 
     name: str
     shape: tuple[int, ...]
@@ -29,6 +31,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Weight:
+    """The Megatron tensor `name`: its `parts` stacked along the rows, and the `split` by which TP cuts it."""
+
     name: str
     parts: tuple[Part, ...]
     split: Split = Split.NONE
@@ -37,14 +41,17 @@ class Weight:
 
 
 def whole(name: str, *shape: int) -> Part:
+    """All rows of a Hugging Face tensor, as a part."""
     return Part(name, shape, range(shape[0]))
 
 
 def plain(name: str, hf_name: str, *shape: int, split: Split = Split.NONE) -> Weight:
+    """A Megatron tensor that is one whole Hugging Face tensor under another name."""
     return Weight(name, (whole(hf_name, *shape),), split)
 
 
 def layer_norms(shape: ModelShape) -> list[Weight]:
+    """The norms before a layer's attention and before its MLP."""
     return [
         plain("input_layernorm.weight", "input_layernorm.weight", shape.hidden_size),
         plain("pre_mlp_layernorm.weight", "post_attention_layernorm.weight", shape.hidden_size),
@@ -52,16 +59,14 @@ def layer_norms(shape: ModelShape) -> list[Weight]:
 
 
 def _fused_qkv(shape: ModelShape, kind: str, *columns: int) -> Weight:
-    """Each KV group's queries, then its key, then its value."""
+    """The "weight" or "bias" of Megatron's `linear_qkv`: each KV group's queries, then its key, then its value."""
     sizes = {"q": shape.heads // shape.kv_heads * shape.head_size, "k": shape.head_size, "v": shape.head_size}
-    parts = tuple(
-        Part(
-            f"self_attn.{role}_proj.{kind}", (size * shape.kv_heads, *columns), range(group * size, (group + 1) * size)
-        )
-        for group in range(shape.kv_heads)
-        for role, size in sizes.items()
-    )
-    return Weight(f"self_attention.linear_qkv.{kind}", parts, Split.ROWS)
+    parts = []
+    for group in range(shape.kv_heads):
+        for letter, size in sizes.items():
+            rows = range(group * size, (group + 1) * size)
+            parts.append(Part(f"self_attn.{letter}_proj.{kind}", (size * shape.kv_heads, *columns), rows))
+    return Weight(f"self_attention.linear_qkv.{kind}", tuple(parts), Split.ROWS)
 
 
 def _attention_output(shape: ModelShape, value_size: int) -> Weight:
@@ -70,17 +75,20 @@ def _attention_output(shape: ModelShape, value_size: int) -> Weight:
 
 
 def grouped_query_attention(shape: ModelShape) -> list[Weight]:
+    """The weight map of GQA or multi-head attention, with the QKV bias and QK norms if the model has them."""
     weights = [_fused_qkv(shape, "weight", shape.hidden_size), _attention_output(shape, shape.head_size)]
     if shape.qkv_bias:
         weights.append(_fused_qkv(shape, "bias"))
     if shape.qk_norm:
-        for role in "qk":
-            hf_name = f"self_attn.{role}_norm.weight"
-            weights.append(plain(f"self_attention.{role}_layernorm.weight", hf_name, shape.head_size))
+        for letter in "qk":
+            hf_name = f"self_attn.{letter}_norm.weight"
+            weights.append(plain(f"self_attention.{letter}_layernorm.weight", hf_name, shape.head_size))
     return weights
 
 
 def latent_attention(shape: ModelShape, latent: LatentAttention) -> list[Weight]:
+    """The weight map of multi-head latent attention (MLA). TP leaves the down projections whole."""
+
     def weight(name: str, hf_name: str, *size: int, split: Split = Split.NONE) -> Weight:
         return plain(f"self_attention.{name}.weight", f"self_attn.{hf_name}.weight", *size, split=split)
 
@@ -111,6 +119,11 @@ def gated_mlp(
     hf_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     per_expert: bool = False,
 ) -> list[Weight]:
+    """The weight map of a SwiGLU MLP under Megatron's `prefix`.
+
+    `linear_fc1` is the gate and up projections, [2 * ffn_size, hidden], and `linear_fc2` is [hidden, ffn_size]. The
+    `{}` in `hf_pattern` stands for each of `hf_names`: gate, up and down.
+    """
     gate, up, down = (hf_pattern.replace("{}", name) for name in hf_names)
     first = (whole(gate, ffn_size, shape.hidden_size), whole(up, ffn_size, shape.hidden_size))
     return [
@@ -125,6 +138,7 @@ def routed_experts(
     hf_block: str = "mlp",
     hf_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> list[Weight]:
+    """The weight map of an MoE block: router, routed and shared experts. `hf_block` is its Hugging Face name."""
     pattern = hf_block + ".experts.{expert}.{}.weight"
     weights = [
         plain("mlp.router.weight", f"{hf_block}.gate.weight", experts.count, shape.hidden_size),
@@ -140,7 +154,7 @@ def routed_experts(
 
 
 def standard_layer(shape: ModelShape, layer: int) -> list[Weight]:
-    """A layer whose Hugging Face names are Llama's, or DeepSeek's where it has more."""
+    """The weight map of layer number `layer`, where Hugging Face's names are Llama's, or DeepSeek's for MLA and MoE."""
     attention = latent_attention(shape, shape.latent) if shape.latent else grouped_query_attention(shape)
     if shape.experts and shape.has_experts(layer):
         return layer_norms(shape) + attention + routed_experts(shape, shape.experts)
@@ -156,14 +170,17 @@ SCALAR_BIAS_FIELD = "score_bias"
 
 
 def embedding(shape: ModelShape) -> Weight:
+    """The token embedding, of [vocabulary, hidden]."""
     return plain("embedding.word_embeddings.weight", EMBEDDING, shape.vocab_size, shape.hidden_size, split=Split.VOCAB)
 
 
 def final_norm(shape: ModelShape) -> Weight:
+    """The norm after the last layer."""
     return plain("decoder.final_layernorm.weight", "model.norm.weight", shape.hidden_size)
 
 
 def head(shape: ModelShape) -> list[Weight]:
+    """The output layer of [vocabulary, hidden]; or a scalar head of [1, hidden], with its bias if it has one."""
     if shape.scalar_head:
         weight = plain(SCALAR_HEAD_IN_MEGATRON, SCALAR_HEAD, 1, shape.hidden_size)
         return [weight, plain(SCALAR_BIAS_IN_MEGATRON, SCALAR_BIAS, 1)] if shape.head_bias else [weight]

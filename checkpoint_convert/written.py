@@ -17,7 +17,8 @@ FORMAT_VERSION = 1
 _HEADER = "mindrl_files_version"
 # In place of a digest, for a file or folder that is still being written. It is known by its name alone.
 GROWING = "growing"
-_BLOCK, _MOST_BLOCKS = 2**16, 1024
+_BLOCK = 2**16
+_MOST_BLOCKS = 1024
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def digest(path: Path) -> str | None:
-    """Of a file's size and bytes, or of a link's text; None for anything else.
+    """A digest of a file's size and bytes, or of a link's text; None for anything else.
 
     It survives copying, which a time stamp does not. Beyond 64 MiB, evenly spaced blocks stand for the file.
     """
@@ -41,12 +42,12 @@ def digest(path: Path) -> str | None:
     if not path.is_file():
         return None
     size = path.stat().st_size
-    summed = hashlib.sha256(b"%d " % size)
+    hasher = hashlib.sha256(b"%d " % size)
     with open(path, "rb") as file:
         for offset in range(0, size, max(_BLOCK, size // _MOST_BLOCKS)):
             file.seek(offset)
-            summed.update(file.read(_BLOCK))
-    return summed.hexdigest()[:32]
+            hasher.update(file.read(_BLOCK))
+    return hasher.hexdigest()[:32]
 
 
 def leaves(path: Path) -> list[Path]:
@@ -77,7 +78,9 @@ class Record:
     """
 
     def __init__(self, file: Path, say: Callable[[str], None]) -> None:
-        self.file, self.folder, self.say = file, file.parent, say
+        self.file = file
+        self.folder = file.parent
+        self.say = say
         self._digests: dict[str, set[str]] | None = None
         self._previous: Path | None = None
         # Trackers and the workers' logs write from threads of their own.
@@ -87,22 +90,26 @@ class Record:
         return path.relative_to(self.folder).as_posix()
 
     def _entries(self) -> dict[str, set[str]]:
-        """A name has two digests while its file is being replaced."""
+        """The recorded digests by file name, read once. A name has two while its file is being replaced."""
         with self._lock:
             if self._digests is None:
-                stored, self._digests = list(self._read()), {}
+                stored = list(self._read())
+                self._digests = {}
                 self._note(stored)
             return self._digests
 
     def _note(self, entries: Iterable[tuple[str, str]]) -> None:
+        """Add (name, digest) pairs in memory. A real digest ends GROWING."""
         known = self._entries()
         for name, value in entries:
-            known[name] = known.get(name, set()) - {GROWING} | {value}
+            known[name] = (known.get(name, set()) - {GROWING}) | {value}
 
     def _read(self) -> Iterator[tuple[str, str]]:
+        """The (name, digest) pairs in the record's file."""
         if not os.path.lexists(self.file):
             return
-        header, *lines = (self.file.read_bytes() if self.file.is_file() else b"").split(b"\n")
+        content = self.file.read_bytes() if self.file.is_file() else b""
+        header, *lines = content.split(b"\n")
         try:
             version = json.loads(header)[_HEADER]
         except (ValueError, KeyError, TypeError):
@@ -120,6 +127,7 @@ class Record:
                     yield row["name"], str(row["digest"])
 
     def _rewrite(self) -> None:
+        """Replace the record's file, atomically, with what is in memory."""
         entries = [(name, value) for name, values in self._entries().items() for value in sorted(values)]
         temporary = self.file.with_name(f".{self.file.name}.{secrets.token_hex(4)}.partial")
         try:
@@ -132,6 +140,7 @@ class Record:
             temporary.unlink(missing_ok=True)
 
     def exists(self) -> bool:
+        """Whether the record's own file has been written."""
         return os.path.lexists(self.file)
 
     def add(self, digests: Mapping[Path, str | None]) -> None:
@@ -140,7 +149,8 @@ class Record:
         with self._lock:
             self._note(entries)
             if not self.exists():
-                return self._rewrite()
+                self._rewrite()
+                return
             with naming(self.file), open(self.file, "r+b") as file:
                 file.seek(-1, os.SEEK_END)
                 ending = b"" if file.read(1) == b"\n" else b"\n"
@@ -159,8 +169,10 @@ class Record:
         gone = {PurePath(self._name(path)) for path in paths}
         with self._lock:
             known = self._entries()
-            for name in [name for name in known if gone.intersection((PurePath(name), *PurePath(name).parents))]:
-                del known[name]
+            for name in list(known):
+                recorded = PurePath(name)
+                if gone.intersection((recorded, *recorded.parents)):
+                    del known[name]
             self._note((self._name(path), value) for path, value in (but or {}).items() if value)
             self._rewrite()
 
@@ -182,11 +194,13 @@ class Record:
         return list(filter(self.owns, self.names(under)))
 
     def previous(self) -> Path:
-        """A new `previous/N`, and the same one from then on. It is not made yet."""
+        """The path of a new `previous/N`, and the same one from then on. The folder is not made yet."""
         if self._previous is None:
+            # If a user's file has the name `previous`, then `previous_2`, and so on.
             parents = (self.folder / (f"previous_{number}" if number > 1 else "previous") for number in count(1))
             parent = next(path for path in parents if path.is_dir() or not os.path.lexists(path))
-            self._previous = next(path for number in count(1) if not os.path.lexists(path := parent / str(number)))
+            numbered = (parent / str(number) for number in count(1))
+            self._previous = next(path for path in numbered if not os.path.lexists(path))
         return self._previous
 
     def place_aside(self, path: Path) -> Path:
@@ -201,7 +215,7 @@ class Record:
         return self.previous() / name
 
     def move_out_of_the_way(self, path: Path, move: Callable[[Path, Path], object] | None = None) -> None:
-        """Move what we do not own to `previous/N`, and say so."""
+        """Move what we do not own to `previous/N`, and say so. `move` takes the place of `shutil.move`."""
         with self._lock:
             place = self.place_aside(path)
             place.parent.mkdir(parents=True, exist_ok=True)

@@ -1,3 +1,5 @@
+"""Mistral: Llama with a sliding window."""
+
 from checkpoint_convert.family import Config, Family, decoder_shape
 from checkpoint_convert.shape import ModelShape
 

@@ -1,3 +1,5 @@
+"""Mixtral: Mistral with routed experts in every layer."""
+
 from checkpoint_convert.family import Config, Family, decoder_shape, size
 from checkpoint_convert.shape import Experts, ModelShape
 from checkpoint_convert.weights import Weight, grouped_query_attention, layer_norms, routed_experts

@@ -1,3 +1,5 @@
+"""Qwen3's dense models: Llama with a norm on each head's query and key."""
+
 from checkpoint_convert.family import Config, Family, decoder_shape, qwen_window
 from checkpoint_convert.shape import ModelShape
 

@@ -1,9 +1,12 @@
+"""Qwen3's MoE models."""
+
 from checkpoint_convert.family import Config, Family, decoder_shape, qwen_window, size
 from checkpoint_convert.shape import Experts, ModelShape
 
 
 def _shape(config: Config) -> ModelShape:
-    dense, every = config.get("mlp_only_layers") or (), size(config, "decoder_sparse_step")
+    dense = config.get("mlp_only_layers") or ()
+    every = size(config, "decoder_sparse_step")
     layers = range(size(config, "num_hidden_layers"))
     experts = Experts(
         # transformers 5 saves the count under Mixtral's name.

@@ -31,11 +31,13 @@ def checksums_length(size: int) -> int:
 
 
 def block_matches(data: memoryview, block: int, checksums: str) -> bool:
+    """Whether block number `block` of `data` has its checksum in `checksums`, as `block_checksums` gave them."""
     found = xxh3_64_hexdigest(data[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE])
     return found == checksums[block * _DIGITS : (block + 1) * _DIGITS]
 
 
 def file_checksum(path: Path) -> str:
+    """One checksum of a whole small file."""
     return xxh3_64_hexdigest(path.read_bytes())
 
 

@@ -31,6 +31,8 @@ class Inert:
 
 
 class InertUnpickler(pickle.Unpickler):
+    """Builds plain containers and torch dtypes, and an `Inert` for every other class or function."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict

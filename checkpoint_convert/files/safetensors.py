@@ -27,9 +27,10 @@ _CHECKSUMS = "mindrl_checksums_v1:"
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    """Where each tensor lies. The library reads and validates the header.
+    """Where each tensor of a file lies, by name. No tensor is read yet.
 
-    Its own `get_tensor` would keep the whole file mapped, and with it every page that was read.
+    The library reads and validates the header. Its own `get_tensor` would keep the whole file mapped, and with it every
+    page that was read.
     """
     try:
         with safe_open(path, framework="numpy") as file:
@@ -70,7 +71,10 @@ def _header(tensors: Mapping[str, PlannedTensor], checksums: Mapping[str, str]) 
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, PlannedTensor], with_checksums: bool = False) -> None:
-    """Checksums are for files that no other program rewrites: one that kept the metadata would leave them stale."""
+    """Write a safetensors file, making one tensor at a time.
+
+    Checksums are for files that no other program rewrites: one that kept the metadata would leave them stale.
+    """
     # Wider types first, so that every tensor is aligned: the format allows no gaps.
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     # Stand-ins of the right length, until the tensors have been made.

@@ -1,3 +1,5 @@
+"""A tensor that lies in a file, and one that is yet to be written: what the file formats read and write."""
+
 import math
 import mmap
 from collections.abc import Callable
@@ -21,7 +23,7 @@ class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None
-    # Of its blocks, if its file has them; and the blocks that have been found to match.
+    # The checksums of its blocks, if its file has them; and the blocks that have been found to match.
     checksums: str | None = field(default=None, repr=False)
     verified: set[int] = field(default_factory=set, compare=False, repr=False)
 
@@ -34,6 +36,7 @@ class StoredTensor:
         return count * self.dtype.itemsize
 
     def load(self) -> Tensor:
+        """Map the tensor into memory. Its bytes are read as they are used, and are not verified."""
         if not self.span:
             return torch.empty(self.shape, dtype=self.dtype)
         skip = self.offset % mmap.ALLOCATIONGRANULARITY
@@ -69,14 +72,17 @@ class PlannedTensor(NamedTuple):
 
     @property
     def size(self) -> int:
+        """Its size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
+    """A tensor's bytes in row-major order, with no copy if it is contiguous and on the CPU."""
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
 def damaged(path: Path, detail: object) -> CheckpointError:
+    """The error to raise for a file that cannot be read: that it is missing, or else damaged, with `detail`."""
     if not path.exists():
         return CheckpointError(f"{path} is missing")
     return CheckpointError(f"{path} is truncated or damaged ({detail}); copy or download it again")

@@ -1,3 +1,5 @@
+"""Writing large files without filling the page cache."""
+
 import io
 import os
 from pathlib import Path
@@ -7,8 +9,10 @@ _RELEASE_EVERY = 64 * 2**20
 
 
 class _PassingThrough(io.FileIO):
-    """Has the kernel write data out as it comes and then forget it, so that a result does not push its source
-    out of the page cache."""
+    """Has the kernel write data out as it comes and then forget it.
+
+    Otherwise a result would push its source out of the page cache.
+    """
 
     unreleased = 0
 
@@ -25,4 +29,5 @@ class _PassingThrough(io.FileIO):
 
 
 def create_streaming(path: Path) -> io.BufferedWriter:
+    """Open a new file for writing, whose content leaves the page cache as it is written."""
     return io.BufferedWriter(_PassingThrough(path, "w"))

@@ -35,14 +35,20 @@ _CHECKSUMS = "mindrl_checksums_v1"
 
 
 class _Storage(NamedTuple):
+    """What the pickle holds in place of a storage, whose bytes are the record `data/KEY`."""
+
     key: str
     dtype: Any
 
 
 class _Reader(InertUnpickler):
+    """Unpickles data.pkl, with a `StoredTensor` for each tensor. `records` are the zip's byte ranges in the file."""
+
     def __init__(self, path: Path, content: bytes, records: dict[str, range], checksums: dict[str, str]) -> None:
         super().__init__(io.BytesIO(content))
-        self.path, self.records, self.checksums = path, records, checksums
+        self.path = path
+        self.records = records
+        self.checksums = checksums
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in _STORAGES:
@@ -56,7 +62,8 @@ class _Reader(InertUnpickler):
         return super().find_class(module, name)
 
     def persistent_load(self, identity: Any) -> _Storage:
-        return _Storage(identity[2], identity[1])
+        # torch writes ("storage", type, key, device, element count).
+        return _Storage(key=identity[2], dtype=identity[1])
 
     def _locate(self, storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> StoredTensor | Inert:
         dtype = next((item for item in (storage.dtype, *rest) if isinstance(item, torch.dtype)), None)
@@ -65,7 +72,8 @@ class _Reader(InertUnpickler):
             integers.origin = "integers"
             return integers
         name = f"data/{storage.key}"
-        record, checksums = self.records[name], self.checksums[name] if self.checksums else None
+        record = self.records[name]
+        checksums = self.checksums[name] if self.checksums else None
         start = record.start + offset * dtype.itemsize
         tensor = StoredTensor(self.path, start, dtype, tuple(shape), tuple(strides), checksums)
         if min(offset, *shape, *strides, 0) < 0 or tensor.offset + tensor.span > record.stop:
@@ -77,10 +85,11 @@ class _Window(io.RawIOBase):
     """A stretch of a file, as a file."""
 
     def __init__(self, file: IO[bytes], span: range) -> None:
-        self.file, self.span = file, span
+        self.file = file
+        self.span = span
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        origin = (0, self.tell(), len(self.span))[whence]
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self.tell(), io.SEEK_END: len(self.span)}[whence]
         return self.file.seek(self.span.start + max(origin + offset, 0)) - self.span.start
 
     def tell(self) -> int:
@@ -105,8 +114,11 @@ def read_torch_file(path: Path, span: range | None = None) -> Any:
             for entry in zipfile.ZipFile(_Window(file, span)).infolist():
                 if entry.compress_type != zipfile.ZIP_STORED:
                     raise ValueError("it was recompressed")
-                file.seek(span.start + entry.header_offset + _LOCAL_HEADER - 4)
-                start = span.start + entry.header_offset + _LOCAL_HEADER + sum(struct.unpack("<HH", file.read(4)))
+                # A local header ends with the lengths of the name and the extra field, which precede the data.
+                header_end = span.start + entry.header_offset + _LOCAL_HEADER
+                file.seek(header_end - 4)
+                name_length, extra_length = struct.unpack("<HH", file.read(4))
+                start = header_end + name_length + extra_length
                 if start + entry.file_size > span.stop:
                     raise ValueError(f"{entry.filename} does not fit in it")
                 records[entry.filename.partition("/")[2]] = range(start, start + entry.file_size)
@@ -120,6 +132,8 @@ def read_torch_file(path: Path, span: range | None = None) -> Any:
 
 
 class _Writer(pickle.Pickler):
+    """Pickles each `PlannedTensor` as torch pickles a tensor, and lists them in the order of their storage keys."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=2)
         self.tensors: list[PlannedTensor] = []
@@ -163,7 +177,8 @@ class _Appender(io.RawIOBase):
     """The end of a file as a new file, so that the zip's offsets count from its own start."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.start = file, file.tell()
+        self.file = file
+        self.start = file.tell()
 
     def seek(self, offset: int, whence: int = 0) -> int:
         return self.file.seek(self.start + offset) - self.start

@@ -21,27 +21,32 @@ BLOCKS_FILE = "blocks_v1.safetensors"
 
 
 def block_folder_name(rank: int) -> str:
+    """The name of a rank's folder within `iter_N`."""
     return f"rank_{rank:05d}"
 
 
 def has_blocks(iteration: Path) -> bool:
+    """Whether an `iter_N` folder is in this format, of any version."""
     return any(iteration.glob("rank_*/blocks_v*"))
 
 
 def write_blocks(folder: Path, blocks: Iterable[tuple[str, Region, Tensor, torch.dtype]]) -> None:
-    """Blocks are runs of whole rows."""
-    planned = {
-        f"{name}@{region[0].start if region else 0}": PlannedTensor(
-            tuple(view.shape), dtype, partial(view.to, "cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-        )
-        for name, region, view, dtype in blocks
-    }
+    """Write a rank's file into `folder`, with checksums, and flush it to disk.
+
+    Each block is a Hugging Face tensor's name, a region of whole rows, the values there, and the dtype to store.
+    """
+    planned = {}
+    for name, region, view, dtype in blocks:
+        first_row = region[0].start if region else 0
+        copy_to_host = partial(view.to, "cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+        planned[f"{name}@{first_row}"] = PlannedTensor(tuple(view.shape), dtype, copy_to_host)
     folder.mkdir(parents=True, exist_ok=True)
     write_safetensors(folder / BLOCKS_FILE, planned, with_checksums=True)
     flush_to_disk(folder)
 
 
 def read_blocks(iteration: Path, model: ModelConfig) -> Source:
+    """Index the ranks' files that this machine has in an `iter_N` folder."""
     source = Source(iteration, model, "blocks of Hugging Face tensors")
     for path in sorted(iteration.glob("rank_*/blocks_v*")):
         if path.name != BLOCKS_FILE:

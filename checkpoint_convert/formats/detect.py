@@ -1,3 +1,5 @@
+"""Finds out which format a folder is in, and opens it as a `Source`."""
+
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -22,10 +22,15 @@ from checkpoint_convert.formats.torch_dist import stored_chunks
 from checkpoint_convert.model_config import ModelConfig
 
 # Stored fingerprints depend on these two. A tensor that holds several experts needs a window in each.
-_WINDOW, _LONGEST_GAP = 2**13, 2**23
+_WINDOW = 2**13
+_LONGEST_GAP = 2**23
+
+# In place of a count of windows: read every byte.
 WHOLE = 0
-_MOST_PARAMETERS_READ_WHOLE, _WINDOWS_IN_ALL = 10**9, 2**16
-_READ_SIZE, _THREADS = 2**22, 16
+_MOST_PARAMETERS_READ_WHOLE = 10**9
+_WINDOWS_IN_ALL = 2**16
+_READ_SIZE = 2**22
+_THREADS = 16
 
 
 def windows_per_tensor(model: ModelConfig) -> int:
@@ -37,9 +42,11 @@ def windows_per_tensor(model: ModelConfig) -> int:
 
 
 def _tensors(folder: Path) -> Iterator[tuple[str, StoredTensor]]:
+    """Each stored tensor, under a name that no other has, for every format but torch_dist."""
     iteration = iteration_folder(folder)
     if iteration is None:
-        yield from stored_tensors(folder, whole=False).items() if has_hf_weights(folder) else ()
+        if has_hf_weights(folder):
+            yield from stored_tensors(folder, whole=False).items()
     elif has_blocks(iteration):
         for path in iteration.glob(f"rank_*/{BLOCKS_FILE}"):
             yield from read_safetensors(path).items()
@@ -50,6 +57,7 @@ def _tensors(folder: Path) -> Iterator[tuple[str, StoredTensor]]:
 
 
 def _places(folder: Path) -> Iterable[tuple[str, Path, range]]:
+    """The name, file and byte range of each stored tensor."""
     iteration = iteration_folder(folder)
     if iteration and (iteration / ".metadata").exists():
         return stored_chunks(iteration)
@@ -57,6 +65,7 @@ def _places(folder: Path) -> Iterable[tuple[str, Path, range]]:
 
 
 def _stretches(span: range, windows: int) -> list[range]:
+    """The byte ranges of a tensor's `span` to read: all of it, or at least `windows` that are evenly spaced."""
     count = max(windows, len(span) // _LONGEST_GAP)
     if windows == WHOLE or count * _WINDOW >= len(span):
         return [span[start : start + _READ_SIZE] for start in range(0, len(span), _READ_SIZE)]
@@ -87,4 +96,5 @@ def tensor_digests(folder: Path, windows: int) -> set[str]:
 
 
 def combined_digest(digests: Iterable[str]) -> str:
+    """One digest of many, whatever their order."""
     return xxh3_128_hexdigest("".join(sorted(digests)).encode())

@@ -1,4 +1,4 @@
-"""Hugging Face folders."""
+"""Reads and writes the weights of Hugging Face folders: safetensors or `.bin`, sharded or not, and FP8 on reading."""
 
 import json
 import re
@@ -32,10 +32,12 @@ _FILE_SIZE = 5 * 10**9
 
 
 def has_hf_weights(folder: Path) -> bool:
+    """Whether `folder` has a Hugging Face weights file, or an index of several."""
     return any((folder / name).exists() for name in _ENTRY_FILES)
 
 
 def stored_tensors(folder: Path, whole: bool) -> dict[str, StoredTensor]:
+    """Where each tensor of a Hugging Face folder lies, by its stored name. Unless `whole`, absent files are skipped."""
     entry = next(folder / name for name in _ENTRY_FILES if (folder / name).exists())
     paths = [entry]
     if entry.suffix == ".json":
@@ -53,6 +55,7 @@ def stored_tensors(folder: Path, whole: bool) -> dict[str, StoredTensor]:
 
 
 def _dequantize(weight: StoredTensor, scale: StoredTensor, block: Sequence[int]) -> Tensor:
+    """An FP8 weight of [..., rows, columns] in bf16. `scale` has a number for each `block` of rows and columns."""
     values, scales = weight.load().float(), scale.load().float()
     for dim, size in zip((-2, -1), block, strict=True):
         scales = scales.repeat_interleave(size, dim).narrow(dim, 0, values.shape[dim])
@@ -60,12 +63,14 @@ def _dequantize(weight: StoredTensor, scale: StoredTensor, block: Sequence[int])
 
 
 def _piece(name: str, stored: Mapping[str, StoredTensor], model: ModelConfig) -> Piece:
+    """A stored tensor as one whole piece. An FP8 one is dequantised as it is loaded."""
     tensor = stored[name]
     if tensor.dtype.itemsize > 1:
         return Piece(full(tensor.shape), tensor.dtype, tensor.load)
     scale = stored.get(name + _SCALE)
     block = (model.fields.get("quantization_config") or {}).get("weight_block_size") or (128, 128)
-    grid = (*tensor.shape[:-2], *(-(-size // step) for size, step in zip(tensor.shape[-2:], block, strict=False)))
+    block_counts = [-(-size // step) for size, step in zip(tensor.shape[-2:], block, strict=False)]
+    grid = (*tensor.shape[:-2], *block_counts)
     if scale is None or scale.shape != grid:
         raise CheckpointError(f"{tensor.path}: {name} is FP8, but has no block scales {name + _SCALE} of shape {grid}")
     return Piece(full(tensor.shape), torch.bfloat16, partial(_dequantize, tensor, scale, block))
@@ -82,32 +87,37 @@ def _unstack(name: str, piece: Piece) -> Iterator[tuple[str, Piece]]:
         yield name, piece
         return
     experts, rows, columns = piece.region
-    roles = match[2].split("_")
-    size = len(rows) // len(roles)
+    projections = match[2].split("_")
+    size = len(rows) // len(projections)
     for expert in experts:
-        for index, role in enumerate(roles):
+        for index, projection in enumerate(projections):
             load = partial(_select, piece.load, expert, slice(index * size, (index + 1) * size))
-            yield f"{match[1]}.{expert}.{role}_proj.weight", Piece((range(size), columns), piece.dtype, load)
+            yield f"{match[1]}.{expert}.{projection}_proj.weight", Piece((range(size), columns), piece.dtype, load)
 
 
 def _named_pieces(stored: Mapping[str, StoredTensor], model: ModelConfig) -> dict[str, Piece]:
+    """The stored tensors under the model's own names, without FP8 scales and spare tensors."""
     pieces = {}
     for stored_name in stored:
         if stored_name.endswith(_SCALE) and stored_name.removesuffix(_SCALE) in stored:
             continue
         whole = _piece(stored_name, stored, model)
-        for name, piece in (
-            [(stored_name, whole)] if stored_name in model.tensor_shapes else _unstack(stored_name, whole)
-        ):
+        named = [(stored_name, whole)] if stored_name in model.tensor_shapes else _unstack(stored_name, whole)
+        for name, piece in named:
             if own := model.own_name(name):
                 pieces[own] = piece
     return pieces
 
 
 def read_hf(folder: Path, model: ModelConfig, drop: Sequence[str], whole: bool) -> Source:
+    """Index a Hugging Face folder, and check its tensors' names and shapes against `model`.
+
+    `drop` lists patterns of unexpected tensors to leave out. Unless `whole`, this machine may lack some files.
+    """
     pieces = _named_pieces(stored_tensors(folder, whole), model)
     source = Source(folder, model, "Hugging Face")
-    if model.shape.tied and (head := pieces.pop(OUTPUT_HEAD, None)):
+    if model.shape.tied and OUTPUT_HEAD in pieces:
+        head = pieces.pop(OUTPUT_HEAD)
         embedding = pieces.setdefault(EMBEDDING, head)
         if whole and not torch.equal(embedding.load(), head.load()):
             raise CheckpointError(
@@ -116,10 +126,11 @@ def read_hf(folder: Path, model: ModelConfig, drop: Sequence[str], whole: bool) 
             )
     left_over = []
     for name, piece in pieces.items():
-        shape, expected = tuple(map(len, piece.region)), model.tensor_shapes.get(name)
+        shape = tuple(map(len, piece.region))
+        expected = model.tensor_shapes.get(name)
         if expected is not None and shape != expected:
             raise CheckpointError(f"{folder}: {name} has the shape {shape}, but config.json implies {expected}")
-        if expected is None and not _is_prediction_layer(name, model):
+        if expected is None and not _is_mtp_tensor(name, model):
             left_over.append(name)
             continue
         if expected is None:
@@ -129,18 +140,20 @@ def read_hf(folder: Path, model: ModelConfig, drop: Sequence[str], whole: bool) 
     return source
 
 
-def _is_prediction_layer(name: str, model: ModelConfig) -> bool:
+def _is_mtp_tensor(name: str, model: ModelConfig) -> bool:
     match = re.match(r"model\.layers\.(\d+)\.", name)
     return match is not None and 0 <= int(match[1]) - model.shape.layers < declared_layers(model)
 
 
 def read_carried(folder: Path, source: Source) -> None:
+    """Add to `source` the MTP tensors that a conversion left in a file beside a Megatron checkpoint, if any."""
     if (folder / CARRIED_FILE).exists():
         for name, tensor in read_safetensors(folder / CARRIED_FILE).items():
             source.carry(name, tensor.shape, [Piece(full(tensor.shape), tensor.dtype, tensor.load)])
 
 
 def write_hf(folder: Path, tensors: Mapping[str, PlannedTensor]) -> None:
+    """Write `model.safetensors`; or beyond 5 GB, numbered files and their index."""
     files: list[dict[str, PlannedTensor]] = [{}]
     used = 0
     for name, tensor in tensors.items():

@@ -31,12 +31,12 @@ def _model_arguments(shape: ModelShape) -> dict[str, Any]:
         "add_position_embedding": True,
         "untie_embeddings_and_output_weights": not shape.tied,
         "vocab_size": shape.vocab_size,
-        "num_experts": experts and experts.count,
+        "num_experts": experts.count if experts else None,
         "first_k_dense_replace": min(experts.layers, default=shape.layers) if experts else shape.layers,
     }
     if experts:
         arguments["moe_ffn_hidden_size"] = experts.ffn_size
-        arguments["n_shared_experts"] = experts.shared_ffn_size // experts.ffn_size or None
+        arguments["n_shared_experts"] = (experts.shared_ffn_size // experts.ffn_size) or None
     if latent:
         arguments |= {
             "multi_latent_attention": True,
@@ -51,7 +51,8 @@ def _model_arguments(shape: ModelShape) -> dict[str, Any]:
 
 def _pipeline_arguments(layers: int, layout: Layout, dialect: Dialect) -> dict[str, Any]:
     slots = layers + len(dialect.noop_layers)
-    counts, interleaved = layout.layer_counts(slots), layout.vpp > 1
+    counts = layout.layer_counts(slots)
+    interleaved = layout.vpp > 1
     even = len(set(counts)) == 1
     return {
         "num_layers": slots,
@@ -63,13 +64,14 @@ def _pipeline_arguments(layers: int, layout: Layout, dialect: Dialect) -> dict[s
         "num_layers_per_virtual_pipeline_stage": counts[0] if even and interleaved else None,
         "noop_layers": list(dialect.noop_layers) or None,
         "schedules_method": "dualpipev" if dialect.dualpipe else None,
-        "mtp_num_layers": dialect.prediction_layers or None,
+        "mtp_num_layers": dialect.mtp_layers or None,
     }
 
 
 def megatron_arguments(
     shape: ModelShape, layout: Layout, dialect: Dialect, tp_extends_ep: bool = False
 ) -> dict[str, Any]:
+    """The `args` to store with a model in this layout and dialect, under Megatron's and MindSpeed's names."""
     return {
         **_model_arguments(shape),
         **_pipeline_arguments(shape.layers, layout, dialect),
@@ -84,7 +86,7 @@ def megatron_arguments(
 
 
 def recorded_layout(arguments: Mapping[str, Any]) -> Layout | None:
-    """The layout in arguments that `megatron_arguments` made. Other programs' may describe an earlier layout."""
+    """The layout in arguments that `megatron_arguments` made, or None: other programs' may be out of date."""
     if "layers_per_stage" not in arguments:
         return None
     kinds = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor", "virtual_pipeline_model")

@@ -16,15 +16,18 @@ _RENAMED = {".linear_qb.": ".linear_q_up_proj.", ".linear_kvb.": ".linear_kv_up_
 
 
 def iteration_name(iteration: int) -> str:
+    """Megatron's name for the folder of an iteration's weights."""
     return f"iter_{iteration:07d}"
 
 
 def iteration_folder(folder: Path) -> Path | None:
     """The folder with the weights, given it or its parent; None if neither is a Megatron checkpoint."""
-    if (folder / _STAMP).exists() and (version := read_json(folder / _STAMP).get("version")) != FORMAT_VERSION:
-        raise CheckpointError(
-            f"{folder} has format version {version}; this release reads {FORMAT_VERSION}: upgrade mindrl"
-        )
+    if (folder / _STAMP).exists():
+        version = read_json(folder / _STAMP).get("version")
+        if version != FORMAT_VERSION:
+            raise CheckpointError(
+                f"{folder} has format version {version}; this release reads {FORMAT_VERSION}: upgrade mindrl"
+            )
     if not (folder / _TRACKER).exists():
         return folder if (folder / ".metadata").exists() or any(folder.glob("*rank_[0-9]*")) else None
     text = (folder / _TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
@@ -37,6 +40,7 @@ def iteration_folder(folder: Path) -> Path | None:
 
 
 def new_iteration_folder(folder: Path, iteration: int) -> Path:
+    """Make `iter_N` in `folder` and return it, and write the files that name it the latest and give its format."""
     path = folder / iteration_name(iteration)
     path.mkdir(parents=True, exist_ok=True)
     (folder / _TRACKER).write_text(str(iteration))
@@ -45,8 +49,8 @@ def new_iteration_folder(folder: Path, iteration: int) -> Path:
 
 
 def standard_name(name: str, latent: bool) -> str:
-    """A stored tensor's name as Megatron's local layer spec has it."""
-    if name == "final_layernorm.weight":  # MindSpeed moves it out of the decoder when there is a prediction layer
+    """A stored tensor's name as Megatron's local layer spec has it. `latent` says whether the model has MLA."""
+    if name == "final_layernorm.weight":  # MindSpeed moves it out of the decoder when there is an MTP layer
         return f"decoder.{name}"
     for local, fused in FUSED_NORM_NAMES.items():
         if name.endswith(fused):

@@ -17,7 +17,7 @@ from checkpoint_convert.weights import SCALAR_BIAS_IN_MEGATRON, SCALAR_HEAD_IN_M
 
 def _stored_name(shard: Shard, model: ModelConfig, target: Target) -> str:
     own = shard.weight.name
-    if own == "decoder.final_layernorm.weight" and target.dialect.prediction_layers:
+    if own == "decoder.final_layernorm.weight" and target.dialect.mtp_layers:
         return own.removeprefix("decoder.")
     precedes_dense_mlp = own == "pre_mlp_layernorm.weight" and not model.shape.has_experts(shard.layer or 0)
     if target.fused_norms and (own == "input_layernorm.weight" or precedes_dense_mlp):
@@ -28,7 +28,7 @@ def _stored_name(shard: Shard, model: ModelConfig, target: Target) -> str:
 
 
 def _scalar_head_fillers(model: ModelConfig, target: Target, dtype: torch.dtype) -> dict[str, PlannedTensor]:
-    """MindSpeed loads strictly into a model whose head has a bias, and which keeps its unused output layer."""
+    """Zeros for MindSpeed's strict load: its scalar head has a bias, and its model keeps the unused output layer."""
     shape, layout = model.shape, target.layout
     shapes: dict[str, tuple[int, ...]] = {} if shape.head_bias else {SCALAR_BIAS_IN_MEGATRON: (1,)}
     if layout.pp > 1 or not model.fields.get("tie_word_embeddings"):
@@ -40,7 +40,7 @@ def _scalar_head_fillers(model: ModelConfig, target: Target, dtype: torch.dtype)
 def rank_chunks(
     model: ModelConfig, target: Target, rank: Rank, plan: Callable[[Shard], PlannedTensor]
 ) -> list[dict[str, PlannedTensor]]:
-    """A state dict for each of the rank's virtual stages."""
+    """A state dict for each of the rank's virtual stages. `plan` turns a shard into the tensor to write."""
     chunks = []
     for chunk in range(target.layout.vpp):
         shards = stage_shards(model, target.layout, rank, chunk, target.dialect)

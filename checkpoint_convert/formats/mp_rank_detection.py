@@ -17,6 +17,7 @@ _FINAL_NORM = "decoder.final_layernorm.weight"
 
 
 def _detect_tp(files: list[RankFile], shape: ModelShape) -> int:
+    """The TP size, from how many of its columns the attention's output projection has in one file."""
     projection = find(files, "self_attention.linear_proj.weight")
     width = shape.heads * (shape.latent.value_size if shape.latent else shape.head_size)
     if projection is None or len(projection.shape) != 2 or width % projection.shape[1]:
@@ -27,7 +28,7 @@ def _detect_tp(files: list[RankFile], shape: ModelShape) -> int:
 
 
 def _unrecorded_etp(file: RankFile, tp: int, shards: int, recipe_layout: Layout | None, notes: list[str]) -> int:
-    """The layout given is believed only where it cuts the model into these very files."""
+    """The expert TP of `recipe_layout`, which is believed only if it cuts the model into these very files."""
     unknown = f"has grouped experts and tp={tp}, and does not record whether TP cuts each expert"
     if recipe_layout and (recipe_layout.tp, recipe_layout.ep * recipe_layout.etp) == (tp, shards):
         notes.append(
@@ -44,8 +45,9 @@ def _unrecorded_etp(file: RankFile, tp: int, shards: int, recipe_layout: Layout 
 def _detect_experts(
     files: list[RankFile], shape: ModelShape, tp: int, recipe_layout: Layout | None, notes: list[str]
 ) -> tuple[int, int]:
-    """(ep, etp)"""
-    experts, arguments = shape.experts, files[0].arguments
+    """The expert parallel size and the expert TP size, from the experts' shapes and the stored arguments."""
+    experts = shape.experts
+    arguments = files[0].arguments
     if experts and (single := find(files, "local_experts.0.linear_fc2.weight")):
         names = (name for file in files for chunk in file.chunks for name in chunk)
         held = 1 + max(int(match[1]) for name in names if (match := re.search(r"local_experts\.(\d+)", name)))
@@ -74,7 +76,7 @@ def _detect_experts(
 
 
 def _is_dualpipe(first: RankFile, shape: ModelShape) -> bool:
-    """The first rank then holds both ends of the model, and not all that lies between them."""
+    """Whether the stages are DualPipeV's: the first rank holds both ends of the model, and not all between them."""
     if len(first.chunks) != 2 or sum(map(layer_count, first.chunks)) == shape.layers:
         return False
     holds_both_ends = EMBEDDING in first.chunks[0] and _FINAL_NORM in first.chunks[1]
@@ -84,8 +86,16 @@ def _is_dualpipe(first: RankFile, shape: ModelShape) -> bool:
 def detect_layout(
     files: list[RankFile], shape: ModelShape, node_layout: Layout | None, recipe_layout: Layout | None, notes: list[str]
 ) -> Layout:
-    first, vpp, dualpipe = files[0], len(files[0].chunks), _is_dualpipe(files[0], shape)
-    if (recorded := recorded_layout(first.arguments)) and sum(recorded.layer_counts(shape.layers)) == shape.layers:
+    """The layout that the rank files were saved in: as mindrl recorded it, or else as their tensors show.
+
+    `node_layout` is the answer if this node holds only some pipeline stages. `recipe_layout` settles an expert TP that
+    the files do not record, and a line in `notes` then says so.
+    """
+    first = files[0]
+    vpp = len(first.chunks)
+    dualpipe = _is_dualpipe(first, shape)
+    recorded = recorded_layout(first.arguments)
+    if recorded and sum(recorded.layer_counts(shape.layers)) == shape.layers:
         return recorded
     # Two fields are TP_PP or TP_EP. Without PP, one file holds both ends of the model.
     if len(first.fields) == 1 or (find([first], EMBEDDING) and find([first], _FINAL_NORM) and not dualpipe):
@@ -93,14 +103,14 @@ def detect_layout(
     else:
         by_rank = {file.fields[1]: file for file in files}
         ranks = [by_rank[rank] for rank in sorted(by_rank)]
-    counts = tuple(
-        layer_count(rank.chunks[chunk])
-        for chunk in range(vpp)
-        for rank in (ranks[::-1] if dualpipe and chunk else ranks)
-    )
+    counts: list[int] = []
+    for chunk in range(vpp):
+        in_forward_order = ranks[::-1] if dualpipe and chunk else ranks
+        counts += [layer_count(rank.chunks[chunk]) for rank in in_forward_order]
     if sum(counts) == shape.layers:
         tp = _detect_tp(files, shape)
-        return Layout(tp, len(ranks), *_detect_experts(files, shape, tp, recipe_layout, notes), vpp, counts)
+        ep, etp = _detect_experts(files, shape, tp, recipe_layout, notes)
+        return Layout(tp=tp, pp=len(ranks), ep=ep, etp=etp, vpp=vpp, layers=tuple(counts))
     if node_layout and len(ranks) < node_layout.pp:
         return node_layout
     raise CheckpointError(
@@ -110,11 +120,13 @@ def detect_layout(
 
 
 def detect_dialect(files: list[RankFile], model: ModelConfig, tp: int) -> Dialect:
-    shape, declared = model.shape, range(prediction_layers.declared_layers(model))
+    """The dialect of rank files whose TP size is `tp`, from their tensors' names and shapes."""
+    shape = model.shape
+    mtp_norms = [prediction_layers.output_norm_name(i) for i in range(prediction_layers.declared_layers(model))]
     dialect = Dialect(
         grouped_experts=find(files, "experts.weight1") is not None,
         dualpipe=_is_dualpipe(files[0], shape),
-        prediction_layers=sum(find(files, prediction_layers.output_norm_name(i)) is not None for i in declared),
+        mtp_layers=sum(find(files, name) is not None for name in mtp_norms),
     )
     if head := find(files, "rm_head.weight"):
         dialect = replace(dialect, split_scalar_head=head.shape[-1] != shape.hidden_size)

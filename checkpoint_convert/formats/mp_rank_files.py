@@ -21,6 +21,8 @@ StateDict = dict[str, StoredTensor]
 
 @dataclass
 class RankFile:
+    """One rank's model_optim_rng.pt: a state dict for each virtual stage (`chunks`), and Megatron's `args`."""
+
     path: Path
     # The numbers in its folder's name.
     fields: tuple[int, ...]
@@ -29,20 +31,27 @@ class RankFile:
 
 
 def rank_folders(iteration: Path) -> list[Path]:
+    """The `mp_rank_*` folders in an `iter_N` folder, sorted by name."""
     return sorted(path for path in iteration.iterdir() if re.fullmatch(r"mp_rank(_\d+){1,3}", path.name))
 
 
 def layer_count(chunk: StateDict) -> int:
+    """How many decoder layers a virtual stage's state dict holds."""
     return len({match[1] for name in chunk if (match := _LAYER.match(name))})
 
 
 def find(files: Iterable[RankFile], *suffixes: str) -> StoredTensor | None:
-    found = (tensor for f in files for chunk in f.chunks for name, tensor in chunk.items() if name.endswith(suffixes))
-    return next(found, None)
+    """The first tensor in `files` whose name ends in one of `suffixes`, or None."""
+    for file in files:
+        for chunk in file.chunks:
+            for name, tensor in chunk.items():
+                if name.endswith(suffixes):
+                    return tensor
+    return None
 
 
 def _standardize(state: Any, path: Path, latent: bool) -> StateDict:
-    """Standard names, and layers numbered without the gaps that no-op layers leave."""
+    """A state dict's tensors under standard names, with layers numbered without the gaps that no-op layers leave."""
     if not isinstance(state, dict):
         kind = state.origin if isinstance(state, Inert) else type(state).__name__
         raise CheckpointError(f"{path} holds its model as {kind}, not as a dict of tensors")
@@ -60,6 +69,7 @@ def _standardize(state: Any, path: Path, latent: bool) -> StateDict:
 
 
 def read_rank_file(folder: Path, latent: bool) -> RankFile:
+    """Index the file in an `mp_rank_*` folder, and run none of its code. `latent` says whether the model has MLA."""
     path = folder / RANK_FILE
     content = read_torch_file(path)
     if not isinstance(content, dict) or not ({"model", "model0"} & content.keys()):
@@ -67,11 +77,15 @@ def read_rank_file(folder: Path, latent: bool) -> RankFile:
     version = content.get("checkpoint_version", 3.0)
     if not isinstance(version, int | float) or version < 2:
         raise CheckpointError(f"{path} has checkpoint_version {version}; QKV rows have another order before 2.0")
-    keys = ["model"] if "model" in content else [key for i in range(len(content)) if (key := f"model{i}") in content]
+    if "model" in content:
+        keys = ["model"]
+    else:
+        keys = [f"model{chunk}" for chunk in range(len(content)) if f"model{chunk}" in content]
     chunks = [_standardize(content[key], path, latent) for key in keys]
     arguments = getattr(content.get("args"), "state", None)
     if not isinstance(arguments, dict):
         arguments = {}
     if arguments.get(FILLER_BIAS):
         chunks[-1].pop(SCALAR_BIAS_IN_MEGATRON, None)
-    return RankFile(path, tuple(map(int, folder.name.split("_")[2:])), chunks, arguments)
+    fields = tuple(map(int, folder.name.split("_")[2:]))
+    return RankFile(path, fields, chunks, arguments)

@@ -40,7 +40,7 @@ def _copies_the_embedding(shard: Shard, model: ModelConfig, chunk: int) -> bool:
 def _index_shard(source: Source, shard: Shard, tensor: StoredTensor) -> None:
     for block in shard.blocks:
         source.add(block.name, Piece(block.region, tensor.dtype, partial(_view, tensor, shard, block), tensor.verify))
-        if block.name not in source.model.tensor_shapes:  # of a prediction layer
+        if block.name not in source.model.tensor_shapes:  # of an MTP layer
             source.carried[block.name] = block.whole_shape
 
 
@@ -49,7 +49,8 @@ def _index_rank(source: Source, file: RankFile, layout: Layout, rank: Rank, dial
     if len(file.chunks) != layout.vpp:
         raise CheckpointError(f"{file.path} holds {len(file.chunks)} virtual stages, but other files hold {layout.vpp}")
     left_over: list[str] = []
-    for chunk, stored in enumerate(map(dict, file.chunks)):
+    for chunk, state_dict in enumerate(file.chunks):
+        stored = dict(state_dict)  # a copy, from which each tensor is taken as it finds its place
         for shard in stage_shards(source.model, layout, rank, chunk, dialect):
             tensor = stored.pop(shard.name, None)
             if tensor is None and _copies_the_embedding(shard, source.model, chunk) and dialect.dualpipe:
@@ -64,12 +65,13 @@ def _index_rank(source: Source, file: RankFile, layout: Layout, rank: Rank, dial
         # A copy of the embedding under a tied head, or the layer that MindSpeed keeps unused beside a scalar head.
         if source.model.shape.tied or source.model.shape.scalar_head:
             stored.pop(OUTPUT_LAYER, None)
-        stored.pop(EMBEDDING, None)  # beside a prediction layer that is left out
+        stored.pop(EMBEDDING, None)  # beside an MTP layer that is left out
         left_over += stored
     return left_over
 
 
-def _share_with_prediction_layers(source: Source, count: int) -> None:
+def _share_with_mtp_layers(source: Source, count: int) -> None:
+    """Give each of `count` MTP layers the model's embedding and head, which Hugging Face stores again there."""
     for index in range(count):
         for own, shared in prediction_layers.SHARED_TENSORS.items():
             name = prediction_layers.hf_prefix(source.model.shape, index) + own
@@ -85,10 +87,12 @@ def read_mp_rank(
     etp: int | None,
     recipe_layout: Layout | None,
 ) -> Source:
+    """Index the `mp_rank_*` files in an `iter_N` folder, detecting their layout. See `open_checkpoint` for the rest."""
     files = {path.name: read_rank_file(path, model.shape.latent is not None) for path in rank_folders(folder)}
     if not files:
         raise CheckpointError(f"{folder} holds neither mp_rank_* folders nor a .metadata file")
-    listed, notes = list(files.values()), list[str]()
+    listed = list(files.values())
+    notes: list[str] = []
     if etp is not None and find(listed, "experts.weight2"):
         listed[0].arguments = {"expert_tensor_parallel_size": etp}
 
@@ -97,6 +101,7 @@ def read_mp_rank(
     source = Source(folder, model, f"mp_rank files, {layout}" + (", DualPipeV" if dialect.dualpipe else ""))
     source.notes += notes
 
+    # --moe-tp-extend-ep numbers the folders differently. Take the naming that explains more of them.
     usual = {rank_folder_name(layout, rank): rank for rank in layout.ranks()}
     extended = {rank_folder_name(layout, rank, tp_extends_ep=True): rank for rank in layout.ranks()}
     could_extend = layout.etp == 1 and layout.ep % layout.tp == 0
@@ -105,7 +110,9 @@ def read_mp_rank(
         raise CheckpointError(f"{folder / strays[0]} does not belong to a checkpoint with {layout}")
     if not node_layout and (missing := sorted(ranks.keys() - files)):
         raise CheckpointError(f"{folder / missing[0]} is missing from a checkpoint with {layout}")
-    left_over = [name for key, file in files.items() for name in _index_rank(source, file, layout, ranks[key], dialect)]
+    left_over = []
+    for name, file in files.items():
+        left_over += _index_rank(source, file, layout, ranks[name], dialect)
     refuse_unexpected(source, left_over, drop)
-    _share_with_prediction_layers(source, dialect.prediction_layers)
+    _share_with_mtp_layers(source, dialect.mtp_layers)
     return source

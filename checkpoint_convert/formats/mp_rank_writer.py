@@ -14,7 +14,10 @@ RANK_FILE = "model_optim_rng.pt"
 
 
 def rank_folder_name(layout: Layout, rank: Rank, tp_extends_ep: bool = False) -> str:
-    """With MindSpeed's `tp_extends_ep`, the last field counts whole TP groups of expert shards."""
+    """Megatron's name for a rank's folder, which has a field for PP and for EP only where there is more than one.
+
+    With MindSpeed's `tp_extends_ep`, the last field counts whole TP groups of expert shards.
+    """
     group = layout.tp if tp_extends_ep else 1
     name = f"mp_rank_{rank.tp:02d}"
     if layout.pp > 1:
@@ -27,14 +30,14 @@ def rank_folder_name(layout: Layout, rank: Rank, tp_extends_ep: bool = False) ->
 def write_rank_file(
     folder: Path, chunks: Sequence[Mapping[str, PlannedTensor]], arguments: Mapping[str, Any], iteration: int
 ) -> None:
+    """Write one rank's file into `folder`, with checksums. `chunks` has a state dict for each virtual stage."""
     content: dict[str, Any] = {"checkpoint_version": 3.0, "iteration": iteration, "args": Namespace(**arguments)}
     for index, tensors in enumerate(chunks):
         # Megatron's linear layers have this entry in their state dict, and a strict load wants it.
         linears = [name.removesuffix("weight") for name in tensors if _is_parallel_linear(name)]
-        content["model" if len(chunks) == 1 else f"model{index}"] = {
-            **tensors,
-            **{f"{prefix}_extra_state": None for prefix in linears},
-        }
+        extra_states = {f"{prefix}_extra_state": None for prefix in linears}
+        key = "model" if len(chunks) == 1 else f"model{index}"
+        content[key] = {**tensors, **extra_states}
     folder.mkdir(parents=True, exist_ok=True)
     with create_streaming(folder / RANK_FILE) as file:
         write_torch_file(file, content, with_checksums=True)

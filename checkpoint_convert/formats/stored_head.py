@@ -12,6 +12,8 @@ from checkpoint_convert.weights import SCALAR_BIAS, SCALAR_BIAS_IN_MEGATRON, SCA
 
 
 class StoredHead(NamedTuple):
+    """Whether a checkpoint holds a scalar head, and whether it holds that head's bias."""
+
     scalar: bool
     bias: bool
 
@@ -26,8 +28,9 @@ def _names_near_the_head(folder: Path) -> set[str]:
 
 
 def stored_head(folder: Path, drop: Sequence[str] = ()) -> StoredHead:
-    """Of the `mp_rank_*` or Hugging Face files that are on this machine."""
+    """The head in the `mp_rank_*` or Hugging Face files on this machine, ignoring tensors that match `drop`."""
     names = {name for name in _names_near_the_head(folder) if not any(fnmatchcase(name, one) for one in drop)}
     return StoredHead(
-        bool(names & {SCALAR_HEAD, SCALAR_HEAD_IN_MEGATRON}), bool(names & {SCALAR_BIAS, SCALAR_BIAS_IN_MEGATRON})
+        scalar=bool(names & {SCALAR_HEAD, SCALAR_HEAD_IN_MEGATRON}),
+        bias=bool(names & {SCALAR_BIAS, SCALAR_BIAS_IN_MEGATRON}),
     )

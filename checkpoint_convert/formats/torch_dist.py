@@ -38,19 +38,24 @@ class _Slice(NamedTuple):
     """One layer's, or one expert's, unsharded tensor within a whole-model tensor."""
 
     key: str
+    # Its index in the leading dimensions, and their sizes.
     place: tuple[int, ...]
     leading_shape: tuple[int, ...]
     shard: Shard
 
 
 def _slices(model: ModelConfig, stacked_layers: bool) -> Iterator[_Slice]:
+    """Every slice of the model. With `stacked_layers`, the layer is a leading dimension, and not part of the key."""
     shape = model.shape
-    ends = [weights.embedding(shape), weights.final_norm(shape)] + weights.head(shape) * (not shape.tied)
+    ends = [weights.embedding(shape), weights.final_norm(shape)]
+    if not shape.tied:
+        ends += weights.head(shape)
     for weight in ends:
         yield _Slice(weight.name, (), (), cut(weight, 0, 1))
     for layer in range(shape.layers):
         prefix = "decoder.layers." if stacked_layers else f"decoder.layers.{layer}."
-        index, leading = ((layer,), (shape.layers,)) if stacked_layers else ((), ())
+        index = (layer,) if stacked_layers else ()
+        leading = (shape.layers,) if stacked_layers else ()
         for weight in model.family.layer_weights(shape, layer):
             if weight.per_expert and shape.experts:
                 key = prefix + weight.name.replace(".experts.", ".experts.experts.")
@@ -62,27 +67,32 @@ def _slices(model: ModelConfig, stacked_layers: bool) -> Iterator[_Slice]:
 
 
 class _Chunk(NamedTuple):
+    """A stored `region` of a whole-model tensor: a `torch.save` file at the bytes `span` of `path`."""
+
     region: Region
     path: Path
     span: range
 
 
 class _Whole(NamedTuple):
+    """A whole-model tensor, as .metadata describes it."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     chunks: list[_Chunk]
 
 
 def _read_metadata(folder: Path) -> tuple[dict[str, _Whole], list[tuple[Path, range]]]:
-    """The tensors, and the place of everything stored."""
+    """The tensors by key, and the file and byte range of everything stored."""
     try:
         with open(folder / ".metadata", "rb") as file:
             metadata = InertUnpickler(file).load().state
         places = {}
         for index, place in metadata["storage_data"].items():
             start = place.state["offset"]
-            where = folder / Path(place.state["relative_path"]).name, range(start, start + place.state["length"])
-            places[index.state["fqn"], index.state.get("offset")] = where
+            path = folder / Path(place.state["relative_path"]).name
+            span = range(start, start + place.state["length"])
+            places[index.state["fqn"], index.state.get("offset")] = (path, span)
         tensors = {}
         for key, entry in metadata["state_dict_metadata"].items():
             if not entry.state or "chunks" not in entry.state:
@@ -91,7 +101,7 @@ def _read_metadata(folder: Path) -> tuple[dict[str, _Whole], list[tuple[Path, ra
             for chunk in (item.state for item in entry.state["chunks"]):
                 region = tuple(range(at, at + n) for at, n in zip(chunk["offsets"], chunk["sizes"], strict=True))
                 chunks.append(_Chunk(region, *places[key, chunk["offsets"]]))
-            tensors[key] = _Whole(entry.state["size"], entry.state["properties"].state[0], chunks)
+            tensors[key] = _Whole(shape=entry.state["size"], dtype=entry.state["properties"].state[0], chunks=chunks)
         return tensors, list(places.values())
     except Exception as error:  # a damaged pickle can raise anything
         raise damaged(folder / ".metadata", repr(error)) from None
@@ -99,17 +109,21 @@ def _read_metadata(folder: Path) -> tuple[dict[str, _Whole], list[tuple[Path, ra
 
 def stored_chunks(folder: Path) -> list[tuple[str, Path, range]]:
     """A name for each chunk of the model's weights that this machine has, with its file and its bytes there."""
-    tensors = {key: whole for key, whole in _read_metadata(folder)[0].items() if not key.startswith(_NOT_OF_THE_MODEL)}
+    tensors, _ = _read_metadata(folder)
     present = set(folder.iterdir())
-    return [
-        (f"{key}@{[span.start for span in chunk.region]}", chunk.path, chunk.span)
-        for key, whole in tensors.items()
-        for chunk in whole.chunks
-        if chunk.path in present
-    ]
+    found = []
+    for key, whole in tensors.items():
+        if key.startswith(_NOT_OF_THE_MODEL):
+            continue
+        for chunk in whole.chunks:
+            if chunk.path in present:
+                offsets = [span.start for span in chunk.region]
+                found.append((f"{key}@{offsets}", chunk.path, chunk.span))
+    return found
 
 
 def _check_files(places: Sequence[tuple[Path, range]]) -> None:
+    """Raise if a file is missing, or is too short for what .metadata places in it."""
     needed: dict[Path, int] = defaultdict(int)
     for path, span in places:
         needed[path] = max(needed[path], span.stop)
@@ -119,6 +133,7 @@ def _check_files(places: Sequence[tuple[Path, range]]) -> None:
 
 
 def _load(chunk: _Chunk, wanted: Region, leading: int) -> Tensor:
+    """The region `wanted` of a chunk's whole-model tensor, without its first `leading` dimensions, each of size 1."""
     stored = read_torch_file(chunk.path, chunk.span)
     sizes = tuple(map(len, chunk.region))
     if not isinstance(stored, StoredTensor) or area(chunk.region) != stored.load().numel():
@@ -127,17 +142,21 @@ def _load(chunk: _Chunk, wanted: Region, leading: int) -> Tensor:
 
 
 def _index_slice(source: Source, item: _Slice, whole: _Whole, chunks: list[_Chunk]) -> None:
+    """Add a piece to `source` wherever a block of the slice meets one of `chunks`."""
     leading = tuple(range(at, at + 1) for at in item.place)
     for block in item.shard.blocks:
         rows = block.region[0]
         place = (*leading, range(block.first_row, block.first_row + len(rows)), *block.region[1:])
         for chunk in chunks:
-            if area(shared := overlap(place, chunk.region)):
-                region = (rows[within(shared, place)[len(leading)]], *shared[len(leading) + 1 :])
+            shared = overlap(place, chunk.region)
+            if area(shared):
+                rows_in_block = within(shared, place)[len(leading)]
+                region = (rows[rows_in_block], *shared[len(leading) + 1 :])
                 source.add(block.name, Piece(region, whole.dtype, partial(_load, chunk, shared, len(leading))))
 
 
 def read_torch_dist(folder: Path, model: ModelConfig, drop: Sequence[str]) -> Source:
+    """Index the checkpoint in an `iter_N` folder. `drop` lists patterns of unexpected tensors to leave out."""
     latent = model.shape.latent is not None
     stored, places = _read_metadata(folder)
     _check_files(places)
@@ -149,7 +168,8 @@ def read_torch_dist(folder: Path, model: ModelConfig, drop: Sequence[str]) -> So
     by_first: dict[tuple[str, int], list[_Chunk]] = defaultdict(list)
     used = set()
     for item in _slices(model, stacked_layers="decoder.layers.input_layernorm.weight" in tensors):
-        whole, expected = tensors.get(item.key), (*item.leading_shape, *item.shard.shape)
+        whole = tensors.get(item.key)
+        expected = (*item.leading_shape, *item.shard.shape)
         if whole is None:
             raise CheckpointError(f"{folder} lacks the tensor {item.key}")
         padded = item.shard.weight.split is weights.Split.VOCAB and whole.shape[1:] == expected[1:]
@@ -169,11 +189,13 @@ def read_torch_dist(folder: Path, model: ModelConfig, drop: Sequence[str]) -> So
 
 def _stored_keys(item: _Slice, model: ModelConfig) -> list[str]:
     """Norms go under Transformer Engine's names. Where Megatron's two layer specs disagree, they go under both."""
-    name, shape = item.shard.name, model.shape
+    name = item.shard.name
+    shape = model.shape
     if name not in FUSED_NORM_NAMES or ("self_attention" in name and not shape.latent):
         return [item.key]
     disputed = shape.latent or ("mlp" in name and shape.has_experts(item.shard.layer or 0))
-    return [item.key.removesuffix(name) + FUSED_NORM_NAMES[name]] + [item.key] * bool(disputed)
+    fused_key = item.key.removesuffix(name) + FUSED_NORM_NAMES[name]
+    return [fused_key, item.key] if disputed else [fused_key]
 
 
 def _stacks_layers(model: ModelConfig) -> bool:
@@ -184,6 +206,10 @@ def _stacks_layers(model: ModelConfig) -> bool:
 def write_torch_dist(
     folder: Path, model: ModelConfig, plan: Callable[[Shard], PlannedTensor], common: Mapping[str, Any]
 ) -> None:
+    """Write the model into an `iter_N` folder, one chunk for each layer's or expert's tensor.
+
+    `plan` turns a shard into the tensor to write. `common` is the content of common.pt.
+    """
     from torch.distributed.checkpoint import metadata as dcp
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
@@ -211,7 +237,8 @@ def write_torch_dist(
             module, _, kind = item.key.rpartition(".")
             if kind == "weight" and module.rpartition(".")[2].startswith("linear_"):
                 # Megatron asks for each linear layer's extra state, though it is empty.
-                where, total = (".".join(map(str, part)) for part in (item.place or (0,), item.leading_shape or (1,)))
+                where = ".".join(map(str, item.place or (0,)))
+                total = ".".join(map(str, item.leading_shape or (1,)))
                 name = f"{module}._extra_state/shard_{where}_{total}"
                 entries[name] = dcp.BytesStorageMetadata()
                 places[dcp.MetadataIndex(name)] = append([None])
