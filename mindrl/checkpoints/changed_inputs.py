@@ -29,17 +29,18 @@ _CHANGE_LENGTH = (
     *("data.chat_template_kwargs", "model.tokenizer", "rollout.environment.name"),
 )
 _DROP_UNANSWERED = ("data.missing_answers", "data.answer_key", "reward.verifiers")
-# A save rewrites these, since its weights are not quantised and have no prediction layer.
+# A save rewrites these, since its weights are not quantised and have no MTP layer.
 _REWRITTEN_FIELDS = ("quantization_config", "num_nextn_predict_layers")
 
 
 def _changed(recipe: Recipe, saved: RunState, keys: Iterable[str]) -> str:
+    """Which of `keys` differ from the checkpoint's recipe, and how, as text for a message. Empty if none do."""
     changed = changes(saved.recipe, recipe)
     return ", ".join(f"{key} changed ({changed[key]})" for key in keys if key in changed)
 
 
 def _fingerprint_of_instructions(recipe: Recipe) -> str | None:
-    """That of the same rows in a checkpoint with no `save_id`, whose release left Alpaca's `input` column out."""
+    """The rows' fingerprint in a checkpoint with no `save_id`, whose release left Alpaca's `input` column out."""
     if recipe.data.prompt_key != "auto":
         return None
     try:
@@ -49,7 +50,7 @@ def _fingerprint_of_instructions(recipe: Recipe) -> str | None:
 
 
 def changed_data(recipe: Recipe, datasets: Datasets, saved: RunState) -> list[str]:
-    """Whether `data.train` has other rows than it had."""
+    """The problem, if `data.train` has other rows than it had when `saved` was written."""
     if saved.data_fingerprint == datasets.fingerprint():
         return []
     if saved.save_id is None and saved.data_fingerprint == _fingerprint_of_instructions(recipe):
@@ -60,7 +61,10 @@ def changed_data(recipe: Recipe, datasets: Datasets, saved: RunState) -> list[st
 
 
 def kept_prompts_fingerprint(inputs: Inputs) -> str | None:
-    """Of the prompts that the position in the data counts. None for a large set, where it counts dropped rows too."""
+    """A digest of the prompts that the position in the data counts.
+
+    It is None for a run with no prompts, and for a large dataset, where the position counts dropped rows too.
+    """
     train = inputs.prompts.train if inputs.prompts else []
     if isinstance(train, LazyPrompts) or not train:
         return None
@@ -68,23 +72,29 @@ def kept_prompts_fingerprint(inputs: Inputs) -> str | None:
 
 
 def _keeps_the_same_by_its_keys(inputs: Inputs, saved: RunState) -> bool:
-    """For a checkpoint that has no fingerprint of them."""
+    """Whether the recipe keeps the same prompts as before, for a checkpoint that has no fingerprint of them."""
     assert inputs.prompts and inputs.datasets.train
-    recipe, data, context = inputs.recipe, saved.recipe["data"], context_length(inputs.models)
-    if data.get("overlong_prompts") != "drop":
+    recipe = inputs.recipe
+    saved_data = saved.recipe["data"]
+    context = context_length(inputs.models)
+    if saved_data.get("overlong_prompts") != "drop":
         return len(inputs.prompts.train) == len(inputs.datasets.train)
 
     def room(limit: int | None, new_tokens: int | None) -> int:
         return min(limit or context, context - (new_tokens or 0))
 
-    before = room(data.get("max_prompt_tokens"), saved.recipe["rollout"].get("max_new_tokens"))
+    before = room(saved_data.get("max_prompt_tokens"), saved.recipe["rollout"].get("max_new_tokens"))
     now = room(recipe.data.max_prompt_tokens, recipe.rollout.max_new_tokens)
     return before == now and not _changed(inputs.recipe, saved, _CHANGE_LENGTH)
 
 
 def kept_prompts_changed(inputs: Inputs, saved: RunState) -> list[str]:
+    """The problem, if dropping overlong or unanswered rows now leaves other prompts than it did for `saved`."""
     now, before = kept_prompts_fingerprint(inputs), saved.kept_prompts_fingerprint
-    if now is None or (now == before if before else _keeps_the_same_by_its_keys(inputs, saved)):
+    if now is None:
+        return []
+    is_same = (now == before) if before else _keeps_the_same_by_its_keys(inputs, saved)
+    if is_same:
         return []
     cause = _changed(inputs.recipe, saved, (*_LIMIT_LENGTH, *_CHANGE_LENGTH, *_DROP_UNANSWERED))
     return [
@@ -114,25 +124,24 @@ def _changed_config(inputs: Inputs, role: Role, folder: Path) -> list[str]:
 def _changed_vocabulary(inputs: Inputs, checkpoint: Path) -> list[str]:
     if not (inputs.prompts and has_tokenizer(checkpoint)):
         return []
-    names = [
-        path.name
-        for pattern in ("token*", "vocab*", "added_tokens*", "*.model", "*.tiktoken")
-        for folder in (checkpoint, inputs.tokenizer_folder)
-        for path in folder.glob(pattern)
-        if path.is_file()
-    ]
-    if filecmp.cmpfiles(checkpoint, inputs.tokenizer_folder, names, shallow=False)[0] == names:
+    names = []
+    for pattern in ("token*", "vocab*", "added_tokens*", "*.model", "*.tiktoken"):
+        for folder in (checkpoint, inputs.tokenizer_folder):
+            names += [path.name for path in folder.glob(pattern) if path.is_file()]
+    identical, _, _ = filecmp.cmpfiles(checkpoint, inputs.tokenizer_folder, names, shallow=False)
+    if identical == names:
         return []
     before = Tokenizer(checkpoint, inputs.recipe.model.trust_remote_code).inner.get_vocab()
-    if before.items() <= inputs.prompts.tokenizer.inner.get_vocab().items():
+    if before.items() <= inputs.prompts.tokenizer.inner.get_vocab().items():  # tokens may have been added
         return []
     key = "model.tokenizer" if inputs.recipe.model.tokenizer else "model.path"
     return [f"the tokenizer in {key} gives tokens other ids than the checkpoint's, which the weights were trained on"]
 
 
 def changed_models(inputs: Inputs, checkpoint: Path) -> list[str]:
-    """Against the config.json and the tokenizer in the checkpoint itself."""
+    """The problems, if the run's tokenizer or a trained role's config.json disagrees with the one in `checkpoint`."""
     problems = _changed_vocabulary(inputs, checkpoint)
-    for role in (role for role in TRAINED if role in inputs.models):
-        problems += _changed_config(inputs, role, role_folder(checkpoint, role))
+    for role in TRAINED:
+        if role in inputs.models:
+            problems += _changed_config(inputs, role, role_folder(checkpoint, role))
     return problems

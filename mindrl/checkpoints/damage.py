@@ -1,4 +1,4 @@
-"""The way on from a damaged checkpoint."""
+"""Tells the user how to go on when a checkpoint is damaged: from the last good one."""
 
 import shlex
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def _tensors(path: Path) -> list[StoredTensor]:
 
 
 def _is_sound(checkpoint: Path, state: RunState) -> bool:
-    """Going by the files that this node has."""
+    """Whether the checkpoint's files on this node are all there, and match their checksums."""
     files = tensor_files(checkpoint)
     if len(files) < (state.tensor_file_count or 0):
         return False
@@ -33,15 +33,18 @@ def _is_sound(checkpoint: Path, state: RunState) -> bool:
     try:
         for role in state.roles:
             check_small_files(role_folder(checkpoint, role))
-        for tensor in (tensor for path in files for tensor in _tensors(path)):
+        for path in files:
+            tensors = _tensors(path)  # raises if the header is damaged
             if reads_all:
-                tensor.verify(tensor.load())
+                for tensor in tensors:
+                    tensor.verify(tensor.load())
     except CheckpointError:
         return False
     return True
 
 
 def _advice(damaged: Path) -> str:
+    """A line to add to an error, with the `run.resume` to use. Empty if `damaged` is not a run's own checkpoint."""
     own = own_checkpoints(damaged.parent.parent)
     if damaged not in own.all:
         return ""
@@ -49,11 +52,14 @@ def _advice(damaged: Path) -> str:
     good = next((path for path in earlier if _is_sound(path, own.complete[path])), None)
     began_with = None
     with suppress(CheckpointError, InputError):
-        began_with = read_state(max([*own.complete, *own.damaged])).recipe["run"].get("resume")
+        newest = max([*own.complete, *own.damaged])
+        began_with = read_state(newest).recipe["run"].get("resume")
     if good:
-        what, start = f"the last good checkpoint is step {own.complete[good].step}", str(good)
+        what = f"the last good checkpoint is step {own.complete[good].step}"
+        start = str(good)
     elif began_with not in (None, "auto", "never"):
-        what, start = "the run has no good checkpoint before it, but began from another", began_with
+        what = "the run has no good checkpoint before it, but began from another"
+        start = began_with
     else:
         return "\nthe run has no good checkpoint before it; to start afresh, run the same command with run.resume=never"
     if start == began_with:

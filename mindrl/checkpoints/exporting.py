@@ -26,8 +26,10 @@ from mindrl.reporting.run_folder import RunFolder
 from mindrl.roles import Role
 
 _EXPORTS = ("hf", "adapter")
-# The checkpoint's name, and what tells it from another checkpoint of the same step.
-_STEP_FILE, _ORIGIN_FILE = "mindrl_step.txt", "mindrl_export.json"
+# Holds the name of the exported checkpoint.
+_STEP_FILE = "mindrl_step.txt"
+# Tells that checkpoint from another of the same step.
+_ORIGIN_FILE = "mindrl_export.json"
 _CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "adapter_model.safetensors")
 
@@ -44,25 +46,30 @@ def exported_files(folder: RunFolder) -> list[Path]:
 def exported_step(folder: RunFolder) -> int:
     """The step of the run's export, or 0 if it has none."""
     marker = folder.path / "hf" / _STEP_FILE
-    match = re.match(r"step_(\d+)", marker.read_text(errors="replace")) if folder.record.owns(marker) else None
+    if not folder.record.owns(marker):
+        return 0
+    match = re.match(r"step_(\d+)", marker.read_text(errors="replace"))
     return int(match[1]) if match else 0
 
 
 def _is_foreign(folder: RunFolder, path: Path) -> bool:
     if not path.is_dir():
         return os.path.lexists(path)
-    is_model = all(any((path / name).exists() for name in names) for names in (_CONFIGS, _WEIGHTS))
+    has_config = any((path / name).exists() for name in _CONFIGS)
+    is_model = has_config and any((path / name).exists() for name in _WEIGHTS)
     return is_model and not folder.record.files(path)
 
 
 def foreign_exports(folder: RunFolder, has_adapter: bool) -> list[Path]:
     """`hf` and `adapter`, if they are not folders, or hold a model of someone else's, which must stay in one piece."""
-    return [path for name in _EXPORTS[: 1 + has_adapter] if _is_foreign(folder, path := folder.path / name)]
+    names = _EXPORTS if has_adapter else ("hf",)
+    return [folder.path / name for name in names if _is_foreign(folder, folder.path / name)]
 
 
 def is_exported(folder: RunFolder, checkpoint: Path) -> bool:
     """Whether the export is of this very checkpoint, and whole. The user may have edited its small files."""
-    record, origin = folder.record, folder.path / "hf" / _ORIGIN_FILE
+    record = folder.record
+    origin = folder.path / "hf" / _ORIGIN_FILE
     if not record.owns(origin) or read_json(origin) != _origin(checkpoint):
         return False
     written = [path for name in _EXPORTS for path in record.names(folder.path / name)]
@@ -76,14 +83,16 @@ def export_policy(checkpoint: Path, folder: RunFolder, inputs: Inputs, cluster: 
     if is_exported(folder, checkpoint):
         return
     cluster.gather(checkpoint, ["iter_*"])
-    model, target = as_saved(inputs.models[Role.ACTOR].config, checkpoint), Target("hf")
+    model = as_saved(inputs.models[Role.ACTOR].config, checkpoint)
+    target = Target("hf")
     adapters = inputs.models[Role.ACTOR].adapters
     if adapters:
         check_models(inputs, cluster, checkpoint, [Role.ACTOR])
     for path in foreign_exports(folder, bool(adapters)):
         folder.move_out_of_the_way(path)
     if adapters:
-        factors, base = open_checkpoint(checkpoint, adapters.model), inputs.models[Role.ACTOR].weights
+        factors = open_checkpoint(checkpoint, adapters.model)
+        base = inputs.models[Role.ACTOR].weights
         with whole_or_nothing(folder.path / "adapter", folder.record) as new:
             tensors = {name: factors.read(name) for name in adapters.model.tensor_shapes}
             write_peft(new, adapters, tensors, base.location)

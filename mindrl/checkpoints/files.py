@@ -29,17 +29,17 @@ def _role_folders(checkpoint: Path) -> list[Path]:
 
 
 def _iterations(checkpoint: Path) -> list[Path]:
+    """Every `iter_N` folder that the checkpoint may have: each trained role's weights and optimizer states."""
     parts = ["", *(f"optimizer/{state}" for state in _OPTIMIZER_STATES)]
     return [folder / part / own_iteration_name(checkpoint) for folder in _role_folders(checkpoint) for part in parts]
 
 
 def _rank_folders(checkpoint: Path) -> list[Path]:
-    return [
-        folder
-        for iteration in _iterations(checkpoint)
-        for pattern in ("mp_rank_*[0-9]", "rank_*[0-9]")
-        for folder in iteration.glob(pattern)
-    ]
+    folders: list[Path] = []
+    for iteration in _iterations(checkpoint):
+        folders += iteration.glob("mp_rank_*[0-9]")
+        folders += iteration.glob("rank_*[0-9]")
+    return folders
 
 
 def tensor_files(checkpoint: Path) -> list[Path]:
@@ -49,7 +49,10 @@ def tensor_files(checkpoint: Path) -> list[Path]:
 
 
 def _small_files(folder: Path, is_ours: Callable[[Path], bool]) -> list[Path]:
-    """`is_ours` judges the files of `_POSSIBLE_FILES`, where there is no list to go by."""
+    """The small files that mindrl wrote in a role's folder: those that checksums.json lists, if they are unchanged.
+
+    Where there is no such list, they are known by name, and `is_ours` judges those of `_POSSIBLE_FILES`.
+    """
     try:
         listed = read_checksums(folder)
     except CheckpointError:
@@ -72,7 +75,7 @@ def _small_files(folder: Path, is_ours: Callable[[Path], bool]) -> list[Path]:
 
 
 def _own_files(checkpoint: Path, is_ours: Callable[[Path], bool]) -> list[Path]:
-    """All but the state. Nothing that is a link, or is reached through one."""
+    """The files that mindrl wrote, except state.json. None of them is a link, or is reached through one."""
     paths = tensor_files(checkpoint)
     # Copies between nodes that were cut short.
     paths += [path for folder in _rank_folders(checkpoint) for path in folder.glob("*.incoming-*")]

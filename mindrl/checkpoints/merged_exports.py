@@ -17,6 +17,7 @@ def _resolved(location: str | Path) -> Path:
 
 
 def is_export(location: str) -> bool:
+    """Whether `location` is the folder that a run exported as its `hf/`."""
     return (_resolved(location) / _EXPORT_MARK).is_file()
 
 
@@ -25,16 +26,22 @@ def holds_adapter(model: str, adapter: str) -> bool:
     run = _resolved(model).parent
     if not is_export(model) or is_base_of(model, adapter):
         return False
-    began_with = [read_state(last).recipe[Role.ACTOR]["lora"]["path"] for last in complete_checkpoints(run)[-1:]]
-    return _resolved(adapter) in [_resolved(path) for path in (run / "adapter", *began_with) if path]
+    merged_in = [run / "adapter"]
+    if checkpoints := complete_checkpoints(run):
+        began_with = read_state(checkpoints[-1]).recipe[Role.ACTOR]["lora"]["path"]
+        if began_with:
+            merged_in.append(began_with)
+    return _resolved(adapter) in [_resolved(path) for path in merged_in]
 
 
 def is_base_of(model: str, adapter: str) -> bool:
+    """Whether the PEFT folder `adapter` names the folder `model` as its base."""
     base = read_json(_resolved(adapter) / "adapter_config.json").get("base_model_name_or_path")
     return isinstance(base, str) and _resolved(base) == _resolved(model)
 
 
 def refuse_adapter_twice(recipe: Recipe) -> None:
+    """Raise `InputError` if `model.path` already has the adapter of `actor.lora.path` merged in."""
     model, adapter = recipe.model.path, recipe.actor.lora.path
     if adapter and holds_adapter(model, adapter):
         raise InputError(

@@ -30,6 +30,7 @@ def _digest(value: object) -> str:
 
 
 def _weights_digest(inputs: Inputs, cluster: Cluster, role: Role, windows: int) -> str | None:
+    """One digest of the weights in a role's path, over what all nodes hold. None if they cannot be read from here."""
     location = inputs.models[role].weights.location
     if inputs.recipe.cluster.address and not Path(location).expanduser().is_dir():
         return None  # a Hub name, which only the workers' nodes download
@@ -39,7 +40,10 @@ def _weights_digest(inputs: Inputs, cluster: Cluster, role: Role, windows: int) 
 
 
 def _earlier(saved: Mapping[Role, ModelFingerprint], role: Role, location: str) -> ModelFingerprint | None:
-    """What the role's model was. Adapters need their base wherever it now is; a reward model may be replaced."""
+    """The saved fingerprint that the role's model must match, if there is one.
+
+    Adapters need their base wherever it now is. A model that is not trained may be replaced by one at another path.
+    """
     if role in saved and (role.is_trained or saved[role].location == location):
         return saved[role]
     return next((one for one in saved.values() if one.location == location), None)
@@ -48,15 +52,18 @@ def _earlier(saved: Mapping[Role, ModelFingerprint], role: Role, location: str) 
 def _fingerprints(
     inputs: Inputs, cluster: Cluster, roles: Iterable[Role], saved: Mapping[Role, ModelFingerprint]
 ) -> dict[Role, ModelFingerprint]:
+    """Fingerprint each role's model, over the same windows as in `saved`. Roles with one path share one reading."""
     found: dict[Role, ModelFingerprint] = {}
     digests: dict[tuple[str, int], str | None] = {}
     for role in roles:
-        location, adapters = inputs.models[role].weights.location, inputs.models[role].adapters
+        model = inputs.models[role]
+        location = model.weights.location
+        adapters = model.adapters
         earlier = _earlier(saved, role, location)
-        windows = earlier.windows if earlier else windows_per_tensor(inputs.models[role].weights.model)
+        windows = earlier.windows if earlier else windows_per_tensor(model.weights.model)
         if (location, windows) not in digests:
             digests[location, windows] = _weights_digest(inputs, cluster, role, windows)
-        fields = stated_fields(inputs.recipe, role) or read_json(inputs.models[role].folder / "config.json")
+        fields = stated_fields(inputs.recipe, role) or read_json(model.folder / "config.json")
         found[role] = ModelFingerprint(
             location=location,
             windows=windows,
@@ -72,7 +79,8 @@ def _problems(
 ) -> list[str]:
     problems = []
     for role, now in found.items():
-        if not (earlier := _earlier(saved, role, now.location)):
+        earlier = _earlier(saved, role, now.location)
+        if not earlier:
             continue
         section = role if inputs.recipe.own_path(role) else "model"
         purpose = f"the base of the {role}'s adapters" if role.is_trained else f"the {role.replace('_', ' ')}"

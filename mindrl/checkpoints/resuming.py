@@ -29,7 +29,7 @@ log = logging.getLogger("mindrl")
 
 
 def _warn_of_passed_over(run: Path, last: Path | None) -> None:
-    """Of a later checkpoint that the user may expect the run to go on from."""
+    """Warn of a checkpoint after `last` that is not the run's own, since the user may expect to go on from it."""
     later = [path for path in checkpoints.named_like_checkpoints(run) if not last or path > last]
     if found := [path for path in later if (path / checkpoints.STATE_FILE).exists()]:
         override = shlex.quote(f"run.resume={found[-1]}")
@@ -68,7 +68,7 @@ def starting_state(recipe: Recipe, datasets: Datasets, checkpoint: Path | None) 
         changed = changes(state.recipe, recipe)
         for key, change in changed.items():
             log.info("changed since the checkpoint: %s %s", key, change)
-        optimizers = [config.optimizer for config in recipe.roles().values()]
+        optimizers = [role_config.optimizer for role_config in recipe.roles().values()]
         decays = any(one.schedule != "constant" and not one.decay_steps for one in optimizers)
         if "run.steps" in changed and decays:
             log.warning("the learning rate now decays over the new run.steps; optimizer.decay_steps would fix its end")

@@ -27,26 +27,37 @@ _DEFAULT_INTERVAL_SECONDS = 30 * 60
 
 
 class Saver:
+    """Decides when a run saves, has the trained roles write each checkpoint, and deletes those no longer kept."""
+
     def __init__(self, run: Path, inputs: Inputs, roles: Mapping[Role, RoleHandle], cluster: Cluster) -> None:
-        self.run, self.inputs, self.cluster, self.settings = run, inputs, cluster, inputs.recipe.run
+        self.run = run
+        self.inputs = inputs
+        self.cluster = cluster
+        self.settings = inputs.recipe.run
         self.roles = {role: handle for role, handle in roles.items() if role.is_trained}
         self.last_saved = time.monotonic()
         own = checkpoints.own_checkpoints(run)
-        self.kept = {path: self._value(state) for path, state in own.complete.items()}
+        self.kept = {path: self._metric(state) for path, state in own.complete.items()}
         # From here on, a folder that appears in checkpoints/ is not this run's.
         with naming(run / checkpoints.RECORD_FILE):
             own.record.write(run)
 
-    def _value(self, state: RunState) -> float | None:
+    def _metric(self, state: RunState) -> float | None:
+        """The value of `run.best_metric` at a state's step, if it has one."""
         return state.metrics.get(self.settings.best_metric or "")
 
     def is_due(self, state: RunState) -> bool:
-        folder, interval = checkpoints.checkpoint_folder(self.run, state.step), self.settings.save_interval
-        is_best = (
-            checkpoints.best_checkpoint({**self.kept, folder: self._value(state)}, self.settings.best_mode) == folder
-        )
-        by_clock = not interval and time.monotonic() - self.last_saved > _DEFAULT_INTERVAL_SECONDS
-        return is_best or by_clock or state.step == self.settings.steps or bool(interval and state.step % interval == 0)
+        """Whether to save after `state.step`: if it is the best so far, the last, or on `run.save_interval`.
+
+        With no interval, a save is due every half hour.
+        """
+        folder = checkpoints.checkpoint_folder(self.run, state.step)
+        best = checkpoints.best_checkpoint({**self.kept, folder: self._metric(state)}, self.settings.best_mode)
+        if best == folder or state.step == self.settings.steps:
+            return True
+        if self.settings.save_interval:
+            return state.step % self.settings.save_interval == 0
+        return time.monotonic() - self.last_saved > _DEFAULT_INTERVAL_SECONDS
 
     def save(self, state: RunState) -> Path:
         """Write the checkpoint of `state.step`, then delete those that are no longer kept. Returns its folder."""
@@ -71,7 +82,8 @@ class Saver:
         own = checkpoints.own_checkpoints(self.run)
         record = own.record
         # What is gone from the driver's disk may still be on other nodes.
-        gone = [path for name in record.saves if not os.path.lexists(path := checkpoint.with_name(name))]
+        recorded = [checkpoint.with_name(name) for name in record.saves]
+        gone = [path for path in recorded if not os.path.lexists(path)]
         for path in (*own.unfinished, *gone):
             if path.name not in record.brought:
                 self._remove(path)
@@ -84,6 +96,7 @@ class Saver:
         record.write(self.run)
 
     def _write(self, checkpoint: Path, state: RunState) -> None:
+        """Write each role's small files from here, and its tensors from its ranks. Notes what they did in `state`."""
         folders = {role: checkpoints.role_folder(checkpoint, role) for role in self.roles}
         # Before the ranks write, so that these are the only files to list. The actor's folder holds the critic's.
         for role, handle in self.roles.items():
@@ -102,13 +115,16 @@ class Saver:
         state.tensor_file_count = len(tensor_files(checkpoint)) if self.cluster.shares_storage else None
 
     def _prune(self) -> None:
+        """Delete the run's checkpoints, except the newest `run.keep_checkpoints`, the best, and those brought in."""
         own = checkpoints.own_checkpoints(self.run)
-        values = {path: self._value(state) for path, state in own.complete.items()}
+        values = {path: self._metric(state) for path, state in own.complete.items()}
         best = checkpoints.best_checkpoint(values, self.settings.best_mode)
         newest = sorted(values)[-self.settings.keep_checkpoints :]
         self.kept = {path: value for path, value in values.items() if path == best or path in newest}
+        candidates = list(values)
         # With its state unreadable, a damaged one may have been the best.
-        candidates = [*values, *([] if self.settings.best_metric else own.damaged)]
+        if not self.settings.best_metric:
+            candidates += own.damaged
         old = [path for path in candidates if path not in self.kept and path.name not in own.record.brought]
         for path in old:
             self._remove(path)

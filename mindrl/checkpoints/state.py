@@ -38,7 +38,7 @@ class ModelFingerprint:
     windows: int
     weights: str | None
     config: str
-    # Of the rank, alpha and targets of the role's adapters.
+    # A digest of the rank, alpha and targets of the role's adapters.
     adapters: str | None
 
 
@@ -59,15 +59,15 @@ class RunState:
     recipe: dict[str, Any] = field(default_factory=dict)
     data_fingerprint: str | None = None
     # A stored state may lack the rest.
-    # Of the prompts that `data_position` counts, where it skips dropped rows.
+    # A digest of the prompts that `data_position` counts, where it skips dropped rows.
     kept_prompts_fingerprint: str | None = None
-    # By role.
+    # What the roles' paths held, which a resumed run must find there again.
     model_fingerprints: dict[Role, ModelFingerprint] = field(default_factory=dict)
     # When the run began, which its chat template takes for today.
     date: str | None = None
     # Random, and new for each save.
     save_id: str | None = None
-    # The files that the ranks wrote, if on shared storage.
+    # How many files the ranks wrote, if on shared storage.
     tensor_file_count: int | None = None
 
     @property
@@ -77,12 +77,16 @@ class RunState:
 
 
 class _RequiredRole(BaseModel, strict=True):
+    """What a stored state must have for each trained role."""
+
     applied_updates: int
     loss_scale: dict[str, float] | None
     layout: str
 
 
 class _RequiredRecipe(BaseModel, strict=True):
+    """The sections that a stored state's recipe must have."""
+
     stage: str
     model: dict[str, Any]
     data: dict[str, Any]
@@ -106,16 +110,17 @@ _STATE_TYPES = TypeAdapter(RunState)
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
+    """Where the run in the folder `run` keeps its checkpoint of `step`."""
     return run / "checkpoints" / f"step_{step:07d}"
 
 
 def role_folder(checkpoint: Path, role: Role) -> Path:
-    """The actor's weights are at the top, so that a checkpoint also serves as a model folder."""
+    """Where a checkpoint keeps a trained role. The actor is at the top, so that it also serves as a model folder."""
     return checkpoint if role is Role.ACTOR else checkpoint / role
 
 
 def own_iteration_name(checkpoint: Path) -> str:
-    """The name of the folders with its tensors, going by the checkpoint's own name."""
+    """The name of a checkpoint's `iter_N` folders, which hold its tensors, going by its own name."""
     return checkpoint.name.replace("step_", "iter_")
 
 
@@ -126,6 +131,7 @@ def begin(checkpoint: Path) -> None:
 
 
 def commit(checkpoint: Path, state: RunState) -> None:
+    """Make a begun checkpoint complete: flush its files to disk, and then give it its state.json by a rename."""
     (checkpoint / UNFINISHED_FILE).write_text(json.dumps({"version": FORMAT_VERSION, **asdict(state)}, indent=1))
     flush_to_disk(checkpoint)
     (checkpoint / UNFINISHED_FILE).replace(checkpoint / STATE_FILE)
@@ -134,10 +140,14 @@ def commit(checkpoint: Path, state: RunState) -> None:
 
 
 def read_state(checkpoint: Path) -> RunState:
-    """Raises `CheckpointError` if state.json is damaged or incomplete, and `InputError` if it is of a newer format."""
+    """The state in a checkpoint's state.json.
+
+    Raises `CheckpointError` if that is damaged or incomplete, and `InputError` if it is of a newer format.
+    """
     path = checkpoint / STATE_FILE
     content = read_json(path)
-    if (version := content.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+    version = content.get("version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
         raise InputError(
             f"{checkpoint} has format version {version}; this release reads {FORMAT_VERSION}: upgrade mindrl"
         )
@@ -169,6 +179,7 @@ class SaveRecord(BaseModel):
     brought: list[str] = []
 
     def write(self, run: Path) -> None:
+        """Replace the record in the folder `run`, atomically."""
         write_atomically(run / RECORD_FILE, self.model_dump_json(indent=1))
 
 
@@ -201,6 +212,7 @@ def named_like_checkpoints(run: Path) -> list[Path]:
 
 
 def _is_unfinished(path: Path, is_recorded: bool) -> bool:
+    """Whether a folder with no state.json is a save of this run's that was cut short."""
     if (path / UNFINISHED_FILE).exists() or (is_recorded and not any(path.iterdir())):
         return True
     # With checksums and no record, it is part of a checkpoint from elsewhere.
@@ -208,11 +220,12 @@ def _is_unfinished(path: Path, is_recorded: bool) -> bool:
 
 
 def own_checkpoints(run: Path) -> OwnCheckpoints:
-    """Those that the run's record lists, if they still are what it saved.
+    """Sort out the checkpoints that a run wrote: those that its record lists, if they still are what it saved.
 
-    In a folder with no record, those that hold the step of their name; the record returned then lists them.
+    In a folder with no record, they are those that hold the step of their name; the record returned then lists them.
     """
-    record, own = _read_record(run), OwnCheckpoints()
+    record = _read_record(run)
+    own = OwnCheckpoints()
     for path in named_like_checkpoints(run):
         if path.is_symlink() or not path.is_dir() or (record and path.name not in record.saves):
             continue
@@ -237,17 +250,17 @@ def own_checkpoints(run: Path) -> OwnCheckpoints:
 
 
 def complete_checkpoints(run: Path) -> list[Path]:
-    """The run's own, oldest first."""
+    """The run's own complete checkpoints, oldest first."""
     return list(own_checkpoints(run).complete)
 
 
 def written_checkpoints(run: Path) -> list[Path]:
-    """The run's own, oldest first, with the damaged and the unfinished."""
+    """All of the run's own checkpoints, oldest first, with the damaged and the unfinished."""
     return own_checkpoints(run).all
 
 
 def last_checkpoint(run: Path) -> Path | None:
-    """The newest that the run finished. It may be damaged: going back to an older one is the user's decision."""
+    """The newest checkpoint that the run finished. It may be damaged: going back is the user's decision."""
     own = own_checkpoints(run)
     return max([*own.complete, *own.damaged], default=None)
 
@@ -262,5 +275,9 @@ def find_checkpoint(path: Path) -> Path:
 
 
 def best_checkpoint(values: Mapping[Path, float | None], mode: str) -> Path | None:
+    """The checkpoint whose metric is highest (`mode` "max") or lowest; the first of equals. None if none has one."""
     known = {path: value for path, value in values.items() if value is not None}
-    return (max if mode == "max" else min)(known, key=known.__getitem__) if known else None
+    if not known:
+        return None
+    choose = max if mode == "max" else min
+    return choose(known, key=known.__getitem__)

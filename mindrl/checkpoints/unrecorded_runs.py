@@ -23,6 +23,7 @@ _OF_LIBRARIES = re.compile(
 
 
 def _head(path: Path) -> bytes:
+    """The first MiB of a regular file, or nothing for anything else."""
     if not path.is_file() or path.is_symlink():
         return b""
     with open(path, "rb") as file:
@@ -30,10 +31,16 @@ def _head(path: Path) -> bytes:
 
 
 def _is_resolved_recipe(path: Path, checkpoints: Sequence[Path]) -> bool:
-    """A comment would not survive being written again, and an edited value is in no checkpoint."""
+    """Whether `path` is the recipe as a run wrote it, and not a user's.
+
+    A comment would not survive being written again, and an edited value is in no checkpoint.
+    """
     try:
         text = _head(path).decode()
-        if not text.startswith("stage: ") or OmegaConf.to_yaml(config := OmegaConf.create(text)) != text:
+        if not text.startswith("stage: "):
+            return False
+        config = OmegaConf.create(text)
+        if OmegaConf.to_yaml(config) != text:
             return False
         values = OmegaConf.to_container(config)
         return not checkpoints or any(read_json(one / STATE_FILE).get("recipe") == values for one in checkpoints[::-1])
@@ -42,12 +49,14 @@ def _is_resolved_recipe(path: Path, checkpoints: Sequence[Path]) -> bool:
 
 
 def _exported_files(run: Path, checkpoints: Sequence[Path]) -> Iterator[Path]:
+    """The files in `hf/` and `adapter/` that a run's export wrote."""
     hf = run / "hf"
     if not (hf / "mindrl_step.txt").is_file():
         return
     weights, tokenizer = unrecorded.model_files(hf)
     yield from weights
-    yield from (path for path in unrecorded.model_files(run / "adapter")[0] if path.name.startswith("adapter_"))
+    adapter_files, _ = unrecorded.model_files(run / "adapter")
+    yield from (path for path in adapter_files if path.name.startswith("adapter_"))
     if not checkpoints:
         yield from tokenizer
         return
@@ -62,7 +71,8 @@ def adopt_unrecorded_files(folder: RunFolder) -> None:
     """Begin the folder's record, with whatever an earlier release's run wrote there. A file in doubt is the user's."""
     if folder.record.exists():
         return
-    run, found = folder.path, dict[Path, str | None]()
+    run = folder.path
+    found: dict[Path, str | None] = {}
     checkpoints = [path for path in written_checkpoints(run) if (path / STATE_FILE).is_file()]
     if checkpoints or _FIRST_WORDS.search(_head(folder.log_file)):
         beginnings = {folder.metrics_file: b'{"step": ', folder.samples_file: b'{"version": '}
