@@ -13,28 +13,38 @@ from mindrl.config.schema import Algorithm
 
 @dataclass
 class Episodes:
-    """A step's N samples. Token dimensions hold live tokens only, so masked tokens are never stepped through."""
+    """A step's N samples, as an advantage estimator receives them.
 
+    T is the most live tokens of any sample. Rows of T hold live tokens only, so discounting skips masked tokens.
+    """
+
+    # [N]: each sample's reward, before any KL penalty.
     scores: Tensor
-    # The number, from 0, of each sample's group.
+    # [N]: the number, from 0, of each sample's group.
     groups: Tensor
+    # [N]: each sample's count of live tokens.
     lengths: Tensor
+    # For each sample, [its live tokens]: the KL penalties if KL is part of the reward, and the critic's values in PPO.
     penalties: Sequence[Tensor] | None = None
     token_values: Sequence[Tensor] | None = None
 
     @cached_property
     def rewards(self) -> Tensor:
         """[N]: the score, less the KL penalty where that is part of the reward."""
-        return self.scores if self.penalties is None else self.scores - self._padded(self.penalties).sum(1)
+        if self.penalties is None:
+            return self.scores
+        return self.scores - self._padded(self.penalties).sum(1)
 
     @cached_property
     def mask(self) -> Tensor:
+        """[N, T]: true at a sample's live tokens, and false at the padding after them."""
         return torch.arange(int(self.lengths.max())) < self.lengths[:, None]
 
     @cached_property
     def token_rewards(self) -> Tensor:
         """[N, T]: the score on the last token, less each token's KL penalty."""
-        rewards = (torch.arange(self.mask.shape[1]) == self.lengths[:, None] - 1) * self.scores[:, None]
+        is_last = torch.arange(self.mask.shape[1]) == self.lengths[:, None] - 1
+        rewards = is_last * self.scores[:, None]
         return rewards if self.penalties is None else rewards - self._padded(self.penalties)
 
     @cached_property
@@ -48,6 +58,7 @@ class Episodes:
 
 
 def _over_group(values: Tensor, groups: Tensor, reduction: str) -> Tensor:
+    """[N]: for each sample, `values` [N] reduced over the samples of its group."""
     return torch.zeros_like(values).scatter_reduce(0, groups, values, reduction, include_self=False)[groups]
 
 
@@ -61,22 +72,28 @@ def _centred(episodes: Episodes) -> tuple[Tensor, Tensor]:
 
 
 def grpo(episodes: Episodes, config: Algorithm) -> Tensor:
+    """[N]: each reward less its group's mean, and with `normalize_by_std` over the group's standard deviation."""
     centred, others = _centred(episodes)
     if not config.normalize_by_std:
         return centred
-    return centred / ((_over_group(centred.square(), episodes.groups, "sum") / others).sqrt() + 1e-6)
+    variance = _over_group(centred.square(), episodes.groups, "sum") / others
+    return centred / (variance.sqrt() + 1e-6)
 
 
 def dr_grpo(episodes: Episodes, config: Algorithm) -> Tensor:
-    return _centred(episodes)[0]
+    """[N]: each reward less its group's mean. Dr. GRPO does not divide by the standard deviation."""
+    centred, _ = _centred(episodes)
+    return centred
 
 
 def rloo(episodes: Episodes, config: Algorithm) -> Tensor:
+    """[N]: each reward less the mean of the other rewards in its group, the leave-one-out baseline."""
     centred, others = _centred(episodes)
     return centred * (others + 1) / others
 
 
 def _discounted_sums(terms: Tensor, discount: float) -> Tensor:
+    """[N, T]: at each position, the discounted sum of `terms` from there on. `terms` may be overwritten."""
     sums = terms.T.contiguous()
     for position in reversed(range(len(sums) - 1)):
         sums[position].add_(sums[position + 1], alpha=discount)
@@ -84,7 +101,10 @@ def _discounted_sums(terms: Tensor, discount: float) -> Tensor:
 
 
 def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
-    """Zero mean and unit (n - 1) variance. Fewer than two live tokens are left as they are."""
+    """Scale `advantages` [N, T] to zero mean and unit (n - 1) variance over the tokens in `mask`, and zero the rest.
+
+    Fewer than two live tokens are left as they are.
+    """
     live = advantages[mask]
     if len(live) < 2:
         return advantages * mask
@@ -92,6 +112,7 @@ def whiten(advantages: Tensor, mask: Tensor) -> Tensor:
 
 
 def reinforce_plus_plus(episodes: Episodes, config: Algorithm) -> Tensor:
+    """[N, T]: each token's discounted return, whitened over the whole step if `whiten_advantages` is set."""
     returns = _discounted_sums(episodes.token_rewards.clone(), config.gamma)
     return whiten(returns, episodes.mask) if config.whiten_advantages else returns
 
@@ -103,10 +124,11 @@ def _raw_gae(episodes: Episodes, config: Algorithm) -> Tensor:
 
 
 def gae(episodes: Episodes, config: Algorithm) -> Tensor:
+    """[N, T]: generalized advantage estimation from the critic's values, whitened if `whiten_advantages` is set."""
     advantages = _raw_gae(episodes, config)
     return whiten(advantages, episodes.mask) if config.whiten_advantages else advantages
 
 
 def lambda_returns(episodes: Episodes, config: Algorithm) -> Tensor:
-    """[N, T]: what the critic learns to predict."""
+    """[N, T]: the returns that the critic learns to predict, which are GAE before whitening plus the values."""
     return _raw_gae(episodes, config) + episodes.values

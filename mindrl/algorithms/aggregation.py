@@ -1,10 +1,13 @@
+"""Loss aggregation: how the losses of an update's tokens become one number, as in verl's `agg_loss`."""
+
 from collections.abc import Sequence
 
 
 def token_weights(lengths: Sequence[int], aggregation: str, horizon: int | None) -> list[float]:
     """For each sample of an update, the weight of each of its live tokens in the loss.
 
-    With the denominators folded in here, a micro-batch or a rank only ever adds up.
+    `lengths` are the samples' counts of live tokens. `horizon` is the fixed length by which `seq-mean-token-sum-norm`
+    divides. With the denominators folded in here, a micro-batch or a rank only ever adds up.
     """
     count = len(lengths)
     if not count:

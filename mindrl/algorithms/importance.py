@@ -1,3 +1,5 @@
+"""Truncated and masked importance sampling, which corrects for samples that are off-policy for the trainer."""
+
 from torch import Tensor
 
 from mindrl.algorithms.policy_losses import PolicyTokens, bounded_exp
@@ -5,8 +7,16 @@ from mindrl.config.schema import Importance
 
 
 def importance_weights(tokens: PolicyTokens, sampler_logprobs: Tensor, config: Importance) -> Tensor:
-    """Trainer over sampler probability, both at the weights that drew the sample."""
+    """[tokens]: the trainer's old probability over the sampler's, for each token or for its whole sequence.
+
+    A ratio outside the configured bounds is clamped by `truncate`, and made 0 by `mask`.
+    """
     log_ratio = tokens.old_logprobs - sampler_logprobs
-    ratio = bounded_exp(tokens.sample_sum(log_ratio) if config.level == "sequence" else log_ratio)
-    bounded = ratio.clamp(config.low, config.high)
-    return bounded if config.correction == "truncate" else ratio * (bounded == ratio)
+    if config.level == "sequence":
+        log_ratio = tokens.sample_sum(log_ratio)
+    ratio = bounded_exp(log_ratio)
+    truncated = ratio.clamp(config.low, config.high)
+    if config.correction == "truncate":
+        return truncated
+    is_within_bounds = truncated == ratio
+    return ratio * is_within_bounds

@@ -1,6 +1,7 @@
 """The built-in estimators and losses, by the names that recipes use. This module does not import torch."""
 
-_ADVANTAGES, _LOSSES = "mindrl.algorithms.advantages", "mindrl.algorithms.policy_losses"
+_ADVANTAGES = "mindrl.algorithms.advantages"
+_LOSSES = "mindrl.algorithms.policy_losses"
 
 ESTIMATORS = {
     "grpo": f"{_ADVANTAGES}:grpo",

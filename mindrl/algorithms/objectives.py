@@ -20,18 +20,27 @@ from mindrl.user_code import NamedFunction
 
 
 class Objective(Protocol):
+    """Takes named [live tokens] tensors, and returns a scalar loss and named scalar statistics.
+
+    The names are the model's outputs (`logprobs` and `entropy`, or `values`), the columns that the update was given,
+    and `samples`, the number of each token's sample.
+    """
+
     def __call__(self, tokens: Mapping[str, Tensor], /) -> tuple[Tensor, dict[str, Tensor]]: ...
 
 
 @dataclass
 class PolicyObjective:
+    """The actor's loss: the policy loss with its importance weights, plus the KL loss, less the entropy bonus."""
+
     config: Algorithm
     policy_loss: NamedFunction
     # 0 when KL is part of the reward.
     kl_coef: float
 
     def __call__(self, tokens: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        config, logprobs, weights = self.config, tokens["logprobs"], tokens["weights"]
+        config = self.config
+        logprobs, weights = tokens["logprobs"], tokens["weights"]
         # Before the step's first update, the old policy is this one.
         old_logprobs = tokens.get("old_logprobs", logprobs.detach())
         policy = PolicyTokens(logprobs, old_logprobs, tokens["advantages"], tokens["samples"])
@@ -51,15 +60,17 @@ class PolicyObjective:
 
 
 def value_losses(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
+    """PPO's clipped value loss for each token. Tensors are [tokens], and a `clip` of None leaves half the MSE."""
     clipped = values if clip is None else values.clamp(old_values - clip, old_values + clip)
     return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
 
 
 @dataclass
 class ValueObjective:
+    """The critic's loss: `value_losses`, summed with the tokens' weights."""
+
     clip: float | None
 
     def __call__(self, tokens: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        return value_losses(tokens["values"], tokens["old_values"], tokens["returns"], self.clip) @ tokens[
-            "weights"
-        ], {}
+        losses = value_losses(tokens["values"], tokens["old_values"], tokens["returns"], self.clip)
+        return losses @ tokens["weights"], {}

@@ -1,11 +1,17 @@
+"""Learning rate schedules: a linear warmup, and then a constant rate, or a linear or cosine decay."""
+
 import math
 
 from mindrl.config.schema import Optimizer
 
 
 def learning_rate(config: Optimizer, update: int, updates_per_step: int, steps: int) -> float:
-    """The rate of update number `update`, from 0. It has no state, so a resumed run cannot get it wrong."""
-    warmup, total = config.warmup_steps * updates_per_step, (config.decay_steps or steps) * updates_per_step
+    """The learning rate of optimizer update number `update`, from 0, in a run of `steps` steps.
+
+    The schedule has no state, so a resumed run cannot get it wrong.
+    """
+    warmup = config.warmup_steps * updates_per_step
+    total = (config.decay_steps or steps) * updates_per_step
     if update < warmup:
         return config.lr * (update + 1) / warmup
     if config.schedule == "constant":
