@@ -1,3 +1,5 @@
+"""The core attention module that goes into Megatron's `SelfAttention`."""
+
 from typing import Any
 
 import torch
@@ -7,7 +9,10 @@ from mindrl.models.stream import Stream
 
 
 class CoreAttention(torch.nn.Module):
-    """The core of Megatron's SelfAttention: rotates at the stream's positions, and attends as the stream says."""
+    """Applies RoPE at the stream's positions, and attends as the stream says.
+
+    Queries, keys, values and the result are [tokens, heads, head size]. The stream takes the place of a mask.
+    """
 
     def __init__(self, layer_number: int, **unused: Any) -> None:
         super().__init__()

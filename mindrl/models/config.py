@@ -1,4 +1,4 @@
-"""Megatron's configuration of a role."""
+"""Megatron's `TransformerConfig` for a role, from its model's shape and its section of the recipe."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,14 +15,16 @@ from patches import Device
 
 @dataclass
 class GPTConfig(TransformerConfig):
+    """Megatron's configuration, with what our own modules also need: the model's shape and the device."""
+
     shape: ModelShape = None  # type: ignore[assignment]
     device: Device = None  # type: ignore[assignment]
-    # Whether gradients are summed over replicas during the backward pass. Autograd must then deliver every one.
+    # Whether the data parallel all-reduce overlaps the backward pass. Autograd must then deliver every gradient.
     overlap_grad_reduce: bool = False
 
 
-def _pipeline(shape: ModelShape, role: RoleConfig) -> dict[str, Any]:
-    parallel = role.parallel
+def _pipeline(shape: ModelShape, role_config: RoleConfig) -> dict[str, Any]:
+    parallel = role_config.parallel
     if parallel.pp == 1:
         return {}
     stages = [["decoder"] * count for count in parallel.layout.layer_counts(shape.layers)]
@@ -37,12 +39,12 @@ def _pipeline(shape: ModelShape, role: RoleConfig) -> dict[str, Any]:
         # by order, swap activations with gradients. The overlapped path sends one direction at a time.
         "batch_p2p_comm": not interleaved,
         "overlap_p2p_comm": interleaved,
-        "batch_p2p_sync": False,  # a wait for the device, against a race in old releases of torch
+        "batch_p2p_sync": False,  # a device sync, against a race in old releases of torch
     }
 
 
-def _recompute(role: RoleConfig) -> dict[str, Any]:
-    recompute = role.recompute
+def _recompute(role_config: RoleConfig) -> dict[str, Any]:
+    recompute = role_config.recompute
     if recompute.granularity == "full":
         return {
             "recompute_granularity": "full",
@@ -54,7 +56,7 @@ def _recompute(role: RoleConfig) -> dict[str, Any]:
     return {}
 
 
-def _experts(shape: ModelShape, role: RoleConfig) -> dict[str, Any]:
+def _experts(shape: ModelShape, role_config: RoleConfig) -> dict[str, Any]:
     experts = shape.experts
     if experts is None:
         return {}
@@ -67,14 +69,16 @@ def _experts(shape: ModelShape, role: RoleConfig) -> dict[str, Any]:
         "moe_router_score_function": "sigmoid" if experts.sigmoid else "softmax",
         "moe_router_pre_softmax": True,
         "moe_router_enable_expert_bias": experts.sigmoid,
-        "moe_router_bias_update_rate": role.moe.bias_update_rate,
+        "moe_router_bias_update_rate": role_config.moe.bias_update_rate,
         "moe_router_load_balancing_type": "aux_loss",
         "moe_aux_loss_coeff": 0.0,  # the engine sets it for each update
     }
 
 
-def gpt_config(shape: ModelShape, role: RoleConfig, dtype: torch.dtype, device: Device) -> GPTConfig:
-    parallel, replicas = role.parallel, parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+def gpt_config(shape: ModelShape, role_config: RoleConfig, dtype: torch.dtype, device: Device) -> GPTConfig:
+    """The configuration of a role's model. Megatron's parallel state must have been initialised."""
+    parallel = role_config.parallel
+    replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
     return GPTConfig(
         shape=shape,
         device=device,
@@ -92,7 +96,7 @@ def gpt_config(shape: ModelShape, role: RoleConfig, dtype: torch.dtype, device: 
         bias_activation_fusion=True,  # which the patches lead to `Device.swiglu`
         add_bias_linear=False,
         add_qkv_bias=shape.qkv_bias,
-        # Makes Megatron sum every `q_layernorm`'s gradient over TP, which would be wrong for latent attention.
+        # Makes Megatron all-reduce every `q_layernorm`'s gradient over TP, which would be wrong for latent attention.
         qk_layernorm=shape.qk_norm,
         hidden_dropout=0.0,
         attention_dropout=0.0,
@@ -110,7 +114,7 @@ def gpt_config(shape: ModelShape, role: RoleConfig, dtype: torch.dtype, device: 
         expert_model_parallel_size=parallel.ep,
         expert_tensor_parallel_size=parallel.etp,
         moe_token_dispatcher_type="alltoall",
-        **_pipeline(shape, role),
-        **_recompute(role),
-        **_experts(shape, role),
+        **_pipeline(shape, role_config),
+        **_recompute(role_config),
+        **_experts(shape, role_config),
     )

@@ -1,4 +1,4 @@
-"""The vocabulary-parallel embedding, with no wait for the device and no gradient of the whole table."""
+"""The vocabulary-parallel embedding, with no host sync and no temporary gradient the size of the table."""
 
 from typing import Any
 
@@ -11,11 +11,12 @@ from patches.operators.weight_gradients import added_to_main_grad
 
 
 class _Lookup(torch.autograd.Function):
-    """Adds straight into Megatron's gradient buffer."""
+    """An embedding lookup whose backward pass adds straight into Megatron's `main_grad`."""
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, rows: Tensor, overlap_grad_reduce: bool) -> Tensor:
-        ctx.table, ctx.rows, ctx.overlap_grad_reduce = table, rows, overlap_grad_reduce
+        ctx.table, ctx.rows = table, rows
+        ctx.overlap_grad_reduce = overlap_grad_reduce
         return table.index_select(0, rows)
 
     @staticmethod
@@ -25,7 +26,10 @@ class _Lookup(torch.autograd.Function):
 
 
 def local_embedding(config: GPTConfig, table: Tensor, tokens: Tensor) -> Tensor:
-    """[tokens, hidden], with zeros for the tokens that other TP ranks hold. The caller sums over the ranks."""
+    """Look `tokens` [tokens] up in this TP rank's shard of the embedding, `table` [vocabulary shard, hidden].
+
+    Returns [tokens, hidden], with zeros for the tokens that other ranks hold. The caller all-reduces it over TP.
+    """
     if config.tensor_model_parallel_size == 1:
         return _Lookup.apply(table, tokens, config.overlap_grad_reduce).to(config.params_dtype)
     rows = tokens - parallel_state.get_tensor_model_parallel_rank() * len(table)

@@ -1,4 +1,4 @@
-"""Experts that work on one half of the tokens while the other half travels, in both passes."""
+"""Overlaps expert parallelism's all-to-alls with the experts' GEMMs, in the forward and the backward pass."""
 
 import copy
 from typing import Any
@@ -11,25 +11,29 @@ from mindrl.models.experts import ExpertLayer
 
 
 class _Exchange:
-    """An all-to-all that runs between `send` and `receive`. Its gradient travels between the same two points."""
+    """An all-to-all that runs between `_Send` and `_Receive`. Its gradient travels back between the same points."""
 
     def __init__(self, group: dist.ProcessGroup, sent: Any, received: Any) -> None:
-        self.group, self.sizes = group, (sent.tolist(), received.tolist())
+        self.group = group
+        self.sent, self.received = sent.tolist(), received.tolist()
 
     def start(self, tensor: Tensor, backward: bool) -> Tensor:
-        sent, received = self.sizes[::-1] if backward else self.sizes
+        sent, received = (self.received, self.sent) if backward else (self.sent, self.received)
         arriving = tensor.new_empty(sum(received), *tensor.shape[1:])
         work = dist.all_to_all_single(arriving, tensor.contiguous(), received, sent, self.group, async_op=True)
         self.under_way = work, arriving.detach()
         return arriving
 
     def finish(self) -> Tensor:
-        work, arrived = vars(self).pop("under_way")
+        work, arrived = self.under_way
+        del self.under_way  # so that the buffer does not live until the backward pass
         work.wait()
         return arrived
 
 
 class _Send(torch.autograd.Function):
+    """Starts the exchange. In the backward pass, waits for the gradient that `_Receive` sent back."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, exchange: _Exchange) -> Tensor:
         ctx.exchange = exchange
@@ -41,6 +45,8 @@ class _Send(torch.autograd.Function):
 
 
 class _Receive(torch.autograd.Function):
+    """Waits for the exchange. In the backward pass, starts sending the gradient back."""
+
     @staticmethod
     def forward(ctx: Any, arriving: Tensor, exchange: _Exchange) -> Tensor:
         ctx.exchange = exchange
@@ -53,11 +59,14 @@ class _Receive(torch.autograd.Function):
 
 
 def _send(tensor: Tensor, group: dist.ProcessGroup, sent: Any, received: Any) -> tuple[Tensor, _Exchange]:
+    """Start an all-to-all with these split sizes. Returns the arguments for the `_Receive` that waits for it."""
     exchange = _Exchange(group, sent, received)
     return _Send.apply(tensor, exchange), exchange
 
 
 class OverlappedExpertLayer(ExpertLayer):
+    """An MoE layer whose experts work on one half of the tokens while the other half is in its all-to-all."""
+
     def _compute(self, hidden: Tensor) -> Tensor:
         # Decoding has too few tokens to gain from twice the calls.
         if not self.training:
@@ -70,6 +79,7 @@ class OverlappedExpertLayer(ExpertLayer):
         for half, *tensors in parts:
             sorted_halves.append(half.dispatch_preprocess(*tensors))
             half.tokens_per_expert = half._maybe_dtoh_and_synchronize("before_ep_alltoall", half.tokens_per_expert)
+        # Both halves are dispatched at once. The second travels while the experts work on the first.
         outbound = [
             [_send(tensor, half.ep_group, half.input_splits, half.output_splits) for tensor in tensors]
             for half, tensors in zip(halves, sorted_halves, strict=True)
@@ -77,7 +87,8 @@ class OverlappedExpertLayer(ExpertLayer):
         shared = self.shared_experts_compute(hidden)
         inbound = []
         for half, travelling in zip(halves, outbound, strict=True):
-            output, _ = self.experts(*half.dispatch_postprocess(*(_Receive.apply(*one) for one in travelling)))
+            arrived = (_Receive.apply(*one) for one in travelling)  # the tokens and their routing weights
+            output, _ = self.experts(*half.dispatch_postprocess(*arrived))
             inbound.append(_send(half.combine_preprocess(output), half.ep_group, half.output_splits, half.input_splits))
         routed = torch.cat(
             [half.combine_postprocess(_Receive.apply(*one)) for half, one in zip(halves, inbound, strict=True)]

@@ -15,32 +15,42 @@ from patches.operators.weight_gradients import accumulates_in_place, added_to_ma
 
 
 class Routing(NamedTuple):
-    """[tokens, experts], but for `experts`, which is [tokens, k]."""
+    """A router's top-k choice of experts for each token."""
 
+    # [tokens, experts]: the softmax or sigmoid of the router's logits.
     scores: Tensor
+    # [tokens, k]: the numbers of the chosen experts.
     experts: Tensor
+    # [tokens, experts]: true at the chosen experts. This is Megatron's `routing_map`.
     chosen: Tensor
+    # [tokens, experts]: what each expert's output is multiplied by, and 0 where it is not chosen.
     weights: Tensor
 
 
 def _marked(like: Tensor, columns: Tensor) -> Tensor:
-    """True at each row's `columns`. Ascend would scatter booleans on AI CPU."""
+    """A mask of the shape of `like`, true at each row's `columns`. Ascend would scatter booleans on AI CPU."""
     return torch.zeros_like(like).scatter_(1, columns, 1.0).bool()
 
 
 class Router(TopKRouter):
-    """Chooses as transformers does. Megatron ranks groups by another sum, and always renormalises sigmoids."""
+    """A top-k router that chooses as transformers does, and supports routing replay.
 
-    # The sampler's choices, for the present micro-batch.
+    Megatron's own ranks groups of experts by another sum, and always renormalises sigmoid scores.
+    """
+
+    # For routing replay, [tokens, k]: the experts that the sampler chose for the present micro-batch.
     routes: Tensor | None = None
 
     def choose(self, logits: Tensor, routes: Tensor | None = None) -> Routing:
-        """Where `routes` [tokens, k] are not -1, they replace the choice."""
+        """Choose each token's experts from the router's `logits` [tokens, experts].
+
+        Where `routes` [tokens, k] are not -1, they replace the choice.
+        """
         experts = self.config.shape.experts
         logits = logits.view(-1, experts.count)
         scores = logits.sigmoid() if experts.sigmoid else logits.softmax(-1)
         ranking = scores.detach() + self.expert_bias if experts.sigmoid else scores.detach()
-        if experts.groups > 1:
+        if experts.groups > 1:  # group-limited routing: a group is as strong as its two best experts
             grouped = ranking.view(len(ranking), experts.groups, -1)
             strength = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
             closed = ~_marked(strength, strength.topk(experts.groups_per_token).indices)
@@ -65,11 +75,12 @@ class Router(TopKRouter):
 
 
 class ExpertLayer(MoELayer):
-    """Recomputes by itself, so that a micro-batch meets its own routes again."""
+    """Megatron's MoE layer with its own activation recompute, which replays the micro-batch's own routes."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.recomputes, self.moe_layer_recompute = self.moe_layer_recompute, False  # type: ignore[has-type]
+        self.recomputes = self.moe_layer_recompute  # type: ignore[has-type]
+        self.moe_layer_recompute = False
 
     def forward(self, hidden_states: Tensor, *args: Any, **unused: Any) -> tuple[Tensor, None]:
         routes = self.router.routes
@@ -86,45 +97,49 @@ class ExpertLayer(MoELayer):
         return super().forward(hidden)[0]
 
 
-def hand_routes_over(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """A hook before a transformer layer, which gets the stream and does not pass it to its experts."""
+def pass_routes_to_router(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """A transformer layer's forward pre-hook, for routing replay. Megatron does not pass the stream to the MLP."""
     routes = kwargs["packed_seq_params"].routes
     layer.mlp.router.routes = None if routes is None else routes[:, layer.layer_number - 1]
 
 
 class _GroupedLinear(torch.autograd.Function):
-    """Adds the weights' gradient straight into Megatron's gradient buffer."""
+    """A grouped GEMM whose backward pass adds the weights' gradient straight into Megatron's `main_grad`."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, counts: Tensor, config: GPTConfig) -> Tensor:
         ctx.save_for_backward(inputs)
         ctx.parameter, ctx.counts, ctx.config = weight, counts, config
-        ctx.shape = len(counts), inputs.shape[1], -1
+        ctx.shape = len(counts), inputs.shape[1], -1  # [experts, in, out]
         return config.device.grouped_matmul(inputs, weight.view(ctx.shape), counts)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        device, weight, output_grad = ctx.config.device, ctx.parameter, output_grad.contiguous()
+        device, weight = ctx.config.device, ctx.parameter
+        output_grad = output_grad.contiguous()
         device.add_grouped_product(weight.main_grad.view(ctx.shape), *ctx.saved_tensors, output_grad, ctx.counts)
         input_grad = device.grouped_matmul(output_grad, weight.view(ctx.shape).mT, ctx.counts)
         return input_grad, added_to_main_grad(weight, ctx.config.overlap_grad_reduce), None, None
 
 
 class GroupedExperts(MegatronModule):
-    """A rank's experts as two grouped products, stored as Megatron's GroupedMLP stores them."""
+    """A rank's experts as two grouped GEMMs, with weights stored as Megatron's GroupedMLP stores them."""
 
     def __init__(self, num_local_experts: int, config: GPTConfig, **unused: Any) -> None:
         super().__init__(config)
-        self.count, width = num_local_experts, config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
+        self.count = num_local_experts
+        width = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
         self.weight1 = empty_parameter(config, config.hidden_size, self.count * 2 * width)
         self.weight2 = empty_parameter(config, self.count * width, config.hidden_size)
-        # By weight, for those with LoRA adapters. Merging them would cost a decoding pass more than all else.
+        # LoRA's factors, by the name of the weight. Merging them would cost a decoding pass more than all else.
         self.sampling_factors: dict[str, Any] = {}
 
-    def _product(self, name: str, inputs: Tensor, counts: Tensor) -> Tensor:
-        multiply, factors = self.config.device.grouped_matmul, self.sampling_factors.get(name)
+    def _grouped_gemm(self, name: str, inputs: Tensor, counts: Tensor) -> Tensor:
+        multiply = self.config.device.grouped_matmul
+        factors = self.sampling_factors.get(name)
         if factors and factors.in_use:
-            (down, up), weight = factors.tensors, getattr(self, name).view(self.count, inputs.shape[1], -1)
+            down, up = factors.tensors
+            weight = getattr(self, name).view(self.count, inputs.shape[1], -1)
             return multiply(inputs, weight, counts) + multiply(multiply(inputs, down, counts), up, counts)
         weight = current_weight(self, name)
         if accumulates_in_place(weight):
@@ -132,5 +147,10 @@ class GroupedExperts(MegatronModule):
         return multiply(inputs, weight.view(self.count, inputs.shape[1], -1), counts)
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        activated = self.config.device.swiglu(self._product("weight1", tokens, counts)) * weights[:, None]
-        return self._product("weight2", activated.to(tokens.dtype), counts), None
+        """Run `tokens` [rows, hidden], which are sorted by expert, through their experts.
+
+        `counts` [local experts] are the rows of each expert, and `weights` [rows] the routing weights. Returns
+        [rows, hidden], and None for Megatron's bias.
+        """
+        activated = self.config.device.swiglu(self._grouped_gemm("weight1", tokens, counts)) * weights[:, None]
+        return self._grouped_gemm("weight2", activated.to(tokens.dtype), counts), None

@@ -22,7 +22,7 @@ from mindrl.models.attention import CoreAttention
 from mindrl.models.config import GPTConfig
 from mindrl.models.embedding import local_embedding
 from mindrl.models.expert_overlap import OverlappedExpertLayer
-from mindrl.models.experts import ExpertLayer, GroupedExperts, Router, hand_routes_over
+from mindrl.models.experts import ExpertLayer, GroupedExperts, Router, pass_routes_to_router
 from mindrl.models.latent_attention import LatentAttention
 from mindrl.models.linear import ColumnLinear, ReplicatedLinear, RowLinear
 from mindrl.models.norm import RMSNorm
@@ -31,7 +31,7 @@ from mindrl.models.stream import Stream
 
 def _layer_spec(config: GPTConfig, layer: int) -> ModuleSpec:
     shape, device = config.shape, config.device
-    overlaps = (
+    overlaps_all_to_all = (
         device.can_overlap and device.switches.overlap_expert_all_to_all and config.expert_model_parallel_size > 1
     )
     head_norm = RMSNorm if shape.qk_norm else None
@@ -41,7 +41,11 @@ def _layer_spec(config: GPTConfig, layer: int) -> ModuleSpec:
         submodules=SelfAttentionSubmodules(ColumnLinear, CoreAttention, RowLinear, head_norm, head_norm),
     )
     linears = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
-    experts = MoESubmodules(GroupedExperts, ModuleSpec(SharedExpertMLP, submodules=linears), Router)
+    if shape.has_experts(layer):
+        experts = MoESubmodules(GroupedExperts, ModuleSpec(SharedExpertMLP, submodules=linears), Router)
+        mlp = ModuleSpec(OverlappedExpertLayer if overlaps_all_to_all else ExpertLayer, submodules=experts)
+    else:
+        mlp = ModuleSpec(MLP, submodules=linears)
     return ModuleSpec(
         TransformerLayer,
         submodules=TransformerLayerSubmodules(
@@ -49,21 +53,23 @@ def _layer_spec(config: GPTConfig, layer: int) -> ModuleSpec:
             self_attention=LatentAttention if shape.latent else attention,
             self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=RMSNorm,
-            mlp=ModuleSpec(OverlappedExpertLayer if overlaps else ExpertLayer, submodules=experts)
-            if shape.has_experts(layer)
-            else ModuleSpec(MLP, submodules=linears),
+            mlp=mlp,
             mlp_bda=get_bias_dropout_add,
         ),
     )
 
 
 class PackedGPT(GPTModel):
-    """Takes a `Stream`, and stops at the hidden states: the caller sends only the positions it needs to the head."""
+    """One chunk of the model, which is a virtual pipeline stage, over a packed `Stream` of tokens.
+
+    It stops at the hidden states, so that the caller can send only the positions that it needs to the head.
+    """
 
     config: GPTConfig
 
     def __init__(self, config: GPTConfig, layout: Layout, chunk: int) -> None:
-        shape, stage = config.shape, chunk * layout.pp + parallel_state.get_pipeline_model_parallel_rank()
+        shape = config.shape
+        stage = chunk * layout.pp + parallel_state.get_pipeline_model_parallel_rank()
         layers = [_layer_spec(config, layer) for layer in layout.stage_layers(shape.layers, stage)]
         super().__init__(
             config,
@@ -82,13 +88,14 @@ class PackedGPT(GPTModel):
             self.rm_head = ReplicatedLinear(config, shape.hidden_size, 1, on_split_tokens=False, bias=shape.head_bias)
         for layer in self.decoder.layers:
             if isinstance(layer.mlp, ExpertLayer):
-                layer.register_forward_pre_hook(hand_routes_over, with_kwargs=True)
+                layer.register_forward_pre_hook(pass_routes_to_router, with_kwargs=True)
         self.to(config.device.torch_device)
         for parameter in self.parameters():
             # Both uses of a tied weight add to its gradient buffer themselves.
             vars(parameter).pop("zero_out_wgrad", None)
 
     def forward(self, stream: Stream) -> Tensor:
+        """The chunk's hidden states, [tokens, 1, hidden]. Under sequence parallelism, only this rank's tokens."""
         embedded = self._embed(stream.tokens) if self.pre_process else None
         return super().forward(None, None, None, decoder_input=embedded, packed_seq_params=stream)
 
@@ -105,6 +112,7 @@ class PackedGPT(GPTModel):
             return embedded.detach().requires_grad_()
         if self.config.shape.padding_id is None:
             return embedded
+        # As with torch's `padding_idx`, the padding token's row gets no gradient from the lookup.
         if self.config.sequence_parallel:
             tokens = tokens.view(-1, len(embedded))[parallel_state.get_tensor_model_parallel_rank()]
         return torch.where(tokens[:, None, None] == self.config.shape.padding_id, embedded.detach(), embedded)
@@ -114,15 +122,15 @@ class PackedGPT(GPTModel):
 
     @property
     def head_weight(self) -> Tensor:
-        """This TP rank's rows of the vocabulary."""
+        """This TP rank's shard of the output layer, [vocabulary shard, hidden]."""
         return self.shared_embedding_or_output_weight() if self.config.shape.tied else self.output_layer.weight
 
     def select(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        """Some tokens' final hidden states, on every TP rank. A vocabulary shard gives only part of their gradient."""
+        """From the output of `forward`, the hidden states of the tokens `rows`: [rows, hidden] on every TP rank."""
+        # A shard of the vocabulary gives only a part of their gradient, which must then be reduced over TP.
         partial_gradient = not self.config.shape.scalar_head
         if self.config.sequence_parallel:
-            return tensor_parallel.gather_from_sequence_parallel_region(hidden, partial_gradient)[:, 0].index_select(
-                0, rows
-            )
+            gathered = tensor_parallel.gather_from_sequence_parallel_region(hidden, partial_gradient)
+            return gathered[:, 0].index_select(0, rows)
         selected = hidden[:, 0].index_select(0, rows)
         return tensor_parallel.copy_to_tensor_model_parallel_region(selected) if partial_gradient else selected

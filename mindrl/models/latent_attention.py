@@ -1,6 +1,6 @@
-"""DeepSeek's latent attention, with the parameter names of Megatron's MLASelfAttention.
+"""DeepSeek's multi-head latent attention (MLA), with the parameter names of Megatron's MLASelfAttention.
 
-Megatron's module cannot be built without Transformer Engine, and under TP it never sums the
+Megatron's module cannot be built without Transformer Engine, and under TP it never all-reduces the
 gradient of the rotary key that all heads share.
 """
 
@@ -22,11 +22,17 @@ _LATENT_NORM_EPS = 1e-6
 
 
 class LatentAttention(MegatronModule):
+    """MLA for training, from [tokens, 1, hidden] to the same shape and Megatron's bias, which is None.
+
+    The down projections are replicated over TP, and the up projections are split by head.
+    """
+
     def __init__(self, config: GPTConfig, layer_number: int, **unused: Any) -> None:
         super().__init__(config)
         shape = config.shape
         assert shape.latent
-        self.layer, self.sizes = layer_number, shape.latent
+        self.layer = layer_number
+        self.sizes = shape.latent
         self.recompute = config.recompute_granularity == "selective" and "core_attn" in config.recompute_modules
         sizes, hidden = self.sizes, shape.hidden_size
         up = partial(ColumnLinear, config=config, init_method=config.init_method, bias=False)
@@ -52,7 +58,7 @@ class LatentAttention(MegatronModule):
         )
 
     def _for_all_heads(self, tensor: Tensor) -> Tensor:
-        """All tokens of something that every TP rank's heads use, so that its gradient is summed over TP."""
+        """All tokens of a tensor that every TP rank's heads use, such that its gradient is reduced over TP."""
         if self.config.sequence_parallel:
             return tensor_parallel.gather_from_sequence_parallel_region(tensor)
         return tensor_parallel.copy_to_tensor_model_parallel_region(tensor)
@@ -69,7 +75,8 @@ class LatentAttention(MegatronModule):
         nope_query, rope_query = self._queries(hidden).split([sizes.qk_nope_head_dim, sizes.rope_size], -1)
         latent, rope_key = self.linear_kv_down_proj(hidden).split([sizes.kv_rank, sizes.rope_size], -1)
         latent = self.kv_layernorm(latent)
-        rope_query, rope_key = stream.rotate(rope_query), stream.rotate(self._for_all_heads(rope_key))
+        rope_query = stream.rotate(rope_query)
+        rope_key = stream.rotate(self._for_all_heads(rope_key))
         expanded = self.linear_kv_up_proj(latent)[0].view(*nope_query.shape[:2], -1)
         nope_key, value = expanded.split([sizes.qk_nope_head_dim, sizes.value_size], -1)
         query = torch.cat([nope_query, rope_query], -1)

@@ -23,17 +23,22 @@ class _InputSharing(NamedTuple):
 
 
 def _start_gather(inputs: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Any]:
+    """Start an all-gather along the tokens. Returns its output, and the work to wait for before reading that."""
     gathered = inputs.new_empty(len(inputs) * group.size(), *inputs.shape[1:])
     return gathered, dist.all_gather_into_tensor(gathered, inputs.contiguous(), group, async_op=True)
 
 
 class _Linear(torch.autograd.Function):
-    """Megatron fuses the accumulation only with Apex. As there, each backward collective overlaps a matmul."""
+    """A linear layer with gradient accumulation fusion, which Megatron has only with Apex.
+
+    As in Megatron, each collective of the backward pass overlaps a matmul.
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, config: GPTConfig, sharing: _InputSharing) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
-        ctx.config, ctx.sharing, ctx.parameter = config, sharing, weight
+        ctx.config, ctx.sharing = config, sharing
+        ctx.parameter = weight  # the object that has `main_grad`
         if sharing.sequence_parallel:
             inputs, gathering = _start_gather(inputs, sharing.group)
             gathering.wait()
@@ -41,7 +46,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        (inputs, weight), device, sharing = ctx.saved_tensors, ctx.config.device, ctx.sharing
+        inputs, weight = ctx.saved_tensors  # a frozen weight keeps no inputs
+        device, sharing = ctx.config.device, ctx.sharing
         gathering = reducing = weight_grad = None
         if inputs is not None and sharing.sequence_parallel:
             inputs, gathering = _start_gather(inputs, sharing.group)
@@ -57,25 +63,31 @@ class _Linear(torch.autograd.Function):
         if gathering is not None:
             gathering.wait()
         if inputs is not None:
-            by_token = output_grad.flatten(0, -2), inputs.flatten(0, -2)
-            weight_grad = linear_weight_gradient(device, ctx.parameter, *by_token, ctx.config.overlap_grad_reduce)
+            weight_grad = linear_weight_gradient(
+                device, ctx.parameter, output_grad.flatten(0, -2), inputs.flatten(0, -2), ctx.config.overlap_grad_reduce
+            )
         if reducing is not None:
             reducing.wait()
         return input_grad, weight_grad, None, None
 
 
 class DeviceLayer:
+    """A mixin that sends the matmuls of Megatron's parallel linear layers to the device's own."""
+
     config: GPTConfig
     weight: Tensor
     bias: Tensor | None
     tp_group: dist.ProcessGroup
-    # While the weight does not change, a faster form of the product.
+    # While the weight does not change, a faster matmul by a prepacked copy of it.
     prepacked: Callable[[Tensor], Tensor] | None = None
-    # What the layer's LoRA adapter adds to `local_product`.
+    # What the layer's LoRA adapter adds to `local_matmul`.
     local_adapter: Callable[[Tensor], Tensor] | None = None
 
-    def local_product(self, inputs: Tensor) -> Tensor:
-        """For sampling: all tokens times this rank's shard, with no collective. Row-parallel, that is a partial sum."""
+    def local_matmul(self, inputs: Tensor) -> Tensor:
+        """For sampling: `inputs` [tokens, in] times this rank's shard, with its bias and adapter, as [tokens, out].
+
+        There is no collective, so a row-parallel layer gives a partial sum, which the caller all-reduces.
+        """
         output = self.prepacked(inputs) if self.prepacked else self.config.device.linear(inputs, self.weight)
         if self.bias is not None:
             output += self.bias
@@ -92,25 +104,29 @@ class DeviceLayer:
 
 
 class ColumnLinear(DeviceLayer, tensor_parallel.ColumnParallelLinear):
-    pass
+    """A linear layer whose output features are split over TP."""
 
 
 class RowLinear(DeviceLayer, tensor_parallel.RowParallelLinear):
-    pass
+    """A linear layer whose input features are split over TP."""
 
 
 def current_weight(module: torch.nn.Module, name: str = "weight") -> Tensor:
-    """With its adapter merged in, if it has one."""
+    """The module's weight of that name, with its LoRA adapter merged in if it has one."""
     merged = vars(module).get("adapted", {}).get(name)
     return merged() if merged else getattr(module, name)
 
 
 def empty_parameter(config: GPTConfig, *shape: int) -> torch.nn.Parameter:
+    """An uninitialised parameter, in the model's dtype and on its device."""
     return torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=config.device.torch_device))
 
 
 class ReplicatedLinear(torch.nn.Module):
-    """Whole on every TP rank. With `on_split_tokens`, each rank sees only its share of the tokens."""
+    """A linear layer that is whole on every TP rank.
+
+    With `on_split_tokens` each rank sees only its share of the tokens, so the weight's gradient is all-reduced over TP.
+    """
 
     def __init__(self, config: GPTConfig, inputs: int, outputs: int, on_split_tokens: bool, bias: bool = False) -> None:
         super().__init__()

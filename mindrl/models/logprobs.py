@@ -17,18 +17,23 @@ from patches.operators.weight_gradients import added_to_main_grad
 
 @dataclass
 class Head:
+    """How this rank computes its share of the logits, where the vocabulary may be split over TP."""
+
     device: Device
     temperature: float
     # This rank's token ids, without padding, and the ranks that hold the others.
     token_ids: range
-    # (positions, vocabulary entries)
+    # The (positions, vocabulary entries) of one tile of logits.
     tile: tuple[int, int]
     group: dist.ProcessGroup | None = None
     # Megatron's overlapped reduction learns that a gradient is complete from autograd, which must then deliver one.
     signals_gradient: bool = False
 
     def tiles(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
-        """(positions, vocabulary rows, their weights, fp32 logits before the temperature)"""
+        """Compute the logits of `hidden` [rows, hidden] and `weight` [vocabulary shard, hidden], tile by tile.
+
+        Yields a tile's rows, its columns, those columns' weights, and its fp32 logits before the temperature.
+        """
         height, width = self.tile
         for left in range(0, len(self.token_ids), width):
             columns = slice(left, min(left + width, len(self.token_ids)))
@@ -38,72 +43,81 @@ class Head:
                 yield rows, columns, part, self.device.wide_linear(hidden[rows], part)
 
     def locate(self, rows: slice, columns: slice, positions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Which targets lie in a tile, and their flat index there (0 for the others)."""
-        row, column, width = (
-            positions - rows.start,
-            targets - self.token_ids.start - columns.start,
-            columns.stop - columns.start,
-        )
+        """Whether each (position, target) pair lies in a tile, and its flat index there or 0. Both are [targets]."""
+        row = positions - rows.start
+        column = targets - self.token_ids.start - columns.start
+        width = columns.stop - columns.start
         inside = (row >= 0) & (positions < rows.stop) & (column >= 0) & (column < width)
         return inside, (row * width + column) * inside
 
     def reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
+        """All-reduce `tensor` in place over the ranks that share the vocabulary, and return it."""
         if self.group is not None and self.group.size() > 1:
             dist.all_reduce(tensor, operation, self.group)
         return tensor
 
 
-def _under(higher: Tensor, peak: Tensor, mass: Tensor, moment: Tensor) -> Tensor:
-    """The mass and moment, counted from a higher peak."""
+def _rescaled(higher: Tensor, peak: Tensor, mass: Tensor, moment: Tensor) -> Tensor:
+    """[2, rows]: a softmax's mass and moment, counted from `higher` where they were counted from `peak`."""
     drop = peak - higher
     return torch.stack([mass, moment + drop * mass]) * drop.exp()
 
 
 class _TiledLogProbs(torch.autograd.Function):
+    """The targets' log-probs [targets] and the rows' entropy [rows], as `logprobs_and_entropy` describes."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, positions: Tensor, targets: Tensor, head: Head
     ) -> tuple[Tensor, Tensor]:
         scale = 1 / head.temperature
-        # Running over tiles: the largest logit, the sum of exp(z), and the sum of z exp(z), for z = logit - largest.
+        # An online softmax. With z = logit - peak, `mass` is the sum of exp(z) so far, and `moment` that of z exp(z).
         peak = hidden.new_full((len(hidden),), -1e30, dtype=torch.float32)
-        mass, moment, chosen = torch.zeros_like(peak), torch.zeros_like(peak), peak.new_zeros(len(targets))
+        mass, moment = torch.zeros_like(peak), torch.zeros_like(peak)
+        chosen = peak.new_zeros(len(targets))  # the targets' logits
 
         for rows, columns, _, logits in head.tiles(hidden, weight):
             inside, index = head.locate(rows, columns, positions, targets)
             chosen += torch.where(inside, logits.view(-1)[index], 0) * scale
-            tile = head.device.softmax_statistics(logits, scale)
-            higher = torch.maximum(peak[rows], tile[0])
-            mass[rows], moment[rows] = _under(higher, peak[rows], mass[rows], moment[rows]) + _under(higher, *tile)
+            tile_peak, tile_mass, tile_moment = head.device.softmax_statistics(logits, scale)
+            higher = torch.maximum(peak[rows], tile_peak)
+            so_far = _rescaled(higher, peak[rows], mass[rows], moment[rows])
+            mass[rows], moment[rows] = so_far + _rescaled(higher, tile_peak, tile_mass, tile_moment)
             peak[rows] = higher
 
         highest = head.reduce(peak.clone(), dist.ReduceOp.MAX)
-        (mass, moment), peak = _under(highest, peak, mass, moment), highest
+        mass, moment = _rescaled(highest, peak, mass, moment)
+        peak = highest
         mass, moment, chosen = head.reduce(torch.cat([mass, moment, chosen])).split([len(peak), len(peak), len(chosen)])
         log_mass = mass.log()
         entropy = log_mass - moment / mass
         ctx.save_for_backward(hidden, weight, positions, targets, peak, log_mass, entropy)
-        ctx.head, ctx.parameter, ctx.main_grad = head, weight, getattr(weight, "main_grad", None)
+        ctx.head = head
+        ctx.parameter, ctx.main_grad = weight, getattr(weight, "main_grad", None)
         ctx.set_materialize_grads(False)
         return chosen - peak[positions] - log_mass[positions], entropy
 
     @staticmethod
     def backward(ctx: Any, logprob_grad: Tensor | None, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, positions, targets, peak, log_mass, entropy = ctx.saved_tensors
-        head, scale = ctx.head, 1 / ctx.head.temperature
+        head = ctx.head
+        scale = 1 / head.temperature
         picked = peak.new_zeros(len(targets)) if logprob_grad is None else logprob_grad * scale
         # d/dz of log p(target) is onehot - p, and of the entropy is -p (log p + entropy).
-        constant, slope = -torch.zeros_like(peak).index_add_(0, positions, picked), None
+        constant = -torch.zeros_like(peak).index_add_(0, positions, picked)
+        slope = None
         if entropy_grad is not None:
             slope = -entropy_grad * scale
             constant += slope * entropy
-        hidden_grad, weight_grad = torch.zeros_like(hidden, dtype=torch.float32), ctx.main_grad
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        weight_grad = ctx.main_grad
         if weight_grad is None and weight.requires_grad:
             weight_grad = torch.zeros_like(weight, dtype=torch.float32)
 
         for rows, columns, part, logits in head.tiles(hidden, weight):
-            by_row = peak[rows], log_mass[rows], constant[rows], None if slope is None else slope[rows]
-            logit_grad = head.device.logit_gradients(logits, scale, *by_row)
+            logit_grad = head.device.logit_gradients(
+                logits, scale, peak[rows], log_mass[rows], constant[rows], None if slope is None else slope[rows]
+            )
             inside, index = head.locate(rows, columns, positions, targets)
             logit_grad.view(-1).index_add_(0, index, picked * inside)
             logit_grad = head.device.for_wide_linear(logit_grad, part)
@@ -124,6 +138,10 @@ class _TiledLogProbs(torch.autograd.Function):
 def logprobs_and_entropy(
     hidden: Tensor, weight: Tensor, positions: Tensor, targets: Tensor, head: Head
 ) -> tuple[Tensor, Tensor]:
-    """For each (row of `hidden`, target token) pair. One row may serve several targets."""
+    """The log-prob of each target token, and the entropy of the distribution that predicts it, as fp32 [targets].
+
+    `hidden` is [rows, hidden], and `weight` [vocabulary shard, hidden]. `targets` are token ids, and `positions` the
+    row that predicts each, both [targets]. One row may serve several targets.
+    """
     logprobs, entropy = _TiledLogProbs.apply(hidden, weight, positions, targets, head)
     return logprobs, entropy.index_select(0, positions)

@@ -27,27 +27,46 @@ from mindrl.planning.flops import Work
 from patches import Device
 from patches.operators.reference import gather_rows
 
+# The rows of a large weight that are converted or prepacked at a time.
 _HEAD_PART = 8192
 
 
+def _linear_layers(chunk: PackedGPT) -> list[DeviceLayer]:
+    return [module for module in chunk.decoder.modules() if isinstance(module, DeviceLayer)]
+
+
 class Network:
+    """This rank's model chunks, for training, scoring and native sampling. `load` gives them their weights.
+
+    `on_progress` is called after each layer and each loaded tensor, to show that the rank has not hung.
+    """
+
     # Whether it takes a prefix tree, and a KV cache. Not every model of transformers does.
     packs = True
 
     def __init__(
-        self, model: ModelConfig, role: RoleConfig, dtype: torch.dtype, device: Device, on_progress: Callable[[], None]
+        self,
+        model: ModelConfig,
+        role_config: RoleConfig,
+        dtype: torch.dtype,
+        device: Device,
+        on_progress: Callable[[], None],
     ) -> None:
-        self.model, self.layout, self.device, self.on_progress = model, role.parallel.layout, device, on_progress
-        self.config = gpt_config(model.shape, role, dtype, device)
+        self.model = model
+        self.layout = role_config.parallel.layout
+        self.device = device
+        self.on_progress = on_progress
+        self.config = gpt_config(model.shape, role_config, dtype, device)
         self.rank = Rank(
             parallel_state.get_tensor_model_parallel_rank(),
             parallel_state.get_pipeline_model_parallel_rank(),
             parallel_state.get_expert_model_parallel_rank(),
         )
         self.chunks = [PackedGPT(self.config, self.layout, chunk) for chunk in range(self.layout.vpp)]
-        # What this rank has computed of late. Only one rank of a replica counts.
+        # What has been computed since the usage was last taken, for MFU. Only one rank of a replica counts it.
         self.work = Work()
         self._prepacked_head: list[Callable[[Tensor], Tensor]] = []
+        # For each chunk: its tensors, each with its shard of the weight map.
         self.tensors: list[list[tuple[Shard, Tensor]]] = []
         for index, chunk in enumerate(self.chunks):
             state = {name: item for name, item in chunk.state_dict(keep_vars=True).items() if torch.is_tensor(item)}
@@ -63,9 +82,11 @@ class Network:
             vars(tensor).update(allreduce=not shard.weight.per_expert)
 
     def all_tensors(self) -> Iterator[tuple[Shard, Tensor]]:
+        """Every parameter and stored buffer on this rank, each after its shard of the weight map."""
         return (pair for chunk in self.tensors for pair in chunk)
 
     def load(self, source: Source) -> None:
+        """Fill this rank's tensors from a checkpoint in any layout. A value head that it lacks starts at zero."""
         for shard, tensor in self.all_tensors():
             if shard.name.startswith("rm_head.") and not source.model.shape.scalar_head:
                 tensor.detach().zero_()  # a critic's new head
@@ -74,53 +95,67 @@ class Network:
             self.on_progress()
 
     def narrow(self) -> None:
-        """For a model that only scores. Matrices that came as bfloat16 are kept so, and widened as they are used."""
+        """Save memory in a float32 model that only scores, if it has no TP or PP.
+
+        Matrices that bfloat16 holds exactly are stored in it, and upcast as they are used.
+        """
         chunk = self.chunks[0]
         if self.config.params_dtype == torch.float32 and self.layout.tp == self.layout.pp == 1:
-            layers = [one for one in chunk.decoder.modules() if isinstance(one, DeviceLayer)]
-            for weight in (layer.weight for layer in (*layers, chunk.embedding.word_embeddings)):
+            for layer in (*_linear_layers(chunk), chunk.embedding.word_embeddings):
+                weight = layer.weight
                 if all(torch.equal(part, part.bfloat16().float()) for part in weight.split(_HEAD_PART)):
                     weight.data = weight.bfloat16()
 
     def set_training(self, training: bool) -> None:
+        """Put every chunk in training mode, or in evaluation mode."""
         for chunk in self.chunks:
             if chunk.training != training:
                 chunk.train(training)
 
     def head(self, temperature: float) -> Head:
+        """How this rank of the last stage computes log-probs at `temperature`."""
         size = len(self.chunks[-1].head_weight)
         token_ids = range(self.model.shape.vocab_size)[self.rank.tp * size : (self.rank.tp + 1) * size]
         tile = self.device.traits.logit_tile
         group = parallel_state.get_tensor_model_parallel_group()
-        # A weight that is this stage's embedding too is signalled for by that.
+        # If the weight is also this chunk's embedding, the embedding's backward pass signals that it is complete.
         is_embedding = self.model.shape.tied and self.chunks[-1].pre_process
-        return Head(
-            self.device, temperature, token_ids, tile, group, self.config.overlap_grad_reduce and not is_embedding
-        )
+        signals_gradient = self.config.overlap_grad_reduce and not is_embedding
+        return Head(self.device, temperature, token_ids, tile, group, signals_gradient)
 
     def pack(self, sequences: list[np.ndarray], context_parallel: bool = True) -> Packed:
+        """Pack sequences of token ids into one prefix tree, padded so that it divides among the ranks."""
         return pack(sequences, length_multiple(self.config, context_parallel))
 
     def outputs(
         self, hidden: Tensor, rows: Tensor, row_of: Tensor, targets: Tensor, temperature: float
     ) -> dict[str, Tensor]:
-        """For each target, which follows the token `rows[row_of]`."""
+        """The head's outputs, each [targets]: `logprobs` and `entropy`, or `values` from a scalar head.
+
+        `hidden` is the last chunk's output, and `rows` are the distinct positions in it that predict a target. The
+        token `targets[i]` follows the position `rows[row_of[i]]`.
+        """
         model = self.chunks[-1]
         selected = model.select(hidden, rows)
         if self.model.shape.scalar_head:
             return {"values": model.rm_head(selected.float())[:, 0].index_select(0, row_of)}
-        pair = logprobs_and_entropy(selected, model.head_weight, row_of, targets, self.head(temperature))
-        return dict(zip(("logprobs", "entropy"), pair, strict=True))
+        logprobs, entropy = logprobs_and_entropy(selected, model.head_weight, row_of, targets, self.head(temperature))
+        return {"logprobs": logprobs, "entropy": entropy}
 
     @contextmanager
     def prepacked(self) -> Iterator[None]:
-        """Multiply by copies of the weights, where the device is faster with them. The weights must not change."""
+        """Within the block, multiply by prepacked copies of the weights, on a device that is faster with them.
+
+        The weights must not change meanwhile.
+        """
         last = self.chunks[-1]
-        layers = [one for chunk in self.chunks for one in chunk.decoder.modules() if isinstance(one, DeviceLayer)]
+        layers = [layer for chunk in self.chunks for layer in _linear_layers(chunk)]
         for layer in layers:
             layer.prepacked = self.device.packed_linear(layer.weight)
-        parts = last.head_weight.split(_HEAD_PART) if last.post_process else ()
-        self._prepacked_head = [one for part in parts if (one := self.device.packed_linear(part, wide=True))]
+        self._prepacked_head = []
+        if last.post_process:
+            parts = [self.device.packed_linear(part, wide=True) for part in last.head_weight.split(_HEAD_PART)]
+            self._prepacked_head = [multiply for multiply in parts if multiply]
         try:
             yield
         finally:
@@ -129,6 +164,7 @@ class Network:
                 layer.prepacked = None
 
     def _own_logits(self, hidden: Tensor) -> Tensor:
+        """The fp32 logits of this TP rank's shard of the vocabulary, [rows, vocabulary shard]."""
         weight = self.chunks[-1].head_weight
         if self._prepacked_head:
             return torch.cat([multiply(hidden.float()) for multiply in self._prepacked_head], 1)
@@ -139,9 +175,14 @@ class Network:
 
     @torch.no_grad()
     def logits(self, stream: CacheStream, rows: Tensor | None) -> Tensor | None:
-        """A pass of sampling. The last stage returns the fp32 logits of `rows`, or of all tokens; the others None."""
+        """Run a prefill or a decoding pass through the whole pipeline, writing to the KV cache.
+
+        The last stage returns the fp32 logits [rows, vocabulary] of the tokens `rows`, or of all tokens if that is
+        None. The other stages return None.
+        """
         self.set_training(False)
-        config, group = self.config, parallel_state.get_pipeline_model_parallel_group()
+        config = self.config
+        group = parallel_state.get_pipeline_model_parallel_group()
         for chunk in self.chunks:
             if chunk.pre_process:
                 hidden = inference.embed(chunk, stream.tokens)

@@ -1,3 +1,5 @@
+"""The norm that goes into Megatron's layer specs."""
+
 import torch
 from torch import Tensor
 
@@ -6,11 +8,12 @@ from mindrl.models.linear import empty_parameter
 
 
 class RMSNorm(torch.nn.Module):
-    """Megatron's torch norm refuses sequence parallelism."""
+    """RMSNorm over the last dimension, by the device's kernel. Megatron's torch norm refuses sequence parallelism."""
 
     def __init__(self, config: GPTConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.eps, self.normalize = eps, config.device.rms_norm
+        self.eps = eps
+        self.normalize = config.device.rms_norm
         self.weight = empty_parameter(config, hidden_size)
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 

@@ -1,4 +1,4 @@
-"""Rotary embeddings at explicit positions. Megatron's own count along the stream."""
+"""Rotary embeddings (RoPE) at explicit positions. Megatron's own count along the stream, which a tree does not."""
 
 import math
 from functools import lru_cache
@@ -12,10 +12,13 @@ from patches import Angles, Device
 
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    """YaRN's `mscale` for a context that is `factor` times as long."""
     return 1 + 0.1 * strength * math.log(factor)
 
 
 def _yarn_unscaled_share(rope: Rope, size: int) -> Tensor:
+    """[size / 2]: YaRN's ramp, from 1 at the fast pairs, which keep their frequency, to 0 at the slow ones."""
+
     def pair_that_turns(times: float) -> float:
         return size * math.log(rope.original_context / (2 * math.pi * times)) / (2 * math.log(rope.base))
 
@@ -23,11 +26,15 @@ def _yarn_unscaled_share(rope: Rope, size: int) -> Tensor:
     if rope.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, size - 1)
-    return 1 - ((torch.arange(size // 2) - first) / ((last - first) or 0.001)).clamp(0, 1)
+    ramp_width = (last - first) or 0.001
+    return 1 - ((torch.arange(size // 2) - first) / ramp_width).clamp(0, 1)
 
 
 def inverse_frequencies(rope: Rope, size: int) -> Tensor:
-    """Every scaling divides the frequencies by `factor`, and differs in how much of each it spares."""
+    """The `inv_freq` of a rotary head of `size` elements, as fp32 [size / 2].
+
+    Every RoPE scaling divides the frequencies by `factor`. They differ in how much of each frequency they spare.
+    """
     frequencies = 1.0 / rope.base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     spared = torch.zeros_like(frequencies)
     if rope.kind == "llama3":
@@ -40,11 +47,12 @@ def inverse_frequencies(rope: Rope, size: int) -> Tensor:
 
 @lru_cache(maxsize=8)
 def _frequencies_on(device: torch.device, rope: Rope, size: int) -> Tensor:
-    """Copied once: a copy from the host waits for the device, and cannot be part of a graph."""
+    """`inverse_frequencies`, copied to the device once: a copy is a host sync, which no CUDA graph can hold."""
     return inverse_frequencies(rope, size).to(device)
 
 
 def amplitude(rope: Rope) -> float:
+    """What the cosines and sines are multiplied by: YaRN's attention factor, and otherwise 1."""
     if rope.kind != "yarn":
         return 1.0
     if rope.attention_factor is not None:
@@ -55,22 +63,26 @@ def amplitude(rope: Rope) -> float:
 
 
 def softmax_scale(shape: ModelShape) -> float:
-    """DeepSeek applies YaRN's gain for all dimensions here, since most of its key is not rotated."""
+    """The scale of attention's scores: 1 / sqrt(head size), and in MLA times the square of YaRN's gain.
+
+    DeepSeek applies the gain for all dimensions here, since most of its key is not rotated.
+    """
     gain = yarn_gain(shape.rope.factor, shape.rope.mscale_all_dim or 0) if shape.latent else 1.0
     return gain**2 / math.sqrt(shape.head_size)
 
 
 class Rotation:
-    """The tables of one token stream, computed once for all layers."""
+    """RoPE at the `positions` [tokens] of one stream. Its tables are computed once for all layers."""
 
     def __init__(self, shape: ModelShape, positions: Tensor, dtype: torch.dtype, device: Device) -> None:
         size = shape.latent.rope_size if shape.latent else shape.head_size
         radians = positions[:, None].float() * _frequencies_on(positions.device, shape.rope, size)
-        self.angles, self.device = Angles(radians, amplitude(shape.rope), dtype), device
+        self.angles = Angles(radians, amplitude(shape.rope), dtype)
+        self.device = device
         self.interleaved = shape.latent is not None and shape.latent.interleaved_rope
 
     def __call__(self, heads: Tensor) -> Tensor:
-        """Rotate [tokens, heads, size]."""
+        """Rotate queries or keys, [tokens, heads, rotary size]. Interleaved pairs come back as two halves."""
         if self.interleaved:
             heads = torch.cat([heads[..., 0::2], heads[..., 1::2]], -1)
         return self.device.rotate(heads, self.angles)

@@ -16,25 +16,33 @@ from patches import SegmentTree
 
 
 class Stream(PackedSeqParams, ABC):
-    """This rank's tokens, and how they attend. Queries, keys and values are [tokens, heads, size]."""
+    """This rank's token ids and positions, each [tokens], and how those tokens attend.
+
+    Queries, keys and values are [tokens, heads, head size].
+    """
 
     qkv_format = "thd"
-    # [tokens, layers, k]: the experts that the routers must choose, or -1 where they are free.
+    # For routing replay, [tokens, layers, k]: the experts that the routers must choose, or -1 where they are free.
     routes: Tensor | None = None
 
     def __init__(self, config: GPTConfig, tokens: Tensor, positions: Tensor) -> None:
-        self.device, self.scale = config.device, softmax_scale(config.shape)
-        self.tokens, self.positions, self._config = tokens, positions, config
+        self.device = config.device
+        self.scale = softmax_scale(config.shape)
+        self.tokens, self.positions = tokens, positions
+        self._config = config
 
     @cached_property
     def rotate(self) -> Rotation:
+        """Applies RoPE at the tokens' positions, when it is called with queries or keys."""
         return Rotation(self._config.shape, self.positions, self._config.params_dtype, self.device)
 
     def to_device(self, array: np.ndarray) -> Tensor:
+        """A copy of a host array on the stream's device, made with no host sync."""
         return self.device.upload(array)
 
     @abstractmethod
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attention's output in that layer, [tokens, heads, value size], for queries and keys that are rotated."""
 
 
 # A layer's keys and values, each [pages, page size, key heads, size].
@@ -46,24 +54,30 @@ class CacheStream(Stream):
 
     # Decoding reads the pages where they are. A prefill gathers them first, and so has a `context`.
     is_decoding: bool
+    # [tokens]: each token's slot in the KV cache.
     slots: Tensor
 
     @abstractmethod
     def layer_cache(self, layer: int, key: Tensor, value: Tensor) -> LayerCache:
-        """For keys and values of these shapes."""
+        """That layer's KV cache. `key` and `value` [tokens, key heads, size] only give it its shapes."""
 
     @abstractmethod
     def attend_to_cache(self, cache: LayerCache, query: Tensor, latent_query: Tensor | None = None) -> Tensor:
-        """As `Device.paged_attention`, once the stream's own tokens have been stored."""
+        """Attend from `query` [tokens, heads, size] to the cache, once the stream's own tokens have been stored.
+
+        `latent_query` and the result are as in `Device.paged_attention`.
+        """
 
     def context(self, cache: LayerCache) -> tuple[Tensor, Tensor]:
-        """The keys and values that a prefill attends to, its own among them, each once."""
+        """The keys and values [context, key heads, size] that a prefill attends to, with its own, each once."""
         raise TypeError("a decoding pass has no context")
 
     def attend_to_context(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """A prefill's attention over `keys` and `values` that have a row for each token of its `context`."""
         raise TypeError("a decoding pass has no context")
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> LayerCache:
+        """Write the tokens' `key` and `value` [tokens, key heads, size] to that layer's cache, and return it."""
         cache = self.layer_cache(layer, key, value)
         self.device.write_cache(key, value, *cache, self.slots)
         return cache
@@ -73,37 +87,44 @@ class CacheStream(Stream):
 
 
 def length_multiple(config: GPTConfig, context_parallel: bool) -> int:
+    """What a packed stream's length must be a multiple of, for sequence and context parallelism to split it."""
     split_by_tp = config.tensor_model_parallel_size if config.sequence_parallel else 1
     return split_by_tp * (config.context_parallel_size if context_parallel else 1)
 
 
 class TreeStream(Stream):
-    """A prefix tree. Under context parallelism each rank holds one stretch of it, `span`."""
+    """Packed sequences as a prefix tree, with no KV cache. Each CP rank holds one stretch of it, `span`."""
 
     def __init__(self, config: GPTConfig, packed: Packed, context_parallel: bool = True) -> None:
         self.cp = config.context_parallel_size if context_parallel else 1
-        size, rank = len(packed.tokens) // self.cp, parallel_state.get_context_parallel_rank() % self.cp
+        size = len(packed.tokens) // self.cp
+        rank = parallel_state.get_context_parallel_rank() % self.cp
         self.span = slice(rank * size, (rank + 1) * size)
-        own = packed.tokens[self.span], packed.positions[self.span]
-        super().__init__(config, *map(config.device.upload, own))
-        self.attended_pairs, self.root_count = int(own[1].sum()) + size, int((own[1] == 0).sum())
+        tokens, positions = packed.tokens[self.span], packed.positions[self.span]
+        super().__init__(config, config.device.upload(tokens), config.device.upload(positions))
+        # The (query, key) pairs of this rank's tokens, for counting FLOPs.
+        self.attended_pairs = int(positions.sum()) + size
+        self.root_count = int((positions == 0).sum())
         self.tree = SegmentTree(packed.subtree_stops, self.device.torch_device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.cp == 1:
             return self.device.tree_attention(query, key, value, self.tree, self.scale)
-        # Trade this rank's tokens of all heads for all tokens of some heads: equal work whatever the tree.
+        # Ulysses: trade this rank's tokens of all heads for all tokens of some heads. Any tree gives equal work.
         heads, kv_heads = query.shape[1], key.shape[1]
         if kv_heads % self.cp:
-            fewest = self.cp // kv_heads if self.cp % kv_heads == 0 and heads % self.cp == 0 else heads // kv_heads
-            key, value = key.repeat_interleave(fewest, 1), value.repeat_interleave(fewest, 1)
+            # Repeat the key heads until there is one for each rank or, failing that, one for each query head.
+            divides_evenly = self.cp % kv_heads == 0 and heads % self.cp == 0
+            repeats = self.cp // kv_heads if divides_evenly else heads // kv_heads
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         query, key, value = (self._all_tokens(tensor) for tensor in (query, key, value))
         output = self.device.tree_attention(query, key, value, self.tree, self.scale)
         output = tensor_parallel.all_to_all(parallel_state.get_context_parallel_group(), output)
         return output.unflatten(0, (self.cp, -1)).transpose(0, 1).flatten(1, 2)[:, :heads]
 
     def _all_tokens(self, tensor: Tensor) -> Tensor:
-        by_rank = F.pad(tensor, (0, 0, 0, -tensor.shape[1] % self.cp)).unflatten(1, (self.cp, -1))
-        return tensor_parallel.all_to_all(
-            parallel_state.get_context_parallel_group(), by_rank.transpose(0, 1).flatten(0, 1)
-        )
+        """The all-to-all from [own tokens, heads, size] to [all tokens, heads / CP, size], padding the heads."""
+        padding = -tensor.shape[1] % self.cp
+        by_rank = F.pad(tensor, (0, 0, 0, padding)).unflatten(1, (self.cp, -1))
+        group = parallel_state.get_context_parallel_group()
+        return tensor_parallel.all_to_all(group, by_rank.transpose(0, 1).flatten(0, 1))
