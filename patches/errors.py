@@ -1,3 +1,6 @@
+"""The errors that this package raises."""
+
+
 class DeviceError(Exception):
     """The device cannot be used, or cannot do what was asked of it."""
 

@@ -1,3 +1,5 @@
+"""`use_device`, the one call that readies a process to run Megatron-Core on a device."""
+
 import os
 
 from patches.devices.device import Device

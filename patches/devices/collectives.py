@@ -16,14 +16,19 @@ _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_tensor"
 
 
 def portable_reduction(reduction: Callable[..., Any], device: Device) -> Callable[..., Any]:
+    """Wrap a reducing collective of `torch.distributed`, such as `all_reduce`, for what the device's backend lacks.
+
+    An average becomes a division and a sum. Reducing float64 raises `DeviceError`.
+    """
     signature = inspect.signature(reduction)
     # The parameter that holds this rank's contribution: the second, where the output is another tensor.
-    place = 1 if "scatter" in reduction.__name__ else 0
-    name = list(signature.parameters)[place]
+    has_own_output = "scatter" in reduction.__name__
+    name = list(signature.parameters)[1 if has_own_output else 0]
 
     def reduce(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        parts = given[name] if isinstance(given[name], list) else [given[name]]
+        is_list = isinstance(given[name], list)
+        parts = given[name] if is_list else [given[name]]
         if "float64" in device.lacks and parts[0].dtype == torch.float64 and parts[0].device.type != "cpu":
             raise DeviceError(f"{device.backend} cannot reduce float64, and float32 in its place would lose digits")
         if "average" in device.lacks and given.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.AVG:
@@ -31,8 +36,9 @@ def portable_reduction(reduction: Callable[..., Any], device: Device) -> Callabl
                 raise DeviceError(f"{device.backend} cannot average, and {parts[0].dtype} cannot be divided exactly")
             # Dividing first leaves nothing to do after an asynchronous sum.
             size = dist.get_world_size(given.get("group"))
-            shares = [part / size if place else part.div_(size) for part in parts]
-            given.update({"op": dist.ReduceOp.SUM, name: shares if isinstance(given[name], list) else shares[0]})
+            shares = [part / size if has_own_output else part.div_(size) for part in parts]
+            given["op"] = dist.ReduceOp.SUM
+            given[name] = shares if is_list else shares[0]
         return reduction(**given)
 
     return reduce
@@ -41,7 +47,7 @@ def portable_reduction(reduction: Callable[..., Any], device: Device) -> Callabl
 def _all_gather(
     backend: str, tensor_list: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False
 ) -> Any:
-    """Expert tensor parallelism gathers uneven sizes."""
+    """`dist.all_gather`, by broadcasts where the sizes are uneven, as they are in expert tensor parallelism."""
     if all(output.shape == tensor.shape for output in tensor_list):
         return dist.all_gather(tensor_list, tensor, group=group, async_op=async_op)
     if async_op:
@@ -54,7 +60,7 @@ def _all_gather(
 
 
 def stand_ins(device: Device) -> dict[str, Callable[..., Any]]:
-    """By their names in `torch.distributed`."""
+    """The collectives that must be replaced on this device, by their names in `torch.distributed`."""
     found: dict[str, Callable[..., Any]] = {}
     if device.lacks & {"average", "float64"}:
         found = {name: portable_reduction(getattr(dist, name), device) for name in _REDUCTIONS if hasattr(dist, name)}

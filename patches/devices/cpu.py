@@ -1,3 +1,5 @@
+"""The CPU as a device: gloo, its own kernels, the choice of GEMM, and the tuning of malloc and OpenMP."""
+
 import ctypes
 import os
 import platform
@@ -27,23 +29,24 @@ _OMP_PAUSE_SOFT = 1
 
 
 def _tune_malloc(options: dict[int, int]) -> None:
-    if platform.libc_ver()[0] == "glibc" and not os.environ.keys() & _MALLOC_VARIABLES:
-        for option in options.items():
-            ctypes.CDLL(None).mallopt(*option)
+    if platform.libc_ver()[0] == "glibc" and _MALLOC_VARIABLES.isdisjoint(os.environ):
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _clearly_faster(first: Callable[[], object], second: Callable[[], object]) -> bool:
     best = dict.fromkeys((first, second), float("inf"))
     for _ in range(5):
-        for product in best:
+        for matmul in best:
             start = time.perf_counter()
-            product()
-            best[product] = min(best[product], time.perf_counter() - start)
+            matmul()
+            best[matmul] = min(best[matmul], time.perf_counter() - start)
     # A clear margin, so that noise does not change the choice from run to run.
     return best[first] < 0.75 * best[second]
 
 
 def _fastest_gemm(hidden_size: int) -> str:
+    """The `cluster.cpu_gemm` that suits a float32 model of this size, by timing oneDNN against torch's default."""
     # A small weight stays in the cache, where packing gains nothing, and its timing is mostly noise.
     if hidden_size < 256:
         return "default"
@@ -58,6 +61,8 @@ def _no_limits(*arguments: object) -> tuple[()]:
 
 
 class CpuDevice(Device):
+    """The host's own processor, on which any number of ranks can run."""
+
     name = "cpu"
     backend = "gloo"
     connects_lazily = False
@@ -77,7 +82,7 @@ class CpuDevice(Device):
         return f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {memory:.0f} GB"
 
     def prepare_process(self) -> None:
-        """With one arena, the update and the sampler's thread reuse each other's memory."""
+        """Give malloc one arena, so that the update and the sampler's thread reuse each other's memory."""
         _tune_malloc({_M_ARENA_MAX: 1})
 
     def select(self, index: int) -> None:
@@ -85,7 +90,7 @@ class CpuDevice(Device):
         _tune_malloc({_M_TRIM_THRESHOLD: 2**31 - 1, _M_MMAP_THRESHOLD: 2**25})  # each at its largest
 
     def hand_over(self) -> None:
-        """The caller's OpenMP team ends: beside it, GNU OpenMP would put another to sleep between operators."""
+        """End the caller's OpenMP team. Beside it, GNU OpenMP would put another to sleep between operators."""
         if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
             pause(_OMP_PAUSE_SOFT)
 
@@ -102,20 +107,27 @@ class CpuDevice(Device):
 
     @cached_property
     def kernels(self) -> dict[str, Kernel]:
-        """Whatever the switches say: the portable attention would take quadratic memory here."""
+        """All of its kernels, whatever the switches say: the portable attention takes quadratic memory here."""
         return self.all_kernels()
 
     def choose_gemm(self, choice: str, hidden_size: int, dtype: torch.dtype) -> str:
-        usable, is_wide = onednn.works(dtype), dtype == torch.float32
+        usable = onednn.works(dtype)
+        is_float32 = dtype == torch.float32
         if choice == "auto":
-            choice = "default" if not usable else _fastest_gemm(hidden_size) if is_wide else "packed"
-        elif choice != "default" and not (usable and (is_wide or choice == "packed")):
+            if not usable:
+                choice = "default"
+            elif is_float32:
+                choice = _fastest_gemm(hidden_size)
+            else:
+                choice = "packed"
+        elif choice != "default" and not (usable and (is_float32 or choice == "packed")):
             types = "float32" if choice == "onednn" else "float32, or bfloat16 on a CPU with its instructions,"
             raise DeviceError(f"cluster.cpu_gemm={choice} needs {types} and a torch built with oneDNN; use auto")
         if dtype == torch.bfloat16 and not usable:
             self.warn_once("this CPU has no bfloat16 instructions, so model.dtype=float32 is much faster on it")
+        self._gemm = choice
         # In half precision torch goes to oneDNN by itself.
-        self._gemm, self.has_own_linear = choice, is_wide and choice != "default"
+        self.has_own_linear = is_float32 and choice != "default"
         return choice
 
     def _use_onednn(self, inputs: Tensor, weight: Tensor) -> bool:
@@ -133,7 +145,7 @@ class CpuDevice(Device):
         return onednn.packed_linear(weight.float() if wide else weight)
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        # For a short inner dimension, the temporary costs more than the faster product saves.
+        # For a short inner dimension, the temporary costs more than the faster matmul saves.
         if len(right) >= 64 and right.dtype == torch.float32 and self._use_onednn(left, right.T):
             total.add_(onednn.linear(left, right.T))
         else:

@@ -1,3 +1,5 @@
+"""NVIDIA GPUs as a device."""
+
 from types import MappingProxyType
 
 from patches.devices.device import Device
@@ -7,6 +9,8 @@ from patches.operators.triton_kernels import triton_kernels
 
 
 class CudaDevice(Device):
+    """An NVIDIA GPU, with NCCL, CUDA graphs, torch's flash attention and grouped GEMM, and our Triton kernels."""
+
     name = "cuda"
     backend = "nccl"
     ray_resource = "GPU"

@@ -26,12 +26,16 @@ from patches.operators.transfer import upload
 Lack = Literal["average", "uneven_all_gather", "float64"]
 P = ParamSpec("P")
 R = TypeVar("R")
-# Their portable forms depend on numbers on the host, which a graph would freeze.
+# Their portable forms depend on numbers on the host, which a CUDA graph would freeze.
 _NEED_A_KERNEL_IN_GRAPHS = ("paged_attention", "grouped_matmul")
 
 
 class Device:
-    """As written here, an accelerator that torch drives through `torch.<name>`, with no kernels of its own."""
+    """One kind of device: its collective backend, memory, CUDA graphs, and operators such as `rms_norm`.
+
+    As written here, it is an accelerator that torch drives through `torch.<name>`, with no kernels of its own. A
+    subclass sets `name` and `backend`, and offers its kernels in `all_kernels`.
+    """
 
     name: str
     backend: str
@@ -50,7 +54,7 @@ class Device:
     lacks: frozenset[Lack] = frozenset()
     # Whether collectives can run beside computation.
     can_overlap = True
-    # Whether `linear` is another than torch's own.
+    # Whether `linear` differs from torch's own.
     has_own_linear = False
     # Decoding passes that are queued together. The host learns which sequences have ended once for all of them.
     passes_per_wait = 8
@@ -58,18 +62,20 @@ class Device:
     page_size = 64
     # Whether memory is best taken as it is needed. Otherwise the KV cache is allocated whole, and stays where it is.
     grows_memory = False
-    # The class of `api` that records a graph, if it has one.
+    # The name in `api` of its counterpart of `CUDAGraph`, if it has one.
     graph_class: str | None = None
     _graph_pool: Any = None
 
     def __init__(self, switches: Switches | None = None, deterministic: bool = False) -> None:
-        self.switches, self.deterministic = switches or Switches(), deterministic
+        self.switches = switches or Switches()
+        self.deterministic = deterministic
         self.notices: list[str] = []
         self.can_capture = self.graph_class is not None
         # Set by an operator that no graph could hold, for whoever has cleared it before a trial pass.
         self.capture_unsupported_reason: str | None = None
         self.on_notice: Callable[[str], None] | None = logging.getLogger("patches").warning
 
+        # `reference` documents each operator, with its shapes.
         self.rms_norm = self._operator(reference.rms_norm)
         self.swiglu = self._operator(reference.swiglu)
         self.rotate = self._operator(reference.rotate)
@@ -109,15 +115,16 @@ class Device:
         return torch.device(self.name, self.api.current_device())
 
     def count(self) -> int:
-        """Devices that this process can see."""
+        """The number of devices that this process can see."""
         return self.api.device_count() if self.api.is_available() else 0
 
     def describe(self, index: int) -> str:
+        """The model and the memory of the visible device `index`, as a line for people."""
         properties = self.api.get_device_properties(index)
         return f"{properties.name}, {properties.total_memory / 1e9:.0f} GB"
 
     def prepare_process(self) -> None:
-        """Settings for a process that will use the device, which work only before it starts threads."""
+        """Make the settings that work only before a process starts threads, in one that will use the device."""
 
     def select(self, index: int) -> None:
         """Make this process use the visible device `index`. Comes before any other use of the device."""
@@ -129,7 +136,7 @@ class Device:
         self.api.set_device(index)
 
     def in_new_thread(self, function: Callable[[], None]) -> Callable[[], None]:
-        """`function`, made to use the caller's device on whichever thread runs it."""
+        """Wrap `function` so that it uses the caller's device on whichever thread runs it."""
         index = self.api.current_device()
 
         def run() -> None:
@@ -139,15 +146,16 @@ class Device:
         return run
 
     def hand_over(self) -> None:
-        """The calling thread leaves the device to another thread for a while."""
+        """Tell the device that the calling thread leaves it to another thread for a while."""
 
     def upload(self, array: np.ndarray) -> Tensor:
-        """A copy on the device, made without waiting for it."""
+        """A copy of a host array on the device, made with no host sync."""
         return upload(array, self.torch_device)
 
     def download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
         """Queue a copy to the host. The function returned waits for it, and not for what is queued later."""
-        copy, done = tensor.to("cpu", non_blocking=True, copy=True), self.api.Event()
+        copy = tensor.to("cpu", non_blocking=True, copy=True)
+        done = self.api.Event()
         done.record()
 
         def wait() -> np.ndarray:
@@ -157,9 +165,12 @@ class Device:
         return wait
 
     def backend_for(self, asked: str | None) -> str:
-        """`nccl` stands for the device's own backend, also in a list such as `cpu:gloo,cuda:nccl`."""
+        """The backend to give `torch.distributed` for the one that a script asks for.
+
+        `nccl` and None stand for the device's own backend, also in a list such as `cpu:gloo,cuda:nccl`.
+        """
         named = (asked or "nccl").replace("cuda:", f"{self.name}:").replace("nccl", self.backend)
-        return ",".join(dict.fromkeys(named.split(",")))
+        return ",".join(dict.fromkeys(named.split(",")))  # on CPU, that list would name `cpu:gloo` twice
 
     def memory(self) -> int:
         """The bytes that this process holds on the device."""
@@ -191,6 +202,7 @@ class Device:
             yield
 
     def _record(self, function: Callable[[], R], **options: Any) -> tuple[Any, R]:
+        """Capture the function's work. Returns the graph, and the function's result, which each replay overwrites."""
         graph = getattr(self.api, self.graph_class or "")()
         stream = self.api.current_stream()
         try:
@@ -206,7 +218,10 @@ class Device:
         return graph, result
 
     def capture(self, function: Callable[[], R]) -> Callable[[], R]:
-        """Record the function's work. The function returned repeats it, on what its tensors hold by then."""
+        """Capture the function's work as a CUDA graph, or as the device's counterpart of one.
+
+        The function returned replays it on what its input tensors hold by then, and returns the same output tensors.
+        """
         graph, result = self._record(function)
 
         def replay() -> R:
@@ -216,7 +231,7 @@ class Device:
         return replay
 
     def capture_decoding(self, function: Callable[[], R], batch: PagedBatch) -> Callable[[], R]:
-        """`capture` for a decoding pass over `batch`."""
+        """`capture` for a decoding pass over `batch`, from which a device may update the graph before a replay."""
         return self.capture(function)
 
     @contextmanager
@@ -229,7 +244,7 @@ class Device:
             self._graph_pool = None
 
     def gemm_rate(self, dtype: torch.dtype, least_seconds: float = 0.003) -> float:
-        """Operations a second in a square product, the smallest that takes so long."""
+        """Measure the FLOP/s of a square GEMM: the smallest that takes `least_seconds`, with sides up to 8,192."""
 
         def seconds(matrix: Tensor) -> float:
             self.api.synchronize()
@@ -240,26 +255,31 @@ class Device:
 
         for size in (2**power for power in range(7, 14)):
             matrix = torch.linspace(-1, 1, size * size, device=self.torch_device).view(size, size).to(dtype)
-            if (best := min(seconds(matrix) for _ in range(3))) > least_seconds:
+            best = min(seconds(matrix) for _ in range(3))
+            if best > least_seconds:
                 break
         return 2 * size**3 / best
 
     def all_kernels(self) -> Mapping[str, Kernel]:
-        """By the name of the operator in `reference`."""
+        """Every kernel that the device has, by the name of its operator in `reference`."""
         return {}
 
     @cached_property
     def kernels(self) -> dict[str, Kernel]:
-        """Those that are switched on."""
+        """The kernels that are switched on, by the name of their operator."""
         return {name: kernel for name, kernel in self.all_kernels().items() if getattr(self.switches, SWITCH_OF[name])}
 
     def _operator(self, portable: Callable[P, R]) -> Callable[P, R]:
+        """A function that runs the operator's kernel if that takes the arguments, and otherwise `portable`."""
+
         def run(*args: P.args, **kwargs: P.kwargs) -> R:
             arguments = inspect.signature(portable).bind(*args, **kwargs).args if kwargs else args
-            kernel, first = self.kernels.get(portable.__name__), arguments[0]
+            kernel = self.kernels.get(portable.__name__)
+            first = arguments[0]
             # No kernel takes an empty tensor, and there is no time to lose on one.
             if kernel and isinstance(first, Tensor) and first.numel():
-                if not (need := kernel.unsupported_reason(*arguments)):
+                need = kernel.unsupported_reason(*arguments)
+                if not need:
                     if kernel.waits:
                         self.capture_unsupported_reason = f"{kernel.name} waits for this device"
                     return kernel.run(*arguments)
@@ -280,29 +300,37 @@ class Device:
     say_once = warn_once  # its released name, which plug-in devices call
 
     def choose_gemm(self, choice: str, hidden_size: int, dtype: torch.dtype) -> str:
-        """Settle which matrix multiplication `linear` uses, and return its name."""
+        """Settle which GEMM `linear` uses, given the recipe's `cluster.cpu_gemm`, and return its name."""
         return "default"
 
     def linear(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """`inputs @ weight.T`, outside autograd."""
+        """`inputs @ weight.T`, from [..., in] and [out, in] to [..., out], outside autograd."""
         return F.linear(inputs, weight)
 
     def packed_linear(self, weight: Tensor, wide: bool = False) -> Callable[[Tensor], Tensor] | None:
-        """`linear` by a copy of `weight` that is faster for few rows, or None. `wide` is for fp32 inputs."""
+        """Prepack a copy of `weight` [out, in], and return a `linear` by it that is faster for few rows.
+
+        Returns None if the device gains nothing by that. With `wide`, the copy is for fp32 inputs.
+        """
         return None
 
     def wide_linear(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """`linear` of two matrices with an fp32 result, whatever their types."""
+        """`linear` of [rows, in] and [out, in] with an fp32 result, whatever their dtypes."""
         if weight.dtype == torch.float32 or "wide_linear" not in self.kernels:
             return self.linear(inputs.float(), weight.float())
         return self._wide_linear(inputs, weight)
 
     def for_wide_linear(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """fp32 `inputs` in the type that `wide_linear` and `add_product` would each convert them to."""
-        return inputs.to(weight.dtype) if {"wide_linear", "accumulate_product"} <= self.kernels.keys() else inputs
+        """Convert fp32 `inputs` once to the dtype that `wide_linear` and `add_product` would each convert them to."""
+        if "wide_linear" in self.kernels and "accumulate_product" in self.kernels:
+            return inputs.to(weight.dtype)
+        return inputs
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        """`total += left @ right`, outside autograd. `total` is fp32, and `left` is fp32 or of `right`'s type."""
+        """`total += left @ right` for matrices, outside autograd.
+
+        `total` is fp32, and `left` is fp32 or of `right`'s dtype.
+        """
         if right.dtype == torch.float32:
             total.addmm_(left, right)
         elif "accumulate_product" in self.kernels and right.numel():
@@ -313,6 +341,9 @@ class Device:
             reference.accumulate_product(total, left, right)
 
     def add_grouped_product(self, total: Tensor, inputs: Tensor, grads: Tensor, counts: Tensor) -> None:
-        """Add the weights' gradient of `grouped_matmul` to the fp32 `total`, outside autograd."""
+        """Add the weights' gradient of `grouped_matmul` to the fp32 `total` [groups, in, out], outside autograd.
+
+        `inputs` is [rows, in], `grads` is [rows, out], and `counts` [groups] are the rows of each group.
+        """
         if len(inputs):
             self._accumulate_grouped_product(total, inputs, grads, counts)

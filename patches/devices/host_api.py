@@ -31,7 +31,8 @@ def _memory(device: Any = None) -> int:
 
 
 def _peak_memory(device: Any = None) -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
 
 
 def _free_and_total_memory(device: Any = None) -> tuple[int, int]:

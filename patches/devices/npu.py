@@ -1,3 +1,5 @@
+"""Huawei Ascend NPUs as a device. torch-npu is imported only when the device is used."""
+
 import importlib
 import os
 from collections.abc import Callable
@@ -13,7 +15,7 @@ from patches.operators.torch_kernels import half_products
 
 
 class NpuDevice(Device):
-    """Huawei Ascend, through torch-npu."""
+    """An Ascend NPU through torch-npu, with HCCL, NPU graphs and CANN's fused operators."""
 
     name = "npu"
     backend = "hccl"
@@ -55,7 +57,7 @@ class NpuDevice(Device):
 
     def select(self, index: int) -> None:
         super().select(index)
-        # It would compile each operator again for every length of the stream, and has narrower limits.
+        # The JIT would compile each operator again for every length of the stream, and has narrower limits.
         self.api.set_compile_mode(jit_compile=False)
 
     def capture_decoding(self, function: Callable[[], R], batch: PagedBatch) -> Callable[[], R]:

@@ -1,3 +1,5 @@
+"""Finds a device by its name, among the built-in ones and the plug-ins of the entry point `mindrl.devices`."""
+
 from collections.abc import Collection
 from importlib.metadata import entry_points
 
@@ -16,11 +18,13 @@ _ENTRY_POINTS = "mindrl.devices"
 
 
 def device_names() -> list[str]:
-    return list(dict.fromkeys([*_BUILT_IN, *(entry.name for entry in entry_points(group=_ENTRY_POINTS))]))
+    """The names of the built-in devices, and then of the installed plug-ins, each once."""
+    plugins = [entry.name for entry in entry_points(group=_ENTRY_POINTS)]
+    return list(dict.fromkeys([*_BUILT_IN, *plugins]))
 
 
 def _device_class(name: str) -> type[Device]:
-    """A plug-in may replace a built-in device."""
+    """The class of the named device. A plug-in may replace a built-in device."""
     for entry in entry_points(group=_ENTRY_POINTS, name=name):
         try:
             found = entry.load()
@@ -41,11 +45,13 @@ def _local_name() -> str:
 
 
 def name_in_cluster(resources: Collection[str]) -> str:
-    """The device that a Ray cluster with these resources has. This machine's own settles a tie."""
-    names = (_local_name(), *device_names())
-    return next((name for name in names if _device_class(name).ray_resource in resources), "cpu")
+    """The name of the device that a Ray cluster with these resources has. This machine's own settles a tie."""
+    for name in (_local_name(), *device_names()):
+        if _device_class(name).ray_resource in resources:
+            return name
+    return "cpu"
 
 
 def get_device(name: str = "auto", switches: Switches | None = None, deterministic: bool = False) -> Device:
-    """The device of that name, or the best one that this machine has."""
+    """The device of that name, or for `auto` the best one that this machine has. Nothing is patched."""
     return _device_class(_local_name() if name == "auto" else name)(switches, deterministic)

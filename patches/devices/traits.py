@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Traits:
-    """The defaults suit an accelerator."""
+    """The sizes and features of a kind of device. The defaults suit an accelerator."""
 
     # Whether it is the host's own processor. Its ranks then share one memory, and there may be any number of them.
     is_host: bool = False
-    # Whether a decoding pass can be captured as a graph.
+    # Whether a decoding pass can be captured as a CUDA graph, or the device's counterpart of one.
     has_graphs: bool = True
     # The (positions, vocabulary entries) of the logits that exist at any one time.
     logit_tile: tuple[int, int] = (4096, 16384)

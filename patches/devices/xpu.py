@@ -1,8 +1,10 @@
+"""Intel GPUs as a device."""
+
 from patches.devices.device import Device
 
 
 class XpuDevice(Device):
-    """Intel GPUs, with the portable operators."""
+    """An Intel GPU, with XCCL and the portable operators."""
 
     name = "xpu"
     backend = "xccl"

@@ -16,10 +16,13 @@ PATCHES = (*DEVICE_PATCHES, *KERNEL_PATCHES)
 
 
 def patches_for(device: Device) -> list[Patch]:
+    """The patches that this device needs, in the order in which they are applied."""
     return [patch for patch in PATCHES if patch.devices.include(device)]
 
 
 class _LaterImports:
+    """An import hook that patches each module of Megatron as it is imported."""
+
     def __init__(self, device: Device, patches: list[Patch]) -> None:
         self.device, self.patches = device, patches
 
@@ -31,15 +34,19 @@ class _LaterImports:
             def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
                 without_compile(module)
-                for patch in self.patches if self in sys.meta_path else ():
-                    patch.apply_to(name, self.device)
+                if self in sys.meta_path:  # the patches may have been undone since the module was found
+                    for patch in self.patches:
+                        patch.apply_to(name, self.device)
 
             spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec
 
 
 def apply_patches(device: Device) -> None:
-    """All or nothing. Those of another device are undone first."""
+    """Import Megatron-Core and patch it for the device. Any earlier patches are undone first.
+
+    If one patch fails, all are undone.
+    """
     undo_patches()
     import_megatron()
     patches = patches_for(device)
@@ -53,6 +60,7 @@ def apply_patches(device: Device) -> None:
 
 
 def undo_patches() -> None:
+    """Put back everything that `apply_patches` replaced, and stop patching later imports."""
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _LaterImports)]
     for patch in reversed(PATCHES):
         patch.undo()

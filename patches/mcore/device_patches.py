@@ -15,9 +15,11 @@ from patches.mcore.torch_view import torch_view
 
 Function = Callable[..., Any]
 _NOT_CUDA = Devices("every device but cuda", lambda device: device.name != "cuda")
+_NORM_BLOCK = 4096
 
 
 def _called_from(package: str) -> bool:
+    """Whether the function that asks was itself called from a module of `package`."""
     return sys._getframe(2).f_globals.get("__name__", "").startswith(package)
 
 
@@ -38,8 +40,13 @@ def _cuda_type_names(original: Function, device: Device) -> Function:
 
 
 def _tensors_of(dtype: torch.dtype) -> Callable[[Any, Device], tuple[type]]:
-    check = {"__instancecheck__": lambda cls, item: isinstance(item, Tensor) and item.dtype == dtype}
-    return lambda original, device: (type("ByType", (type,), check)("Tensors", (), {}),)
+    """A replacement for a tuple of tensor types, which `isinstance` matches with that dtype on any device."""
+
+    class ByType(type):
+        def __instancecheck__(cls, item: Any) -> bool:
+            return isinstance(item, Tensor) and item.dtype == dtype
+
+    return lambda original, device: (ByType("Tensors", (), {}),)
 
 
 def _own_backend(original: Function, device: Device) -> Function:
@@ -61,11 +68,14 @@ def _to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -
 
 
 def _norm_in_blocks(tensors: list[Tensor]) -> Tensor:
+    """The L2 norm of all the tensors, accumulated in float64 over blocks. One long fp32 sum comes out low."""
+
     def squares(tensor: Tensor) -> Tensor:
-        rows = tensor.reshape(-1)
-        cut = len(rows) // 4096 * 4096
-        norms = [torch.linalg.vector_norm(rows[:cut].view(-1, 4096), dim=1), torch.linalg.vector_norm(rows[cut:])[None]]
-        return torch.cat(norms).double().square().sum()
+        flat = tensor.reshape(-1)
+        cut = len(flat) // _NORM_BLOCK * _NORM_BLOCK
+        of_blocks = torch.linalg.vector_norm(flat[:cut].view(-1, _NORM_BLOCK), dim=1)
+        of_rest = torch.linalg.vector_norm(flat[cut:])[None]
+        return torch.cat([of_blocks, of_rest]).double().square().sum()
 
     return torch.stack([squares(tensor) for tensor in tensors]).sum().sqrt()
 

@@ -1,3 +1,5 @@
+"""Imports Megatron-Core quietly, and keeps torch.compile off its functions."""
+
 import importlib
 import logging
 import sys
@@ -24,7 +26,8 @@ _MODULES = (
 def without_compile(module: ModuleType) -> None:
     """Unwrap the functions of a module that was imported with torch.compile at work."""
     classes = [item for item in vars(module).values() if isinstance(item, type)]
-    for owner in (module, *(item for item in classes if item.__module__ == module.__name__)):
+    own_classes = [item for item in classes if item.__module__ == module.__name__]
+    for owner in (module, *own_classes):
         for name, item in list(vars(owner).items()):
             is_static = isinstance(item, staticmethod)
             function = item.__func__ if is_static else item
@@ -34,6 +37,7 @@ def without_compile(module: ModuleType) -> None:
 
 
 def _as_it_is(function: Any = None, **options: Any) -> Any:
+    """Stands in for `torch.compile`, as a decorator with or without options, and compiles nothing."""
     return function or _as_it_is
 
 
@@ -44,7 +48,8 @@ def import_megatron() -> None:
     compiler at run time and would compile again for each length of the token stream.
     """
     logging.getLogger("megatron").setLevel(logging.ERROR)
-    for name in [name for name in sys.modules if name.startswith("megatron.")]:
+    already_imported = [name for name in sys.modules if name.startswith("megatron.")]
+    for name in already_imported:
         without_compile(sys.modules[name])
     with warnings.catch_warnings(), mock.patch.object(torch, "compile", _as_it_is):
         warnings.simplefilter("ignore")

@@ -23,9 +23,10 @@ def _with_kernel(operator: str) -> Devices:
 
 
 def _shortcut(short: Function) -> Callable[[Function, Device], Function]:
-    """`short` takes the device and some of the original's arguments, and may answer None.
+    """A patch's replacement that tries `short` first, and calls the original if that returns None.
 
-    It is tried only while all other arguments have their defaults.
+    `short` takes the device and some of the original's arguments, by the same names. It is tried only while all other
+    arguments have their defaults.
     """
     taken = list(inspect.signature(short).parameters)[1:]
 
@@ -38,9 +39,11 @@ def _shortcut(short: Function) -> Callable[[Function, Device], Function]:
 
         def function(*args: Any, **kwargs: Any) -> Any:
             given = signature.bind(*args, **kwargs).arguments
-            is_plain = all(name in taken or is_default(name, value) for name, value in given.items())
-            result = short(device, **{name: given[name] for name in taken if name in given}) if is_plain else None
-            return original(*args, **kwargs) if result is None else result
+            if all(name in taken or is_default(name, value) for name, value in given.items()):
+                result = short(device, **{name: given[name] for name in taken if name in given})
+                if result is not None:
+                    return result
+            return original(*args, **kwargs)
 
         return function
 
@@ -59,6 +62,8 @@ def _rotate(device: Device, t: Tensor, freqs: Tensor, mscale: float = 1.0) -> Te
 
 
 class _RMSNorm(torch.nn.RMSNorm):
+    """torch's RMSNorm module, computed by a device's operator."""
+
     operator: Function
 
     def forward(self, x: Tensor) -> Tensor:
@@ -79,14 +84,17 @@ def _new_norm(original: Function, device: Device) -> Any:
 
 @lru_cache(maxsize=4)
 def _equal_sequences(count: int, length: int, device: torch.device) -> SegmentTree:
+    """A batch of `count` unrelated sequences of one length, laid end to end."""
     return SegmentTree(np.repeat(np.arange(1, count + 1) * length, length), device)
 
 
 def _is_causal(mask: Tensor) -> bool:
-    """Looked at once for all layers, since that waits for the device."""
-    if vars(mask).get("causal_at", (None,))[0] != mask._version:
-        vars(mask)["causal_at"] = mask._version, torch.equal(mask, torch.ones_like(mask).triu(1))
-    return vars(mask)["causal_at"][1]
+    """Whether an attention mask is the causal one. The answer is kept on the mask, since it costs a host sync."""
+    checked_version, is_causal = vars(mask).get("causal_at", (None, False))
+    if checked_version != mask._version:
+        is_causal = torch.equal(mask, torch.ones_like(mask).triu(1))
+        vars(mask)["causal_at"] = mask._version, is_causal
+    return is_causal
 
 
 def _attend(
@@ -98,8 +106,12 @@ def _attend(
     attention_mask: Any,
     attn_mask_type: Any = None,
 ) -> Tensor | None:
-    """Tensors are [sequence, batch, heads, size]."""
-    config, (length, batch) = self.config, query.shape[:2]
+    """`DotProductAttention.forward` by `tree_attention`, or None unless it is plain causal attention.
+
+    The inputs are [sequence, batch, heads, head size], and the result is [sequence, batch, heads x head size].
+    """
+    config = self.config
+    length, batch = query.shape[:2]
     unusual = ("window_size", "apply_query_key_layer_scaling", "attn_logit_softcapping")
     if (
         any(getattr(config, name, None) for name in unusual)
@@ -142,21 +154,23 @@ def _unpermute(original: Function, device: Device) -> Function:
     return unpermute
 
 
-def _column_product(original: Function, device: Device) -> Function:
-    def product(self: Any, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _column_forward(original: Function, device: Device) -> Function:
+    def forward_impl(self: Any, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not kwargs.get("sequence_parallel") or kwargs.get("grad_output_buffer") is not None:
             return original(self, input, weight, *args, **kwargs)
         output = GatherThenLinear.apply(input, weight, self.tp_group, device)
         return output if kwargs["bias"] is None else output + kwargs["bias"]
 
-    return product
+    return forward_impl
 
 
 def _row_forward(device: Device, self: Any, input_: Tensor) -> tuple[Tensor, Tensor | None] | None:
     if not self.sequence_parallel or self.explicit_expert_comm:
         return None
     output = LinearThenScatter.apply(input_, self.weight, self.tp_group, device)
-    return (output, self.bias) if self.skip_bias_add or self.bias is None else (output + self.bias, None)
+    if self.skip_bias_add or self.bias is None:
+        return output, self.bias
+    return output + self.bias, None
 
 
 KERNEL_PATCHES = (
@@ -206,7 +220,7 @@ KERNEL_PATCHES = (
     ),
     Patch(
         "megatron.core.tensor_parallel.layers:ColumnParallelLinear._forward_impl",
-        _column_product,
+        _column_forward,
         "joins the all-gather of sequence parallelism with its product",
         _with_kernel("gather_matmul"),
         "self input weight args kwargs",

@@ -1,3 +1,5 @@
+"""`Patch`: one monkey-patch, which checks its target first and can be undone."""
+
 import importlib
 import inspect
 import sys
@@ -14,6 +16,8 @@ _ABSENT = object()
 
 
 class Devices(NamedTuple):
+    """The devices that a patch is for: in words, and as a test of a device."""
+
     text: str
     include: Callable[[Device], object]
 
@@ -23,6 +27,8 @@ EVERY_DEVICE = Devices("every device", lambda device: True)
 
 @dataclass
 class Patch:
+    """The replacement of one attribute of Megatron-Core or torch, with its reason and the devices that need it."""
+
     # `module:attribute` or `module:Class.attribute`. `package.*:attribute` means each loaded module that has it.
     target: str
     # Receives the original and the device, and returns what takes the original's place.
@@ -33,7 +39,9 @@ class Patch:
     parameters: str | None = None
     optional: str = ""
     may_be_absent: bool = False
+    # (owner, attribute, what the owner itself had there), for `undo`.
     _originals: list[tuple[Any, str, Any]] = field(default_factory=list)
+    # (original, replacement) by the original's id, so that all modules that imported it share one replacement.
     _replacements: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
     @property
@@ -51,8 +59,9 @@ class Patch:
             raise self._error("there is no such target")
         if self.parameters is not None and original is not _ABSENT:
             found = list(inspect.signature(original).parameters)
-            if [name for name in found if name not in self.optional.split()] != self.parameters.split():
-                raise self._error(f"it takes ({', '.join(found)}), not ({', '.join(self.parameters.split())})")
+            expected = self.parameters.split()
+            if [name for name in found if name not in self.optional.split()] != expected:
+                raise self._error(f"it takes ({', '.join(found)}), not ({', '.join(expected)})")
 
     def _replace(self, owner: Any, name: str, device: Device) -> None:
         original = getattr(owner, name, _ABSENT)
@@ -69,10 +78,12 @@ class Patch:
         """Patch one module, if the target is a pattern that covers it."""
         pattern, _, name = self.target.partition(":")
         module = sys.modules.get(module_name)
-        if pattern.endswith(".*") and module_name.startswith(pattern[:-1]) and name in getattr(module, "__dict__", ()):
+        is_covered = pattern.endswith(".*") and module_name.startswith(pattern[:-1])
+        if is_covered and name in getattr(module, "__dict__", ()):
             self._replace(module, name, device)
 
     def apply(self, device: Device) -> None:
+        """Replace the target. Raises `PatchError` if it is missing, or has other parameters than expected."""
         module, _, path = self.target.partition(":")
         if module.endswith(".*"):
             for name in list(sys.modules):
@@ -90,6 +101,7 @@ class Patch:
         self._replace(owner, name, device)
 
     def undo(self) -> None:
+        """Put back everything that this patch replaced."""
         self._replacements.clear()
         while self._originals:
             owner, name, original = self._originals.pop()

@@ -35,6 +35,7 @@ _NO_NVTX = SimpleNamespace(
 
 
 def _overlay(module: ModuleType, **overrides: Any) -> ModuleType:
+    """A copy of `module` in which the names in `overrides` are replaced."""
     view = ModuleType(module.__name__)
     vars(view).update(vars(module), __getattr__=lambda name: getattr(module, name), **overrides)
     return view
@@ -70,6 +71,8 @@ def _creating_on(own: Device, factory: Callable[..., torch.Tensor]) -> Callable[
 
 
 def _device_type(own: Device) -> type:
+    """A stand-in for the class `torch.device`, which gives the device `own` where CUDA is asked for."""
+
     class LikeTorchDevice(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> torch.device:
             return own.torch_device if args and _means_cuda(args[0]) else torch.device(*args, **kwargs)
@@ -81,6 +84,7 @@ def _device_type(own: Device) -> type:
 
 
 def torch_view(device: Device) -> ModuleType:
+    """A stand-in for the module `torch`, whose `cuda`, tensor factories and collectives work on `device`."""
     factories = {name: _creating_on(device, getattr(torch, name)) for name in _FACTORIES}
     return _overlay(
         torch,

@@ -1,3 +1,5 @@
+"""RoPE's cosine and sine tables, in the form that each kernel wants."""
+
 from functools import cached_property
 
 import torch
@@ -5,30 +7,35 @@ from torch import Tensor
 
 
 class Angles:
-    """How far each pair of a head turns, as fp32 [tokens, size / 2]. Each form of its tables is computed once."""
+    """The RoPE angles of a stream. Each form of its tables is computed once, for all layers.
+
+    `radians` is fp32 [tokens, head size / 2]. `amplitude` is YaRN's attention factor, and `dtype` that of the heads.
+    """
 
     def __init__(self, radians: Tensor, amplitude: float, dtype: torch.dtype) -> None:
-        self.radians, self.amplitude, self.dtype = radians, amplitude, dtype
+        self.radians = radians
+        self.amplitude = amplitude
+        self.dtype = dtype
 
     @cached_property
     def pairs(self) -> tuple[Tensor, Tensor]:
-        """Cosine and sine of each pair, times the amplitude, in fp32."""
+        """The cosines and sines times the amplitude, each fp32 [tokens, head size / 2]."""
         return self.radians.cos() * self.amplitude, self.radians.sin() * self.amplitude
 
     @cached_property
     def signed(self) -> tuple[Tensor, Tensor]:
-        """[tokens, 1, size], with the sine negated in its first half."""
+        """The cosines and sines times the amplitude, each [tokens, 1, head size]. The sine's first half is negated."""
         cos, sin = (table[:, None] for table in self.pairs)
         return torch.cat([cos, cos], -1).to(self.dtype), torch.cat([-sin, sin], -1).to(self.dtype)
 
     @cached_property
     def unit(self) -> tuple[Tensor, Tensor]:
-        """[tokens, 1, 1, size], without the amplitude."""
+        """The cosines and sines without the amplitude, each [tokens, 1, 1, head size]."""
         radians = torch.cat([self.radians, self.radians], -1)[:, None, None]
         return radians.cos().to(self.dtype), radians.sin().to(self.dtype)
 
     @cached_property
     def doubled(self) -> tuple[Tensor, Tensor]:
-        """[tokens, 1, 1, size], with the amplitude."""
+        """The cosines and sines times the amplitude, each [tokens, 1, 1, head size]."""
         cos, sin = (torch.cat([table, table], -1)[:, None, None].to(self.dtype) for table in self.pairs)
         return cos, sin

@@ -23,7 +23,7 @@ def _options(call: Call, dtype: torch.dtype, scale: float) -> dict[str, Any]:
 
 
 class _MergedAttention(torch.autograd.Function):
-    """Tensors are [1, heads, tokens, size]."""
+    """Runs each `Call` by torch's CPU flash attention, and merges them. Tensors are [1, heads, tokens, size]."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[Call], scale: float) -> Tensor:
@@ -67,8 +67,10 @@ class _MergedAttention(torch.autograd.Function):
 
 
 def merged_tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float) -> Tensor:
-    value_size, size = value.shape[-1], max(key.shape[-1], value.shape[-1])
+    """`reference.tree_attention` and `prefill_attention` on CPU, over [tokens, heads, head size] tensors."""
+    value_size = value.shape[-1]
     # The kernel wants one size for keys and values.
+    size = max(key.shape[-1], value_size)
     padded = (F.pad(t, (0, size - t.shape[-1])) if t.shape[-1] < size else t.contiguous() for t in (query, key, value))
     output = _MergedAttention.apply(*(tensor.transpose(0, 1)[None] for tensor in padded), tree.calls, scale)
     return output[0].transpose(0, 1)[..., :value_size]
@@ -77,7 +79,7 @@ def merged_tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: Segme
 def attend_by_flash(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The product of `gathered_attention`, in one call."""
+    """`attend_plainly` by torch's CPU flash attention, where keys and values have one size. `mask` may be None."""
     if key.shape[-1] != value.shape[-1]:
         return attend_plainly(query, key, value, query.new_zeros(()) if mask is None else mask, scale)
     return _flash(query, key, value, attn_mask=None if mask is None else mask.to(query.dtype), scale=scale)

@@ -1,7 +1,7 @@
 """Paged attention on CPU, where gathering a row's keys would cost more than multiplying by them.
 
 The scores are a sparse sample of `queries @ keys.T`, and the output is a weighted bag of values, so the cache is read
-where it lies. Only a long prefix of several rows is gathered, once, for a matrix product.
+where it lies. Only a long prefix of several rows is gathered, once, for a dense matmul.
 """
 
 import warnings
@@ -16,11 +16,13 @@ from patches.operators.cpu_attention import attend_by_flash
 from patches.operators.gathered_attention import gathered_attention
 from patches.operators.paged_batch import PagedBatch
 
-# A shared run gets its own product from this many rows, and this many scores, on.
+# A shared run gets its own dense matmul if it has at least this many rows, and this many scores.
 _FEWEST_ROWS, _FEWEST_SCORES = 4, 20_000
 
 
 class _Plan(NamedTuple):
+    """Which keys a decoding pass reads in place, and which it gathers. All layers use one plan."""
+
     # [rows x heads, slots x key heads], with a zero for each key that a query reads in place.
     pattern: Tensor
     # Where each of those scores stands in a table of [rows x heads, width].
@@ -31,10 +33,12 @@ class _Plan(NamedTuple):
 
 
 def _plan(batch: PagedBatch, heads: int, keys: Tensor) -> _Plan:
-    positions, kv_heads = np.arange(batch.lengths.max()), keys.shape[2]
+    kv_heads = keys.shape[2]
+    positions = np.arange(batch.lengths.max())
     slots = batch.host_tables[:, positions // batch.page_size].astype(np.int64) * batch.page_size
     slots += positions % batch.page_size
-    is_read, runs = positions < batch.lengths[:, None], []
+    is_read = positions < batch.lengths[:, None]  # [rows, positions]: the keys that are read in place
+    runs = []
     for run in batch.runs():
         if len(run.rows) >= _FEWEST_ROWS and len(run.rows) * heads * (run.stop - run.start) >= _FEWEST_SCORES:
             rows = slice(run.rows.start, run.rows.stop)
@@ -46,7 +50,8 @@ def _plan(batch: PagedBatch, heads: int, keys: Tensor) -> _Plan:
         [(own[read] * kv_heads + key_heads).ravel() for own, read in zip(slots, is_read, strict=True)]
     )
     counts = is_read.sum(1).repeat(heads)
-    starts, width = np.concatenate([[0], counts.cumsum()]), int(counts.max())
+    starts = np.concatenate([[0], counts.cumsum()])
+    width = int(counts.max())
     places = np.arange(len(columns)) + (np.arange(len(counts)) * width - starts[:-1]).repeat(counts)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse")  # torch calls this layout beta
@@ -59,8 +64,9 @@ def _plan(batch: PagedBatch, heads: int, keys: Tensor) -> _Plan:
 
 
 def _attend_to_run(query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The output [rows, heads, size] and its log-sum-exp [rows, heads, 1]."""
-    (rows, heads, size), kv_heads = query.shape, keys.shape[2]
+    """Attend to a shared prefix's `slots`. Returns the output [rows, heads, size] and log-sum-exp [rows, heads, 1]."""
+    rows, heads, size = query.shape
+    kv_heads = keys.shape[2]
     key, value = (cache.flatten(0, 1).index_select(0, slots).transpose(0, 1)[None] for cache in (keys, values))
     by_key_head = query.transpose(0, 1).reshape(1, kv_heads, -1, size)
     output, logsumexp = attend_by_flash(by_key_head, key, value, None, scale)
@@ -70,7 +76,8 @@ def _attend_to_run(query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, s
 def paged_attention(
     query: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, scale: float, latent_query: Tensor | None
 ) -> Tensor:
-    # The sparse product has no half precision, and the many heads of a latent want a matrix product.
+    """`reference.paged_attention` on CPU, from `query` [rows, heads, size] to [rows, heads, value size]."""
+    # The sparse matmul has no half precision, and the many heads that share a latent want a dense one.
     if query.dtype != torch.float32 or latent_query is not None:
         return gathered_attention(attend_by_flash, query, keys, values, batch, scale, latent_query)
     rows, heads = query.shape[:2]

@@ -15,6 +15,8 @@ def _inverse_rms(inputs: Tensor, eps: float) -> Tensor:
 
 
 class _RMSNorm(torch.autograd.Function):
+    """A float32 RMSNorm whose backward pass normalizes the input again."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
         inverse = _inverse_rms(inputs, eps)
@@ -32,6 +34,7 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """`reference.rms_norm` of [..., hidden]. In float32 it saves only its input and a scale for the backward pass."""
     if inputs.dtype != torch.float32 or weight.dtype != torch.float32:
         return reference.rms_norm(inputs, weight, eps)  # which rounds only its result
     if torch.is_grad_enabled():
@@ -40,6 +43,7 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(inputs: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """`reference.add_rms_norm` by this module's norm: the norm of `inputs + residual`, and that sum."""
     total = inputs + residual
     return rms_norm(total, weight, eps), total
 
@@ -50,6 +54,8 @@ def _gated(gate_and_up: Tensor) -> Tensor:
 
 
 class _SwiGLU(torch.autograd.Function):
+    """A SwiGLU whose backward pass computes the activation again."""
+
     @staticmethod
     def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_and_up)
@@ -57,7 +63,9 @@ class _SwiGLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (gate, up), result = ctx.saved_tensors[0].chunk(2, -1), torch.empty_like(ctx.saved_tensors[0])
+        (gate_and_up,) = ctx.saved_tensors
+        gate, up = gate_and_up.chunk(2, -1)
+        result = torch.empty_like(gate_and_up)
         gate_grad, up_grad = result.chunk(2, -1)
         torch.ops.aten.silu_backward(torch.mul(grad, up, out=gate_grad), gate, grad_input=gate_grad)
         torch.ops.aten.silu(gate, out=up_grad).mul_(grad)
@@ -65,4 +73,5 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
+    """`reference.swiglu`, from [..., 2 x width] to [..., width], saving only its input for the backward pass."""
     return _SwiGLU.apply(gate_and_up) if torch.is_grad_enabled() else _gated(gate_and_up)

@@ -1,6 +1,6 @@
 """Paged attention in plain torch: each run of keys is gathered once, for all the rows that attend to it.
 
-Runs of like sizes go into one batched product, and a row's partial results are merged by their log-sum-exp.
+Runs of like sizes go into one batched matmul, and a row's partial results are merged by their log-sum-exp.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from patches.operators.paged_batch import PagedBatch
 from patches.operators.paged_reads import SharedRun
 from patches.operators.transfer import upload
 
-# Gathering this many keys of padding costs about as much as a further product's calls.
+# Gathering this many keys of padding costs about as much as a further matmul's calls.
 _MOST_PADDING = 256
 # (query, key, value, additive mask, scale) -> (output, log-sum-exp), all of them [runs, key heads, tokens, ...]
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
@@ -29,6 +29,8 @@ class _Block(NamedTuple):
 
 
 class _Plan(NamedTuple):
+    """What a decoding pass gathers, and how its partial results are merged. All layers use one plan."""
+
     blocks: list[_Block]
     # [rows x parts]: where each partial result is among the blocks' outputs. The mask hides the places that pad.
     parts: Tensor
@@ -40,6 +42,8 @@ def _length(run: SharedRun) -> int:
 
 
 def _by_size(runs: list[SharedRun]) -> list[list[SharedRun]]:
+    """Group the runs that have about as many rows and keys, so that padding a group to one size wastes little."""
+
     def height_class(run: SharedRun) -> int:
         return len(run.rows).bit_length() // 2
 
@@ -47,7 +51,8 @@ def _by_size(runs: list[SharedRun]) -> list[list[SharedRun]]:
     padding = 0
     for run in sorted(runs, key=lambda run: (height_class(run), -_length(run))):
         is_alike = bool(groups) and height_class(groups[-1][0]) == height_class(run)
-        padding += _length(groups[-1][0]) - _length(run) if is_alike else 0
+        if is_alike:
+            padding += _length(groups[-1][0]) - _length(run)
         if not is_alike or padding > _MOST_PADDING:
             groups.append([])
             padding = 0
@@ -60,17 +65,20 @@ def _additive(is_padding: np.ndarray, device: torch.device) -> Tensor:
 
 
 def _plan(batch: PagedBatch) -> _Plan:
-    runs, starts, page_size = batch.runs(), np.zeros(batch.size, np.int64), batch.page_size
+    page_size = batch.page_size
+    runs = batch.runs()
+    # Each row's own keys start where its last shared run stops, and make one more run.
+    starts = np.zeros(batch.size, np.int64)
     for run in runs:
         starts[run.rows.start : run.rows.stop] = run.stop
     runs += [SharedRun(range(row, row + 1), starts[row], batch.lengths[row]) for row in range(batch.size)]
 
-    blocks, outputs = [], 0
+    blocks = []
+    outputs = 0
     parts: list[list[int]] = [[] for _ in range(batch.size)]
     for group in _by_size(runs):
-        first_rows, heights, first_keys, lengths = np.array(
-            [(run.rows.start, len(run.rows), run.start, _length(run)) for run in group]
-        ).T[..., None]
+        table = np.array([(run.rows.start, len(run.rows), run.start, _length(run)) for run in group])
+        first_rows, heights, first_keys, lengths = table.T[..., None]  # each [runs, 1]
         # Padding repeats a run's last row and last key, so that nothing dead is read.
         rows = first_rows + np.minimum(np.arange(heights.max()), heights - 1)
         offsets = np.arange(lengths.max())
@@ -89,6 +97,10 @@ def _plan(batch: PagedBatch) -> _Plan:
 
 
 def attend_plainly(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Attention in fp32 with an additive `mask`, over [runs, key heads, tokens, size] tensors.
+
+    Returns the output [runs, key heads, queries, value size], and its log-sum-exp [runs, key heads, queries].
+    """
     scores = torch.add(mask, query.float() @ key.float().mT, alpha=scale)
     return scores.softmax(-1) @ value.float(), scores.logsumexp(-1)
 
@@ -102,15 +114,20 @@ def gathered_attention(
     scale: float,
     latent_query: Tensor | None,
 ) -> Tensor:
+    """`reference.paged_attention`, from `query` [rows, heads, size] to [rows, heads, value size].
+
+    `attend` computes each block of gathered keys, as `attend_plainly` does.
+    """
     if _Plan not in batch.plans:
         batch.plans[_Plan] = _plan(batch)
     plan: _Plan = batch.plans[_Plan]
-    (rows, heads), kv_heads = query.shape[:2], keys.shape[2]
+    rows, heads = query.shape[:2]
+    kv_heads = keys.shape[2]
     if latent_query is not None:
         query = torch.cat([query, latent_query], -1)
     query = query.unflatten(1, (kv_heads, -1))
 
-    outputs, sums = [], []
+    outputs, logsumexps = [], []
     for block in plan.blocks:
         count = len(block.mask)
         key, value = (
@@ -119,11 +136,11 @@ def gathered_attention(
         )
         if latent_query is not None:
             key = torch.cat([key, value], -1)
-        # All the rows and heads that share a key head are the queries of one product.
+        # All the rows and heads that share a key head are the queries of one matmul.
         own = query.index_select(0, block.rows).view(count, -1, *query.shape[1:]).transpose(1, 2)
         output, logsumexp = attend(own.flatten(2, 3), key, value, block.mask, scale)
         outputs.append(output.unflatten(2, own.shape[2:4]).transpose(1, 2).reshape(-1, heads, value.shape[-1]))
-        sums.append(logsumexp.unflatten(2, own.shape[2:4]).transpose(1, 2).reshape(-1, heads))
-    weights = (torch.cat(sums).index_select(0, plan.parts).view(rows, -1, heads) + plan.part_mask).softmax(1)
+        logsumexps.append(logsumexp.unflatten(2, own.shape[2:4]).transpose(1, 2).reshape(-1, heads))
+    weights = (torch.cat(logsumexps).index_select(0, plan.parts).view(rows, -1, heads) + plan.part_mask).softmax(1)
     parts = torch.cat(outputs).index_select(0, plan.parts).view(*weights.shape, -1)
     return (parts * weights[..., None]).sum(1).to(query.dtype)

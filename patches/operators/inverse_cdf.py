@@ -20,7 +20,11 @@ def _first_past(weights: Tensor, sums: Tensor, point: Tensor) -> Tensor:
 
 
 def inverse_cdf(weights: Tensor, uniforms: Tensor, is_greedy: Tensor) -> Tensor:
-    """[rows, 1]: where each row's share of weight passes its uniform number, or for a greedy row its largest weight."""
+    """Sample a column of each row of `weights` [rows, vocabulary], which need not sum to 1.
+
+    It is where the row's CDF passes its number in `uniforms`, or where `is_greedy` its largest weight. Those two and
+    the result are [rows, 1].
+    """
     if padding := -weights.shape[1] % _BLOCK:
         weights = F.pad(weights, (0, padding))
     blocks = weights.view(len(weights), -1, _BLOCK)

@@ -1,3 +1,5 @@
+"""`Kernel`, a device's implementation of an operator, and the switches that turn kernels on and off."""
+
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +17,7 @@ class Kernel(NamedTuple):
     name: str
     run: Callable[..., Any]
     limits: Callable[..., Limits]
-    # Whether it reads results back to the host, which no graph can hold.
+    # Whether it has a host sync, which no CUDA graph can hold.
     waits: bool = False
 
     def unsupported_reason(self, *arguments: Any) -> str | None:
@@ -48,6 +50,7 @@ class Switches:
     use_fused_sampling: bool = True
 
 
+# The switch of each operator's kernels.
 SWITCH_OF = {
     "rms_norm": "use_fused_rmsnorm",
     "swiglu": "use_fused_swiglu",

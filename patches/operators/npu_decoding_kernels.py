@@ -60,16 +60,21 @@ def _rotate_and_cache_limits(qkv: Tensor, *others: object) -> Limits:
 
 
 def host_lengths(batch: PagedBatch) -> dict[str, list[int]]:
-    """The one input of a decoding pass that is not on the device, and that a graph must be given before each replay."""
+    """The rows' KV lengths, as a keyword argument of paged attention.
+
+    It is the one input of a decoding pass that is not on the device, so a graph must be given it before each replay.
+    """
     return {"actual_seq_lengths_kv": batch.lengths.tolist()}
 
 
 def _paged_attention(
     query: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, scale: float, latent_query: Tensor | None
 ) -> Tensor:
-    (rows, heads), kv_heads, rotary = query.shape[:2], keys.shape[2], {}
+    rows, heads = query.shape[:2]
+    kv_heads = keys.shape[2]
     # As BSH, with a length of 1.
     query, keys, values = query.contiguous().view(rows, 1, -1), keys.flatten(2), values.flatten(2)
+    rotary = {}
     if latent_query is not None:
         rotary = {"query_rope": query, "key_rope": keys}
         query, keys = latent_query.contiguous().view(rows, 1, -1), values
@@ -92,7 +97,9 @@ def _paged_attention(
 def _paged_limits(
     query: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, scale: float, latent_query: Tensor | None
 ) -> Limits:
-    heads, (kv_heads, key_size), value_size = query.shape[1], keys.shape[2:], values.shape[3]
+    heads = query.shape[1]
+    kv_heads, key_size = keys.shape[2:]
+    value_size = values.shape[3]
     yield query.dtype not in HALF, "float16 or bfloat16"
     yield batch.page_size % 16 or batch.page_size > 512, "pages of a multiple of 16 tokens, up to 512"
     yield batch.tables.shape[1] * batch.page_size > 262144, "sequences of up to 262,144 tokens"

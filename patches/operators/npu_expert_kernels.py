@@ -10,6 +10,7 @@ from patches.operators.kernel import HALF, Kernel, Limits
 from patches.operators.npu_kernels import float_limit
 from patches.operators.transfer import on_device
 
+# Values of `group_type`: the axis of a grouped GEMM that is cut into groups.
 _BY_ROWS, _BY_INNER_AXIS = 0, 2
 
 
@@ -25,18 +26,22 @@ def _grouped(left: Tensor, right: Tensor, ends: Tensor, axis: int) -> Tensor:
 
 
 class _GroupedMatmul(torch.autograd.Function):
+    """`reference.grouped_matmul`. Each of its gradients is one more grouped GEMM."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        inputs, ends = inputs.contiguous(), _ends(counts, inputs.device)
+        inputs = inputs.contiguous()
+        ends = _ends(counts, inputs.device)
         ctx.save_for_backward(inputs, weights, counts, ends)
         return _grouped(inputs, weights, ends, _BY_ROWS)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         inputs, weights, counts, ends = ctx.saved_tensors
-        output_grad, weight_grad = output_grad.contiguous(), None
+        output_grad = output_grad.contiguous()
+        weight_grad = None
         if ctx.needs_input_grad[1]:
-            # The documentation does not say what an empty group's product holds.
+            # The documentation does not say what an empty group's result holds.
             weight_grad = _grouped(inputs.T, output_grad, ends, _BY_INNER_AXIS).view(weights.shape)
             weight_grad.masked_fill_(on_device(counts == 0, inputs.device)[:, None, None], 0)
         return _grouped(output_grad, weights.mT, ends, _BY_ROWS), weight_grad, None
@@ -64,6 +69,8 @@ def _sum_of_copies(copies: Tensor, places: Tensor) -> Tensor:
 
 
 class _Permute(torch.autograd.Function):
+    """`reference.permute`, whose backward pass is an unpermute."""
+
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
         copies, places = torch_npu.npu_moe_token_permute(tokens.contiguous(), experts.contiguous())
@@ -78,7 +85,7 @@ class _Permute(torch.autograd.Function):
 
 
 class _Unpermute(torch.autograd.Function):
-    """torch-npu's own backward pass would keep all the copies, for the gradient of weights that are all 1."""
+    """Sums each token's copies. torch-npu's own backward pass would keep them all, for weights that are all 1."""
 
     @staticmethod
     def forward(ctx: Any, copies: Tensor, places: Tensor) -> Tensor:

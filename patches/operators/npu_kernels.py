@@ -19,6 +19,7 @@ from patches.operators.varlen_plan import VarlenCall
 
 
 def float_limit(tensor: Tensor) -> tuple[bool, str]:
+    """The entry of `Limits` for an operator that takes `tensor` only as floats of 16 or 32 bits."""
     return tensor.dtype not in (*HALF, torch.float32), "float16, bfloat16 or float32"
 
 
@@ -62,7 +63,9 @@ def _causal_mask(device: torch.device) -> Tensor:
 def _attention_options(call: VarlenCall, device: torch.device) -> dict[str, Any]:
     # Without softmax_layout, the statistics are head by head within each sequence, whatever their shape says.
     options = {"actual_seq_qlen": call.query_ends, "actual_seq_kvlen": call.key_ends, "softmax_layout": "TND"}
-    return {**options, "atten_mask": _causal_mask(device), "sparse_mode": 3} if call.causal else options
+    if call.causal:
+        return {**options, "atten_mask": _causal_mask(device), "sparse_mode": 3}  # aligned to the bottom right
+    return options
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, call: VarlenCall, scale: float) -> tuple[Tensor, Tensor]:
@@ -121,7 +124,7 @@ def _mc2_limits(left: Tensor, right: Tensor, group: dist.ProcessGroup) -> Limits
     yield not 256 <= len(right) < 65535, "an inner size from 256 to 65534"
 
 
-_tree_attention = partial(varlen_tree_attention, VarlenKernel(_attend, _attend_backward, 1000))
+_tree_attention = partial(varlen_tree_attention, VarlenKernel(_attend, _attend_backward, most_sequences=1000))
 KERNELS = {
     "rms_norm": Kernel("npu_rms_norm", _rms_norm, _rms_norm_limits),
     "swiglu": Kernel("npu_swiglu", _swiglu, _swiglu_limits),

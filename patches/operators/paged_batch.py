@@ -18,8 +18,9 @@ SCRATCH_PAGE = 0
 
 
 class PagedRows(NamedTuple):
-    """What the host knows of the live rows."""
+    """What the host knows of a decoding batch's live rows. Each array is [rows]."""
 
+    # Each row's page table, which vLLM calls its block table.
     tables: Sequence[Sequence[int]]
     # The position of each row's token in the first pass, and the number of passes in which it goes on.
     positions: np.ndarray
@@ -32,10 +33,16 @@ NO_ROWS = PagedRows([], *np.zeros((3, 0), np.int64))
 
 
 class PagedBatch:
-    """The inputs of paged attention for several passes in a row. Its tensors never move, so a graph can read them."""
+    """The inputs of paged attention for several decoding passes in a row, over `size` rows.
+
+    `tables` [size, table width] are the page tables. `positions` and `slots` [size] are those of each row's token in
+    the present pass. These int32 tensors never move, so a CUDA graph can read them.
+    """
 
     def __init__(self, size: int, passes: int, table_width: int, page_size: int, device: torch.device) -> None:
-        self.size, self.page_size, self.device = size, page_size, device
+        self.size = size
+        self.page_size = page_size
+        self.device = device
         self.tables = torch.empty(size, table_width, dtype=torch.int32, device=device)
         # The present pass comes first, and `shift` brings the next one there.
         self._by_pass = torch.empty(passes, 2, size, dtype=torch.int32, device=device)
@@ -43,8 +50,10 @@ class PagedBatch:
         self._reads: Reads | None = None
 
     def load(self, rows: PagedRows) -> None:
-        """Start on these rows. The others pad the batch."""
-        self.rows, live, page_size = rows, len(rows.positions), self.page_size
+        """Upload the inputs of all passes for these live rows, and begin the first. The other rows pad the batch."""
+        self.rows = rows
+        live = len(rows.positions)
+        page_size = self.page_size
         self.host_tables = np.full(self.tables.shape, SCRATCH_PAGE, np.int32)
         for index, table in enumerate(rows.tables):
             self.host_tables[index, : len(table)] = table
@@ -63,17 +72,18 @@ class PagedBatch:
             self._reads.load(self.runs(), self._last_lengths())
 
     def begin_pass(self, number: int) -> None:
-        """The host's side of moving on. It is no part of a graph."""
+        """Move the host's `lengths` [size] on to the pass of that number. This is no part of a graph."""
         self.lengths = self._host_positions[number] + 1
         # What an operator has worked out for this pass, and uses again in every layer.
         self.plans: dict[Any, Any] = {}
 
     def shift(self) -> None:
-        """The device's side of moving on."""
+        """Move the device's `positions` and `slots` on to the next pass. A graph can hold this."""
         if len(self._by_pass) > 1:
             self._by_pass[:-1] = self._by_pass[1:].clone()
 
     def runs(self) -> list[SharedRun]:
+        """The runs of keys that neighbouring rows share, parents first."""
         return shared_runs(self.rows.shared)
 
     def _last_lengths(self) -> np.ndarray:
@@ -81,7 +91,7 @@ class PagedBatch:
 
     @property
     def reads(self) -> Reads:
-        """For a kernel that shares keys between rows. Once asked for, they are kept up to date."""
+        """The work of a kernel that reads a shared prefix once. Once asked for, it is kept up to date by `load`."""
         if self._reads is None:
             self._reads = Reads(self.size, self.device)
             self._reads.load(self.runs(), self._last_lengths())

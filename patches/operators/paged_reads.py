@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,10 @@ class SharedRun(NamedTuple):
 
 
 def shared_runs(shared: np.ndarray) -> list[SharedRun]:
-    """The inner nodes of the rows' prefix tree, parents first. `shared` is what each row has of the one before it."""
+    """The inner nodes of the rows' prefix tree, parents first.
+
+    `shared` [rows] counts the first tokens that each row has in common with the row before it.
+    """
     runs = []
     pending = [(range(len(shared)), 0)]
     while pending:
@@ -42,14 +45,17 @@ def shared_runs(shared: np.ndarray) -> list[SharedRun]:
             runs.append(SharedRun(rows, start, common))
             start = common
         cuts = [rows.start, *(np.flatnonzero(between == common) + rows.start + 1).tolist(), rows.stop]
-        pending += [(range(*pair), start) for pair in pairwise(cuts)]
+        pending += [(range(first, stop), start) for first, stop in pairwise(cuts)]
     return runs
 
 
 def _shared_reads(
     runs: Sequence[SharedRun], rows: int, split: int, shortest: int
 ) -> tuple[list[list[int]], np.ndarray]:
-    """And by row, how many it is in and where the last ends. A run below `shortest` joins those under it."""
+    """Cut the shared runs into lines of `Reads`, of up to `split` keys. A run below `shortest` joins those under it.
+
+    Also returns [2, rows]: how many of the reads each row is in, and the key at which its last one ends.
+    """
     reads: list[list[int]] = []
     covered = np.zeros((2, rows), np.int64)
     for run in runs:
@@ -65,11 +71,15 @@ def _shared_reads(
     return reads, covered
 
 
+def _ceil_div(count: Any, size: int) -> Any:
+    return -(-count // size)
+
+
 def _own_reads(starts: np.ndarray, stops: np.ndarray, first_parts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """And each row's number of them."""
+    """Cut each row's own keys, from `starts` to `stops`, into lines of `Reads`. Also returns each row's count."""
     lengths = stops - starts
-    split = max(_SHORTEST_SPLIT, -(-lengths.sum() // _SPLITS), -(-lengths.max(initial=0) // _OWN_PARTS))
-    counts = -(-lengths // split)
+    split = max(_SHORTEST_SPLIT, _ceil_div(lengths.sum(), _SPLITS), _ceil_div(lengths.max(initial=0), _OWN_PARTS))
+    counts = _ceil_div(lengths, split)
     rows = np.repeat(np.arange(len(lengths)), counts)
     numbers = np.arange(len(rows)) - np.repeat(counts.cumsum() - counts, counts)
     first_keys = starts[rows] + numbers * split
@@ -78,16 +88,23 @@ def _own_reads(starts: np.ndarray, stops: np.ndarray, first_parts: np.ndarray) -
 
 
 class Reads:
-    """Tables of a fixed size. A line is (first row, rows, first key, end of keys, part); a spare one has no rows."""
+    """The work of split-KV paged attention, as int32 tables of a fixed size that a CUDA graph can read.
+
+    `shared` and `own` are [reads, 5]. A line is (first row, rows, first key, end of keys, part), and a spare one has no
+    rows. A read gives each of its rows the partial result number `part`, and `part_counts` [size] counts those.
+    """
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.shared, self.own = torch.empty(2, size + _SPLITS, 5, dtype=torch.int32, device=device)
         self.part_counts = torch.empty(size, dtype=torch.int32, device=device)
 
     def load(self, runs: Sequence[SharedRun], lengths: np.ndarray) -> None:
-        """`lengths` are those of the last pass. A kernel stops at the present one."""
+        """Fill the tables for these shared runs and row `lengths` [rows].
+
+        The lengths are those of the last pass. In an earlier pass, a kernel stops at the row's position.
+        """
         coarseness = 1
-        while True:
+        while True:  # ever fewer and longer reads, until they fit the tables
             shared, (parts, starts) = _shared_reads(
                 runs, len(lengths), _SHORTEST_SPLIT * coarseness, _SHORTEST_RUN * coarseness
             )

@@ -14,26 +14,33 @@ from patches.operators.segment_tree import SegmentTree
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMSNorm over the last dimension of `inputs` [..., hidden], times `weight` [hidden]."""
     return F.rms_norm(inputs, weight.shape, weight, eps)
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
+    """`silu(gate) * up`, from [..., 2 x width] with the gate in its first half to [..., width]."""
     gate, up = gate_and_up.chunk(2, -1)
     return F.silu(gate) * up
 
 
 def rotate(heads: Tensor, angles: Angles) -> Tensor:
-    """[tokens, heads, size], where element `i` pairs with `i + size / 2`."""
+    """Apply RoPE to `heads` [tokens, heads, size], in which element `i` pairs with `i + size / 2`."""
     cos, sin = angles.signed
     return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin)
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float) -> Tensor:
-    """Attention over [tokens, heads, size] tensors: each segment sees its ancestors and, causally, itself."""
+    """Attention over a packed prefix tree: each segment sees its ancestors and, causally, itself.
+
+    `query` is [tokens, heads, size], `key` is [tokens, key heads, size], and `value` is
+    [tokens, key heads, value size]. Returns [tokens, heads, value size].
+    """
     repeats = query.shape[1] // key.shape[1]
     queries = query.split([path[-1].stop - path[-1].start for path in tree.paths])
     # One gather for all segments, so that the backward pass is one scatter.
-    index, sizes = tree.key_index(tree.paths), [sum(s.stop - s.start for s in path) for path in tree.paths]
+    index = tree.key_index(tree.paths)
+    sizes = [sum(segment.stop - segment.start for segment in path) for path in tree.paths]
     keys, values = (tensor[index].repeat_interleave(repeats, 1).split(sizes) for tensor in (key, value))
     outputs = []
     for tensors in zip(queries, keys, values, strict=True):
@@ -44,20 +51,29 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree,
 
 
 def grouped_matmul(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """Consecutive runs of `counts` rows, each times its own matrix of `weights` [groups, in, out]."""
+    """A grouped GEMM, from `inputs` [rows, in] to [rows, out].
+
+    Consecutive runs of `counts` [groups] rows are each multiplied by their own matrix of `weights` [groups, in, out].
+    """
     runs = inputs.split(counts.tolist())
     return torch.cat([run @ weight for run, weight in zip(runs, weights.unbind(), strict=True)])
 
 
 def accumulate_grouped_product(total: Tensor, inputs: Tensor, grads: Tensor, counts: Tensor) -> None:
-    """Add the weights' gradient of `grouped_matmul` to the fp32 `total` [groups, in, out], outside autograd."""
+    """Add the weights' gradient of `grouped_matmul` to the fp32 `total` [groups, in, out], outside autograd.
+
+    `inputs` is [rows, in], `grads` is [rows, out], and `counts` [groups] are the rows of each group.
+    """
     sizes = counts.tolist()
     for own, left, right in zip(total, inputs.split(sizes), grads.split(sizes), strict=True):
         accumulate_product(own, left.T, right)
 
 
 def permute(tokens: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
-    """A copy of each token for each of its `experts` [tokens, k], sorted by expert; and the row of each copy."""
+    """Copy each of `tokens` [tokens, hidden] for each of its `experts` [tokens, k], and sort the copies by expert.
+
+    Returns the copies [tokens x k, hidden], and their places [tokens, k]: the row that each copy went to.
+    """
     # Ascend sorts integers on AI CPU, and scatters and divides int64 there.
     order = experts.flatten().float().argsort(stable=True)
     rows = torch.arange(len(order), dtype=torch.int32, device=order.device)
@@ -66,17 +82,20 @@ def permute(tokens: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def unpermute(copies: Tensor, places: Tensor) -> Tensor:
-    """Each token's copies, summed."""
+    """Sum each token's `copies` [tokens x k, hidden], at its `places` [tokens, k], into [tokens, hidden]."""
     return copies.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1)
 
 
 def wide_linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`inputs @ weight.T` with an fp32 result, outside autograd."""
+    """`inputs @ weight.T`, from [rows, in] and [out, in] to fp32 [rows, out], outside autograd."""
     return F.linear(inputs.float(), weight.float())
 
 
 def accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right` for an fp32 `total`, outside autograd. Only a kernel keeps a half product unrounded."""
+    """`total += left @ right` for matrices and an fp32 `total`, outside autograd.
+
+    Here a half-precision matmul is rounded before it is added. A kernel adds it unrounded.
+    """
     if right.dtype == torch.float32:
         total.addmm_(left, right)
     else:
@@ -86,9 +105,10 @@ def accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 def softmax_statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """For each row of `logits * scale`: its peak, and with `z` the row less that, the sums of exp(z) and z exp(z).
 
-    `logits` may be overwritten.
+    `logits` is fp32 [rows, columns], and may be overwritten. Each result is [rows].
     """
-    logits = logits if scale == 1 else logits.mul_(scale)
+    if scale != 1:
+        logits.mul_(scale)
     peak = logits.amax(1)
     exponentials = logits.sub_(peak[:, None]).exp()
     return peak, exponentials.sum(1), exponentials.mul_(logits).sum(1)
@@ -97,30 +117,36 @@ def softmax_statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor, Te
 def logit_gradients(
     logits: Tensor, scale: float, peak: Tensor, log_mass: Tensor, constant: Tensor, slope: Tensor | None
 ) -> Tensor:
-    """`p * (constant + slope * log p)` by row, where `log p = logits * scale - peak - log_mass`.
+    """`p * (constant + slope * log p)` as [rows, columns], where `log p = logits * scale - peak - log_mass`.
 
-    `logits` may be overwritten.
+    `logits` is fp32 [rows, columns], and may be overwritten. The other tensors are [rows]. A `slope` of None is 0.
     """
-    logprobs = (logits if scale == 1 else logits.mul_(scale)).sub_(peak[:, None]).sub_(log_mass[:, None])
+    if scale != 1:
+        logits.mul_(scale)
+    logprobs = logits.sub_(peak[:, None]).sub_(log_mass[:, None])
     if slope is None:
         return logprobs.exp_().mul_(constant[:, None])
     return logprobs.exp().mul_(logprobs.mul_(slope[:, None]).add_(constant[:, None]))
 
 
 def gather_rows(part: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """All-gather `part` [rows, ...] into [ranks x rows, ...], outside autograd."""
     whole = part.new_empty(len(part) * group.size(), *part.shape[1:])
     dist.all_gather_into_tensor(whole, part.contiguous(), group)
     return whole
 
 
 def gather_matmul(left: Tensor, right: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
-    """All ranks' rows of `left` times `right`, and those rows; outside autograd."""
+    """All-gather `left` [rows, in], and multiply it by `right` [in, out], outside autograd.
+
+    Returns the result [ranks x rows, out], and the gathered rows [ranks x rows, in].
+    """
     gathered = gather_rows(left, group)
     return gathered @ right, gathered
 
 
 def matmul_scatter(left: Tensor, right: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """This rank's rows of the sum of all ranks' `left @ right`, outside autograd."""
+    """Reduce-scatter `left @ right`, from [ranks x rows, in] and [in, out] to [rows, out], outside autograd."""
     part = left.new_empty(len(left) // group.size(), right.shape[1])
     dist.reduce_scatter_tensor(part, left @ right, group=group)
     return part
@@ -130,13 +156,13 @@ def matmul_scatter(left: Tensor, right: Tensor, group: dist.ProcessGroup) -> Ten
 
 
 def add_rms_norm(inputs: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm of the sum, and the sum."""
+    """The RMSNorm of `inputs + residual`, and that sum, which is the new residual. All are [tokens, hidden]."""
     total = inputs + residual
     return rms_norm(total, weight, eps), total
 
 
 def write_cache(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    """Store [tokens, key heads, size] tensors in the int32 `slots`."""
+    """Store `key` and `value` [tokens, key heads, size] in the KV cache, at the int32 `slots` [tokens]."""
     keys.flatten(0, 1)[slots] = key
     values.flatten(0, 1)[slots] = value
 
@@ -171,18 +197,20 @@ def prefill_attention(query: Tensor, key: Tensor, value: Tensor, tree: SegmentTr
 def paged_attention(
     query: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, scale: float, latent_query: Tensor | None
 ) -> Tensor:
-    """Each row of `query` [rows, heads, size] over its tokens up to its position. Padding rows get any finite result.
+    """Decoding attention: each row of `query` [rows, heads, size] over its cached tokens, up to its position.
 
-    In latent attention `keys` are the rotary keys and `values` the latents, which `latent_query` also scores.
+    Returns [rows, heads, value size], in which padding rows get any finite result. In MLA, `keys` are the rotary keys
+    and `values` the latents, which `latent_query` [rows, heads, value size] also scores.
     """
     return gathered_attention(attend_plainly, query, keys, values, batch, scale, latent_query)
 
 
 def draw_tokens(logits: Tensor, uniforms: Tensor, temperatures: Tensor, floors: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A token for each row of fp32 logits, from its one uniform number; and its log-prob, or NaN if a logit is.
+    """Sample a token for each row of fp32 `logits` [rows, vocabulary], from that row's one uniform number.
 
-    A temperature of 0 takes the likeliest token, and scores it at 1. Tokens whose logit is below the row's floor are
-    not drawn, but count in the log-prob.
+    Returns the tokens and their log-probs, which are NaN if a logit is. These and the other arguments are [rows]. A
+    temperature of 0 takes the likeliest token, and scores it at 1. Tokens whose logit is below the row's floor are not
+    drawn, but count in the log-prob.
     """
     is_greedy = (temperatures == 0)[:, None]
     probabilities = (logits / torch.where(is_greedy, 1, temperatures[:, None])).softmax(1)

@@ -16,6 +16,8 @@ _BLOCK = 128
 
 
 class Segment(NamedTuple):
+    """The tokens from `start` to `stop`, with no branch among them. Their descendants follow, up to `subtree_stop`."""
+
     start: int
     stop: int
     subtree_stop: int
@@ -40,18 +42,20 @@ def _length(path: Path) -> int:
 
 
 class Sequences:
-    """Consecutive segments, as the sequences of one call of a kernel for varying lengths."""
+    """Consecutive segments, as the sequences of one call of a variable-length (varlen) attention kernel."""
 
     def __init__(self, tree: "SegmentTree", paths: list[Path]) -> None:
-        lengths = [_length(path[-1:]) for path in paths], [_length(path) for path in paths]
-        self.query_ends, self.key_ends = (list(accumulate(each)) for each in lengths)
-        self.longest, self._device = tuple(map(max, lengths)), tree.device
+        query_lengths = [_length(path[-1:]) for path in paths]
+        key_lengths = [_length(path) for path in paths]
+        self.query_ends, self.key_ends = list(accumulate(query_lengths)), list(accumulate(key_lengths))
+        self.longest = max(query_lengths), max(key_lengths)
+        self._device = tree.device
         has_copies = self.key_ends != self.query_ends
         self.keys = tree.key_index(paths) if has_copies else slice(paths[0][0].start, paths[-1][0].stop)
 
     @cached_property
     def bounds(self) -> list[Tensor]:
-        """Of queries and of keys, from 0, on the device."""
+        """`cu_seqlens` of the queries and of the keys, each int32 [sequences + 1] on the device."""
         return [upload(np.array([0, *ends], np.int32), self._device) for ends in (self.query_ends, self.key_ends)]
 
 
@@ -62,19 +66,21 @@ class SegmentTree:
     """
 
     def __init__(self, subtree_stops: np.ndarray, device: torch.device, cached: np.ndarray | None = None) -> None:
-        self.subtree_stops, self.device = subtree_stops, device
+        self.subtree_stops = subtree_stops
+        self.device = device
         self.cached = np.zeros(len(subtree_stops), bool) if cached is None else cached
         self._queries_before = np.concatenate([[0], np.cumsum(~self.cached)])
         self._sequences: dict[tuple[int, int], list[Sequences]] = {}
         self.varlen_plans: dict[int, Any] = {}
-        starts = [0, *(np.flatnonzero((np.diff(subtree_stops) != 0) | np.diff(self.cached)) + 1).tolist()]
+        ends_segment = (np.diff(subtree_stops) != 0) | np.diff(self.cached)
+        starts = [0, *(np.flatnonzero(ends_segment) + 1).tolist()]
         self.segments = [
             Segment(start, stop, int(subtree_stops[start]))
             for start, stop in zip(starts, [*starts[1:], len(subtree_stops)], strict=True)
         ]
 
     def query_range(self, start: int, stop: int) -> range:
-        """The rows that the queries of these tokens have."""
+        """The rows of `query` for the tokens from `start` to `stop`. Cached tokens have none."""
         return range(self._queries_before[start], self._queries_before[stop])
 
     def _with_ancestors(self) -> Iterator[tuple[Segment, list[Segment]]]:
@@ -86,19 +92,24 @@ class SegmentTree:
 
     @cached_property
     def paths(self) -> list[Path]:
-        """Of each segment that has queries."""
+        """For each segment that has queries: its ancestors from the root down, and then itself."""
         return [[*ancestors, one] for one, ancestors in self._with_ancestors() if not self.cached[one.start]]
 
     @cached_property
     def longest_path(self) -> int:
+        """The most keys that any query sees."""
         return max(map(_length, self.paths))
 
     def key_index(self, paths: list[Path]) -> Tensor:
+        """The stream's index of every token on these paths, one path after another, on the device."""
         index = np.concatenate([np.arange(segment.start, segment.stop) for path in paths for segment in path])
         return upload(index, self.device)
 
     def as_sequences(self, most_sequences: int, most_keys: int) -> list[Sequences]:
-        """The segments in order, each with a copy of its ancestors' keys: for a kernel that gives no log-sum-exp."""
+        """The segments in order, each with a copy of its ancestors' keys: for a kernel that gives no log-sum-exp.
+
+        They are cut into calls of up to `most_sequences` sequences and `most_keys` keys. A longer path is a call alone.
+        """
         if (most_sequences, most_keys) not in self._sequences:
             batches: list[list[Path]] = []
             keys = 0
@@ -137,13 +148,15 @@ class SegmentTree:
             close_block()
             block, block_depth = range(segment.start, segment.subtree_stop), len(ancestors)
             if len(block) > _BLOCK:
-                keys, is_causal = slice(segment.start, segment.stop), not self.cached[segment.start]
+                keys = slice(segment.start, segment.stop)
+                is_causal = not self.cached[segment.start]
                 calls.append(Call(queries_of(block), keys, None, bool(ancestors), is_causal))
                 block = range(0)
         close_block()
         return calls
 
     def _mask(self, block: range) -> Tensor:
+        """The additive attention mask within a block of tokens, fp32 [queries, keys]."""
         index = np.arange(block.start, block.stop)
         queries = index[~self.cached[index], None]
         visible = (index <= queries) & (queries < self.subtree_stops[index])

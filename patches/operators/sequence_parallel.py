@@ -1,4 +1,4 @@
-"""The two linear layers of sequence parallelism, each product joined with its collective."""
+"""The two linear layers of sequence parallelism, each with its matmul and its collective fused (Ascend's MC2)."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from patches.operators.weight_gradients import linear_weight_gradient
 
 
 def _like(rows: Tensor, tensor: Tensor) -> Tensor:
-    """Rows as [sequence, batch, size] again."""
+    """View the matrix `rows` as [sequence, batch, size] again, with the batch of `tensor`."""
     return rows.view(-1, *tensor.shape[1:-1], rows.shape[1])
 
 
@@ -22,6 +22,8 @@ def _weight_gradient(ctx: Any, output_grad: Tensor, inputs: Tensor) -> Tensor | 
 
 
 class GatherThenLinear(torch.autograd.Function):
+    """A column-parallel layer with its all-gather: [sequence / TP, batch, in] to [sequence, batch, out / TP]."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, group: dist.ProcessGroup, device: Device) -> Tensor:
         ctx.save_for_backward(inputs, weight)
@@ -30,7 +32,8 @@ class GatherThenLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        (inputs, weight), grads = ctx.saved_tensors, output_grad.flatten(0, -2)
+        inputs, weight = ctx.saved_tensors
+        grads = output_grad.flatten(0, -2)
         weight_grad = None
         if ctx.needs_input_grad[1]:
             # Gathered again, since keeping all ranks' inputs is what sequence parallelism avoids.
@@ -39,6 +42,8 @@ class GatherThenLinear(torch.autograd.Function):
 
 
 class LinearThenScatter(torch.autograd.Function):
+    """A row-parallel layer with its reduce-scatter: [sequence, batch, in / TP] to [sequence / TP, batch, out]."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, group: dist.ProcessGroup, device: Device) -> Tensor:
         ctx.save_for_backward(inputs, weight)

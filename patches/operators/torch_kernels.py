@@ -13,6 +13,7 @@ from patches.operators.varlen_plan import VarlenCall
 
 
 def _lengths(call: VarlenCall) -> tuple[Tensor, Tensor, int, int]:
+    """Flash attention's `cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`."""
     # Told that the longest has one query, flash attention takes every sequence to have one.
     return *call.bounds, max(2, *call.query_lengths), max(call.key_lengths)
 
@@ -44,15 +45,16 @@ def _flash_backward(
 
 
 def flash_attention(capability: tuple[int, int]) -> Kernel:
+    """The kernel of `tree_attention` by torch's varlen flash attention, for a GPU of that compute capability."""
+
     def limits(query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float) -> Limits:
         yield capability < (8, 0), "compute capability 8.0"
         yield query.dtype not in HALF, "float16 or bfloat16"
         yield max(key.shape[-1], value.shape[-1]) > 256, "a head size up to 256"
 
     # Sequences are an axis of the launch grid.
-    return Kernel(
-        "flash attention", partial(varlen_tree_attention, VarlenKernel(_flash, _flash_backward, 65535)), limits
-    )
+    varlen = VarlenKernel(_flash, _flash_backward, most_sequences=65535)
+    return Kernel("flash attention", partial(varlen_tree_attention, varlen), limits)
 
 
 def _grouped_mm(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
@@ -60,7 +62,10 @@ def _grouped_mm(inputs: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 
 def grouped_mm(capability: tuple[int, int] | None) -> Kernel:
-    """The CPU has no compute capability, and takes every type."""
+    """The kernel of `grouped_matmul` by torch's grouped GEMM, for a GPU of that compute capability.
+
+    None stands for the CPU, which takes every dtype.
+    """
 
     def limits(inputs: Tensor, weights: Tensor, counts: Tensor) -> Limits:
         yield capability and capability < (8, 0), "compute capability 8.0"
@@ -73,7 +78,7 @@ def grouped_mm(capability: tuple[int, int] | None) -> Kernel:
     return Kernel("torch's grouped GEMM", _grouped_mm, limits, waits=not is_native)
 
 
-def _half_product(inputs: Tensor, weight: Tensor) -> Tensor:
+def _half_matmul(inputs: Tensor, weight: Tensor) -> Tensor:
     # A gradient is rounded to the weights' type, as in every other layer. Logits are not rounded.
     return torch.mm(inputs.to(weight.dtype), weight.T, out_dtype=torch.float32)
 
@@ -83,13 +88,16 @@ def _accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def half_products(capability: tuple[int, int] | None) -> dict[str, Kernel]:
-    """Products of half-precision matrices in fp32. Ascend has no compute capability."""
+    """The kernels that multiply half-precision matrices with an fp32 result, by the name of their operator.
+
+    `capability` is a GPU's compute capability, or None on Ascend.
+    """
 
     def limits(*tensors: Tensor) -> Limits:
         yield capability and capability < (8, 0), "compute capability 8.0"
         yield tensors[-1].dtype not in HALF, "float16 or bfloat16"
 
     return {
-        "wide_linear": Kernel("the half-precision product with an fp32 result", _half_product, limits),
+        "wide_linear": Kernel("the half-precision product with an fp32 result", _half_matmul, limits),
         "accumulate_product": Kernel("the half-precision product added in fp32", _accumulate_product, limits),
     }

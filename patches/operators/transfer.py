@@ -14,15 +14,15 @@ def _staged(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """A copy of `array` on the device."""
+    """A copy of `array` on the device, made through pinned memory with no host sync."""
     return _staged(array, device).to(device, non_blocking=True)
 
 
 def upload_into(target: Tensor, array: np.ndarray) -> None:
-    """Overwrite `target`, which keeps its address, as a graph's inputs must."""
+    """Overwrite `target` with `array`. It keeps its address, as a CUDA graph's inputs must."""
     target.copy_(_staged(array, target.device), non_blocking=True)
 
 
 def on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """For a tensor that may be on the host, as Megatron's counts of tokens by expert are."""
+    """`tensor` on the device, uploaded if it is on the host, as Megatron's `tokens_per_expert` is."""
     return tensor if tensor.device == device else upload(tensor.numpy(), device)

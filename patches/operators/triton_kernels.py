@@ -27,6 +27,7 @@ def _holds_a_token(key: Tensor, value: Tensor, *others: Any) -> Limits:
 
 
 def _holds_a_tile(query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Limits:
+    # The kernel pads each head to a power of two.
     head_bytes = sum(1 << (cache.shape[3] - 1).bit_length() for cache in (keys, values)) * query.element_size()
     yield head_bytes > 2048, "a key and a value of up to 2,048 bytes together"
 
@@ -43,6 +44,7 @@ def _kernel(module: str, operator: str, size_limits: Callable[..., Limits]) -> K
     return Kernel(name, getattr(importlib.import_module(f"patches.operators.triton.{module}"), operator), limits)
 
 
+# (module, operator, limits on its sizes)
 _TABLE: list[tuple[str, str, Callable[..., Limits]]] = [
     ("rms_norm", "rms_norm", _holds_a_row),
     ("swiglu", "swiglu", _any_size),
@@ -59,4 +61,5 @@ _TABLE: list[tuple[str, str, Callable[..., Limits]]] = [
 
 
 def triton_kernels() -> dict[str, Kernel]:
+    """Our Triton kernels, by the name of their operator. Without Triton, each one's limits ask for it."""
     return {operator: _kernel(module, operator, size_limits) for module, operator, size_limits in _TABLE}

@@ -1,5 +1,6 @@
 """Tree attention by a vendor's kernel for sequences of varying lengths, with partial results merged by log-sum-exp."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,10 @@ _HUGE = 1e30
 
 
 class VarlenKernel(NamedTuple):
-    """Tensors are [tokens, heads, size], and log-sum-exps fp32 [tokens, heads]."""
+    """A vendor's variable-length (varlen) attention, which takes up to `most_sequences` sequences in a call.
+
+    Tensors are [tokens, heads, size], and log-sum-exps are fp32 [tokens, heads].
+    """
 
     # (query, key, value, call, scale) -> (output, log-sum-exp)
     forward: Callable[[Tensor, Tensor, Tensor, VarlenCall, float], tuple[Tensor, Tensor]]
@@ -35,17 +39,20 @@ def _with_fillers_at(value: float, logsumexp: Tensor, call: VarlenCall) -> Tenso
 
 
 def _merged(query: Tensor, calls: list[VarlenCall], parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    sums = [_with_fillers_at(-_HUGE, logsumexp, call) for call, (_, logsumexp) in zip(calls, parts, strict=True)]
+    """The output and log-sum-exp of all queries, from the calls' partial outputs and log-sum-exps."""
+    logsumexps = [_with_fillers_at(-_HUGE, lse, call) for call, (_, lse) in zip(calls, parts, strict=True)]
     total = query.new_full(query.shape[:2], -_HUGE, dtype=torch.float32)
-    for call, logsumexp in zip(calls, sums, strict=True):
+    for call, logsumexp in zip(calls, logsumexps, strict=True):
         total[call.queries] = torch.logaddexp(total[call.queries], logsumexp)
     output = torch.zeros_like(query, dtype=torch.float32)
-    for call, logsumexp, (part, _) in zip(calls, sums, parts, strict=True):
+    for call, logsumexp, (part, _) in zip(calls, logsumexps, parts, strict=True):
         output[call.queries].addcmul_(part, (logsumexp - total[call.queries]).exp_()[..., None])
     return output.to(query.dtype), total
 
 
 class _TreeAttention(torch.autograd.Function):
+    """Runs each `VarlenCall` by the kernel, and merges their outputs, and their gradients, in fp32."""
+
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[VarlenCall], kernel: VarlenKernel, scale: float
@@ -85,8 +92,10 @@ class _TreeAttention(torch.autograd.Function):
 def varlen_tree_attention(
     kernel: VarlenKernel, query: Tensor, key: Tensor, value: Tensor, tree: SegmentTree, scale: float
 ) -> Tensor:
+    """`reference.tree_attention` and `prefill_attention` by `kernel`, over [tokens, heads, head size] tensors."""
     # The kernels want one size for keys and values, in whole 16-byte words.
-    value_size, size = value.shape[-1], -(-max(key.shape[-1], value.shape[-1]) // 8) * 8
+    value_size = value.shape[-1]
+    size = math.ceil(max(key.shape[-1], value_size) / 8) * 8
     padded = (F.pad(t, (0, size - t.shape[-1])) if t.shape[-1] < size else t.contiguous() for t in (query, key, value))
     output = _TreeAttention.apply(*padded, varlen_calls(tree, kernel.most_sequences), kernel, scale)
     return output if value_size == size else output[..., :value_size]

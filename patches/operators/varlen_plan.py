@@ -19,6 +19,7 @@ from patches.operators.transfer import upload
 
 # A tree with more ancestors than this above some segment has its short ones gathered.
 _SHALLOW = 2
+# A segment of fewer tokens than this is short.
 _SHORT = 32
 
 
@@ -35,7 +36,9 @@ class VarlenCall:
 
     def __init__(self, tree: SegmentTree, sequences: list[_Sequence], causal: bool, copies: np.ndarray | None) -> None:
         """With `copies`, the sequences' keys are places in that list of tokens."""
-        self.causal, self._device, self._sequences = causal, tree.device, sequences
+        self.causal = causal
+        self._device = tree.device
+        self._sequences = sequences
         self.query_lengths = [len(one.queries) for one in sequences]
         self.key_lengths = [len(one.keys) for one in sequences]
         self.query_ends, self.key_ends = list(accumulate(self.query_lengths)), list(accumulate(self.key_lengths))
@@ -46,13 +49,13 @@ class VarlenCall:
 
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor]:
-        """`cu_seqlens` of the queries and of the keys."""
+        """`cu_seqlens` of the queries and of the keys, each int32 [sequences + 1] on the device."""
         queries, keys = (np.array([0, *ends], np.int32) for ends in (self.query_ends, self.key_ends))
         return upload(queries, self._device), upload(keys, self._device)
 
     @cached_property
     def filler_queries(self) -> Tensor | None:
-        """[queries, 1], true where the result is unused; or None if all count."""
+        """A mask [queries, 1] that is true at the fillers, whose result is unused; or None if there are none."""
         is_filler = np.repeat([one.is_filler for one in self._sequences], self.query_lengths)
         return upload(is_filler[:, None], self._device) if is_filler.any() else None
 
@@ -69,7 +72,9 @@ def _in_place(tree: SegmentTree, level: list[Segment]) -> Iterator[_Sequence]:
     for segment in level:
         queries = tree.query_range(segment.stop, segment.subtree_stop)
         if previous:
-            idle, skipped = range(previous.queries.stop, queries.start), range(previous.keys.stop, segment.start)
+            # Fillers step over the queries and the keys that lie between the two segments.
+            idle = range(previous.queries.stop, queries.start)
+            skipped = range(previous.keys.stop, segment.start)
             # Ascend documents sequences with no query, but none with no key.
             lent = 1 if idle else 0
             yield _Sequence(idle, skipped[:lent], is_filler=True)
@@ -83,10 +88,13 @@ def _gathered(tree: SegmentTree, short: set[Segment]) -> tuple[list[_Sequence], 
     sequences: list[_Sequence] = []
     copies: list[int] = []
     for *ancestors, segment in tree.paths:
-        tokens = [token for one in ancestors if one in short for token in range(one.start, one.stop)]
+        tokens: list[int] = []
+        for ancestor in ancestors:
+            if ancestor in short:
+                tokens.extend(range(ancestor.start, ancestor.stop))
         keys = range(len(copies), len(copies) + max(len(tokens), 1))
         sequences.append(_Sequence(tree.query_range(segment.start, segment.stop), keys, is_filler=not tokens))
-        copies += tokens or [segment.start]
+        copies += tokens or [segment.start]  # a filler needs one key
     return sequences, np.array(copies)
 
 
@@ -95,27 +103,29 @@ def _pieces(sequences: list[_Sequence], most: int) -> Iterator[list[_Sequence]]:
     sequences = [one for one in sequences if one.keys]
     for start in range(0, len(sequences), most):
         piece = sequences[start : start + most]
-        if used := [index for index, one in enumerate(piece) if one.queries and not one.is_filler]:
+        used = [index for index, one in enumerate(piece) if one.queries and not one.is_filler]
+        if used:
             yield piece[used[0] : used[-1] + 1]
 
 
 def _plan(tree: SegmentTree, most_sequences: int) -> list[VarlenCall]:
     short = set[Segment]()
     if max(map(len, tree.paths)) - 1 > _SHALLOW:
-        short = {one for path in tree.paths for one in path[:-1] if one.stop - one.start < _SHORT}
+        ancestors = {one for path in tree.paths for one in path[:-1]}
+        short = {one for one in ancestors if one.stop - one.start < _SHORT}
     levels = defaultdict[int, set[Segment]](set)
     for path in tree.paths:
         for depth, ancestor in enumerate(one for one in path[:-1] if one not in short):
             levels[depth].add(ancestor)
 
     own = [_Sequence(tree.query_range(one.start, one.stop), range(one.start, one.stop)) for one in tree.segments]
-    calls = [VarlenCall(tree, piece, True, None) for piece in _pieces(own, most_sequences)]
+    calls = [VarlenCall(tree, piece, causal=True, copies=None) for piece in _pieces(own, most_sequences)]
     for level in levels.values():
         sequences = list(_in_place(tree, sorted(level)))
-        calls += [VarlenCall(tree, piece, False, None) for piece in _pieces(sequences, most_sequences)]
+        calls += [VarlenCall(tree, piece, causal=False, copies=None) for piece in _pieces(sequences, most_sequences)]
     if short:
         sequences, copies = _gathered(tree, short)
-        calls += [VarlenCall(tree, piece, False, copies) for piece in _pieces(sequences, most_sequences)]
+        calls += [VarlenCall(tree, piece, causal=False, copies=copies) for piece in _pieces(sequences, most_sequences)]
     return calls
 
 

@@ -25,7 +25,10 @@ def added_to_main_grad(weight: Tensor, overlap_grad_reduce: bool) -> Tensor | No
 def linear_weight_gradient(
     device: Device, weight: Tensor, output_grad: Tensor, inputs: Tensor, overlap_grad_reduce: bool
 ) -> Tensor | None:
-    """Of `inputs @ weight.T`, both of them [tokens, size]. Returns what autograd is to be given."""
+    """The weight's gradient of `inputs @ weight.T`, from `output_grad` [tokens, out] and `inputs` [tokens, in].
+
+    Where it can, this adds it to `main_grad` inside the GEMM. Returns what the backward pass is to give autograd.
+    """
     if not accumulates_in_place(weight):
         return output_grad.T @ inputs
     device.add_product(weight.main_grad, output_grad.T, inputs)  # type: ignore[attr-defined]

@@ -12,20 +12,25 @@ from patches.operators.angles import Angles
 from patches.operators.paged_batch import PagedBatch, PagedRows
 from patches.operators.segment_tree import SegmentTree
 
+# By operator: its further cases, as the method of `Cases` and the words that are added to the kernel's name.
 VARIANTS = {"paged_attention": {"latent_paged_attention": "over latents"}}
 
 
 class Cases:
-    """Each public method is named after its operator. `VARIANTS` lists further cases of one."""
+    """Each public method returns random arguments for the operator of its name, or for one of `VARIANTS`."""
 
     def __init__(self, device: Device, dtype: torch.dtype, large: bool, group: dist.ProcessGroup | None) -> None:
-        self.device, self.page_size, self.dtype, self.group = device.torch_device, device.page_size, dtype, group
+        self.device, self.page_size = device.torch_device, device.page_size
+        self.dtype = dtype
+        self.group = group
         self.is_large = large
         self.random = np.random.default_rng(dist.get_rank(group) if group else 0)
-        on_cpu = self.device.type == "cpu"
-        self.tokens, self.width, self.heads = (
-            (37, 264, 6) if not large else (512, 512, 8) if on_cpu else (4096, 4096, 32)
-        )
+        if not large:
+            self.tokens, self.width, self.heads = 37, 264, 6
+        elif self.device.type == "cpu":
+            self.tokens, self.width, self.heads = 512, 512, 8
+        else:
+            self.tokens, self.width, self.heads = 4096, 4096, 32
 
     def _tensor(self, array: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
         return torch.from_numpy(array).to(self.device, dtype)
@@ -122,18 +127,27 @@ class Cases:
 
     def _paged(self, kv_heads: int, key_size: int, value_size: int) -> tuple[Tensor, Tensor, PagedBatch]:
         """Groups of three rows with a prompt that ends within a page, and responses of many lengths."""
-        groups, size = (self.tokens // 64 if self.is_large else 2), self.page_size
-        whole, rest = (4 if self.is_large else 1), 5
+        size = self.page_size
+        groups = self.tokens // 64 if self.is_large else 2
+        # A prompt has `whole` full pages, which its group shares, and `rest` tokens more, which each row copies.
+        whole = 4 if self.is_large else 1
+        rest = 5
         lengths = np.resize([1, size - rest, size - rest + 1, 2 * size + 7, 40, 9], 3 * groups)
         own_pages = -(-(rest + lengths) // size)
         unused = (1 + self.random.permutation(groups * whole + own_pages.sum())).tolist()
         keys, values = (self._normal(len(unused) + 1, size, kv_heads, width) for width in (key_size, value_size))
+
+        def take_pages(count: int) -> list[int]:
+            return [unused.pop() for _ in range(count)]
+
         tables: list[list[int]] = []
         for row, count in enumerate(own_pages):
-            prompt = tables[-1][:whole] if row % 3 else [unused.pop() for _ in range(whole)]
-            tables.append(prompt + [unused.pop() for _ in range(count)])
-            for cache in (keys, values) if row % 3 else ():
-                cache[tables[-1][whole], :rest] = cache[tables[-2][whole], :rest]
+            shares_prompt = row % 3 != 0
+            prompt = tables[-1][:whole] if shares_prompt else take_pages(whole)
+            tables.append(prompt + take_pages(count))
+            if shares_prompt:
+                for cache in (keys, values):
+                    cache[tables[-1][whole], :rest] = cache[tables[-2][whole], :rest]
         shared = np.resize([0, whole * size + rest, whole * size + rest], len(lengths))
         batch = PagedBatch(len(lengths), 1, max(map(len, tables)) + 1, size, self.device)
         batch.load(PagedRows(tables, whole * size + rest + lengths - 1, np.ones_like(lengths), shared))
@@ -151,7 +165,8 @@ class Cases:
         """Each uniform number is in the middle of a likely token's share, so that rounding cannot change the token."""
         rows, width = (self.tokens // 16, 32 * self.width + 7) if self.is_large else (6, 4500)
         logits = self.random.standard_normal((rows, width), dtype=np.float32) * 3
-        temperatures, floors = (np.resize(np.float32(own), rows) for own in ([1, 0.7, 0], [-np.inf, 4]))  # type: ignore[arg-type]
+        temperatures = np.resize(np.array([1, 0.7, 0], np.float32), rows)
+        floors = np.resize(np.array([-np.inf, 4], np.float32), rows)
         weights = np.exp(logits / np.where(temperatures, temperatures, 1.0)[:, None].astype(np.float64))
         weights *= logits >= floors[:, None]
         chosen = np.arange(rows), logits.argsort()[np.arange(rows), -1 - np.arange(rows) % 4]

@@ -16,9 +16,14 @@ Outcome = tuple[Tensor, list[float]]
 
 
 class _Checks:
+    """Each public method runs one kind of collective, and returns its `Outcome` on this rank."""
+
     def __init__(self, device: Device, group: dist.ProcessGroup) -> None:
-        self.device, self.group, self.stand_ins = device.torch_device, group, stand_ins(device)
+        self.device = device.torch_device
+        self.group = group
+        self.stand_ins = stand_ins(device)
         self.rank, self.size = group.rank(), group.size()
+        # This rank's contribution, and all ranks' in order.
         self.own, self.all = self.rank + 1, range(1, self.size + 1)
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -34,11 +39,13 @@ class _Checks:
         return torch.cat(results), [sum(self.all), self.size, sum(self.all) / self.size]
 
     def broadcast(self) -> Outcome:
-        self._call("broadcast", result := self._tensor([self.own]), group_src=self.size - 1)
+        result = self._tensor([self.own])
+        self._call("broadcast", result, group_src=self.size - 1)
         return result, [self.size]
 
     def all_gather(self) -> Outcome:
-        self._call("all_gather_into_tensor", result := self._tensor([0] * self.size), self._tensor([self.own]))
+        result = self._tensor([0] * self.size)
+        self._call("all_gather_into_tensor", result, self._tensor([self.own]))
         return result, list(self.all)
 
     def reduce_scatter(self) -> Outcome:
@@ -48,14 +55,14 @@ class _Checks:
         return torch.cat(results), [self.own * sum(self.all), self.own * sum(self.all) / self.size]
 
     def uneven_all_gather(self) -> Outcome:
-        self._call(
-            "all_gather", results := [self._tensor([0] * n) for n in self.all], self._tensor([self.own] * self.own)
-        )
+        results = [self._tensor([0] * n) for n in self.all]
+        self._call("all_gather", results, self._tensor([self.own] * self.own))
         return torch.cat(results), [n for n in self.all for _ in range(n)]
 
     def uneven_reduce_scatter(self) -> Outcome:
         parts = [self._tensor([n * self.own] * n) for n in self.all]
-        self._call("reduce_scatter", result := self._tensor([0] * self.own), parts)
+        result = self._tensor([0] * self.own)
+        self._call("reduce_scatter", result, parts)
         return result, [self.own * sum(self.all)] * self.own
 
     def all_to_all(self) -> Outcome:
@@ -67,14 +74,16 @@ class _Checks:
 
     def send_and_receive(self) -> Outcome:
         result = self._tensor([0])
-        if self.size > 1:
-            messages = [
-                dist.P2POp(dist.isend, self._tensor([self.own]), group=self.group, group_peer=self.own % self.size),
-                dist.P2POp(dist.irecv, result, group=self.group, group_peer=(self.rank - 1) % self.size),
-            ]
-            for work in dist.batch_isend_irecv(messages):
-                work.wait()
-        return result, [self.all[self.rank - 1] * (self.size > 1)]
+        if self.size == 1:
+            return result, [0]
+        following, previous = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        messages = [
+            dist.P2POp(dist.isend, self._tensor([self.own]), group=self.group, group_peer=following),
+            dist.P2POp(dist.irecv, result, group=self.group, group_peer=previous),
+        ]
+        for work in dist.batch_isend_irecv(messages):
+            work.wait()
+        return result, [self.all[previous]]
 
 
 COLLECTIVES = tuple(name for name in vars(_Checks) if not name.startswith("_"))
@@ -83,7 +92,7 @@ COLLECTIVES = tuple(name for name in vars(_Checks) if not name.startswith("_"))
 def check_collectives(
     device: Device, group: dist.ProcessGroup, names: Iterable[str] = COLLECTIVES
 ) -> Iterator[Finding]:
-    """All ranks of `group` call this together."""
+    """Run the named collectives, and yield a finding for each. All ranks of `group` call this together."""
     checks = _Checks(device, group)
     for name in names:
         try:

@@ -40,11 +40,16 @@ def _in_fp32(item: Any) -> Any:
 
 
 def _results(function: Callable[..., Any], arguments: list[Any], operator: str) -> list[list[Tensor]]:
-    """Its outputs; and, if it has a backward pass, the gradients of its arguments."""
+    """A list of the function's outputs; and, if the operator has a backward pass, one of its arguments' gradients."""
     backward = operator in _WITH_BACKWARD
     own = [item.detach().clone().requires_grad_(backward) if _is_real(item) else item for item in arguments]
     returned = function(*own)
-    outputs = list(returned) if isinstance(returned, tuple) else [] if returned is None else [returned]
+    if returned is None:
+        outputs = []
+    elif isinstance(returned, tuple):
+        outputs = list(returned)
+    else:
+        outputs = [returned]
     outputs += [own[index] for index in _WRITTEN.get(operator, ())]
     if not backward:
         return [outputs]
@@ -55,6 +60,7 @@ def _results(function: Callable[..., Any], arguments: list[Any], operator: str) 
 
 
 def _error(found: list[Tensor], expected: list[Tensor]) -> float:
+    """The worst difference between paired tensors, relative to the expected one's largest entry."""
     errors = [0.0]
     for tensor, wanted in zip(found, expected, strict=True):
         if tensor.shape != wanted.shape or not (_is_real(wanted) or torch.equal(tensor, wanted)):
@@ -76,7 +82,8 @@ def _seconds(work: Callable[[], Any], device: Device) -> float:
 
 
 def _check(operator: str, case: str, kernel: Kernel, device: Device, sizes: list[Cases]) -> Finding:
-    portable, errors = getattr(reference, operator), [0.0, 0.0]
+    portable = getattr(reference, operator)
+    errors = [0.0, 0.0]  # forward and backward
     for cases in sizes:
         arguments = getattr(cases, case)()
         if need := kernel.unsupported_reason(*arguments):
@@ -99,12 +106,17 @@ def _check(operator: str, case: str, kernel: Kernel, device: Device, sizes: list
 def check_kernels(
     device: Device, dtype: torch.dtype, group: dist.ProcessGroup | None, timed: bool
 ) -> Iterator[Finding]:
-    """The kernels that are switched on. All ranks of `group` call this together."""
+    """Check each kernel that is switched on, and yield its findings. All ranks of `group` call this together.
+
+    With `timed`, a kernel also runs at a real layer's size, and is timed against the portable operator.
+    """
     for operator, kernel in device.kernels.items():
         if SWITCH_OF[operator] == "use_mc2" and group is None:
             yield Finding(kernel.name, "skipped", "it needs several ranks")
             continue
-        sizes = [Cases(device, dtype, large, group) for large in (False, True)[: 1 + timed]]
+        sizes = [Cases(device, dtype, large=False, group=group)]
+        if timed:
+            sizes.append(Cases(device, dtype, large=True, group=group))
         variants = {case: f"{kernel.name} {words}" for case, words in VARIANTS.get(operator, {}).items()}
         for case, name in {operator: kernel.name, **variants}.items():
             try:

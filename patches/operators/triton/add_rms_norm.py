@@ -34,6 +34,7 @@ def _add_and_normalize(
 
 
 def add_rms_norm(inputs: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """`reference.add_rms_norm` in one launch: the norm of `inputs + residual`, and that sum, each [tokens, hidden]."""
     rows, residuals, width = as_rows(inputs), as_rows(residual), inputs.shape[-1]
     outputs, sums = (torch.empty_like(inputs, memory_format=torch.contiguous_format) for _ in range(2))
     strides = rows.stride(0), residuals.stride(0)

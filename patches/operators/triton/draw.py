@@ -81,6 +81,7 @@ def _pick(
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
+    """Draw one row's token: choose a block from the summaries, and then a token of that block."""
     row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)
     summary, inside = summaries + (row * block_count + blocks) * 3, blocks < block_count
     temperature, peaks = tl.load(temperatures + row), tl.load(summary, inside, -1e30)
@@ -98,6 +99,7 @@ def _pick(
 
 
 def draw_tokens(logits: Tensor, uniforms: Tensor, temperatures: Tensor, floors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`reference.draw_tokens`: from fp32 `logits` [rows, vocabulary], tokens and their log-probs, each [rows]."""
     logits, (rows, width) = as_rows(logits), logits.shape
     uniforms, temperatures = uniforms.contiguous(), temperatures.contiguous()
     floors, has_floors = None if floors is None else floors.contiguous(), floors is not None

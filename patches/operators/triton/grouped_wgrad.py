@@ -27,7 +27,7 @@ def _accumulate(
     SIDE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One tile of one expert's matrix."""
+    """Add `inputs.T @ grads` over one expert's tokens to one tile of that expert's matrix."""
     expert, experts = tl.program_id(2).to(tl.int64), tl.arange(0, EXPERTS)
     start, count = tl.sum(tl.load(counts + experts, experts < expert, 0).to(tl.int64)), tl.load(counts + expert)
     rows = tl.program_id(1).to(tl.int64) * SIDE + tl.arange(0, SIDE)
@@ -46,6 +46,7 @@ def _accumulate(
 
 
 def accumulate_grouped_product(total: Tensor, inputs: Tensor, grads: Tensor, counts: Tensor) -> None:
+    """`reference.accumulate_grouped_product` in one launch, into the fp32 `total` [experts, in, out]."""
     (experts, height, width), inputs, grads = total.shape, as_rows(inputs), as_rows(grads)
     counts = on_device(counts.to(torch.int32), inputs.device)
     _accumulate[triton.cdiv(width, _SIDE), triton.cdiv(height, _SIDE), experts](

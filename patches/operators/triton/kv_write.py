@@ -86,6 +86,7 @@ def _rotate_and_write(
 
 
 def write_cache(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    """`reference.write_cache` in one launch, for `key` and `value` [tokens, key heads, size]."""
     key, value = as_rows(key.flatten(1)), as_rows(value.flatten(1))
     widths = key.shape[1], value.shape[1]
     sizes = (key.stride(0), value.stride(0), *widths)
@@ -102,6 +103,7 @@ def rotate_and_cache(
     values: Tensor,
     slots: Tensor,
 ) -> Tensor:
+    """`reference.rotate_and_cache` in one launch. Returns the queries, [tokens, heads, size]."""
     tokens, kv_heads, lines, size = qkv.shape
     queries, (cosines, sines) = qkv.new_empty(tokens, kv_heads * (lines - 2), size), angles.pairs
     _rotate_and_write[tokens, kv_heads](

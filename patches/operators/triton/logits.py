@@ -50,6 +50,7 @@ def _gradients(
 
 
 def softmax_statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`reference.softmax_statistics`: the peak, mass and moment [rows] of fp32 `logits` [rows, columns]."""
     logits, width = as_rows(logits), logits.shape[1]
     peak, mass, moment = (logits.new_empty(len(logits)) for _ in range(3))
     _statistics[(len(logits),)](logits, peak, mass, moment, logits.stride(0), width, float(scale), **whole_row(width))
@@ -59,6 +60,7 @@ def softmax_statistics(logits: Tensor, scale: float) -> tuple[Tensor, Tensor, Te
 def logit_gradients(
     logits: Tensor, scale: float, peak: Tensor, log_mass: Tensor, constant: Tensor, slope: Tensor | None
 ) -> Tensor:
+    """`reference.logit_gradients`, written over the fp32 `logits` [rows, columns]."""
     logits, width = as_rows(logits), logits.shape[1]
     slope = constant.new_zeros(len(constant)) if slope is None else slope
     by_row = (column.contiguous() for column in (peak, log_mass, constant, slope))

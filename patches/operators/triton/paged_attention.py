@@ -93,6 +93,7 @@ def _merge(
     HEAD_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
 ) -> None:
+    """Merge one row's partial results by their log-sum-exps, for HEAD_BLOCK of its heads."""
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1).to(tl.int64) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
     columns = tl.arange(0, VALUE_BLOCK)[None, :]
@@ -124,6 +125,7 @@ def _fitting(room: int, line_bytes: int, most: int) -> int:
 def paged_attention(
     query: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, scale: float, latent_query: Tensor | None
 ) -> Tensor:
+    """`reference.paged_attention`, from `query` [rows, heads, size] to [rows, heads, value size]."""
     (rows, heads, key_size), (kv_heads, value_size) = query.shape, values.shape[2:]
     group, key_block, value_block = heads // kv_heads, _block(key_size), _block(value_size)
     query, latent_query = query.contiguous(), None if latent_query is None else latent_query.contiguous()

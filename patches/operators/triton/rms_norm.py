@@ -1,3 +1,5 @@
+"""RMSNorm and its backward pass, each in one pass over a row."""
+
 from typing import Any
 
 import torch
@@ -61,6 +63,8 @@ def _backward(
 
 
 class _RMSNorm(torch.autograd.Function):
+    """Saves the input and each row's scale. The weight's gradient is a sum of the programs' partial sums."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
         rows, width = as_rows(inputs), inputs.shape[-1]
@@ -80,4 +84,5 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """`reference.rms_norm` of `inputs` [..., hidden], with autograd."""
     return _RMSNorm.apply(inputs, weight.contiguous(), eps)

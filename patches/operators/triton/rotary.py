@@ -1,3 +1,5 @@
+"""Rotary embeddings (RoPE) in one launch. The backward pass is the same kernel, turning the other way."""
+
 from typing import Any
 
 import torch
@@ -45,6 +47,8 @@ def _turned(heads: Tensor, angles: Angles, direction: float) -> Tensor:
 
 
 class _Rotation(torch.autograd.Function):
+    """Saves only the angles, since a rotation's gradient does not depend on its input."""
+
     @staticmethod
     def forward(ctx: Any, heads: Tensor, angles: Angles) -> Tensor:
         ctx.angles = angles
@@ -56,4 +60,5 @@ class _Rotation(torch.autograd.Function):
 
 
 def rotate(heads: Tensor, angles: Angles) -> Tensor:
+    """`reference.rotate` of `heads` [tokens, heads, size], with autograd."""
     return _Rotation.apply(heads, angles)

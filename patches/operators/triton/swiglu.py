@@ -1,3 +1,5 @@
+"""SwiGLU and its backward pass, each in one launch. Only the input is saved between them."""
+
 from typing import Any
 
 import torch
@@ -40,6 +42,8 @@ def _backward(
 
 
 class _SwiGLU(torch.autograd.Function):
+    """Launches one program for each block of a row, in both passes."""
+
     @staticmethod
     def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
         rows, width = as_rows(gate_and_up), gate_and_up.shape[-1] // 2
@@ -58,4 +62,5 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def swiglu(gate_and_up: Tensor) -> Tensor:
+    """`reference.swiglu`, from [..., 2 x width] to [..., width], with autograd."""
     return _SwiGLU.apply(gate_and_up)
