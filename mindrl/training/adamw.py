@@ -1,3 +1,5 @@
+"""The AdamW that every backend steps, with moments that can be offloaded to the host."""
+
 from contextlib import ExitStack
 from typing import Any
 
@@ -7,7 +9,7 @@ from torch.optim.adamw import adamw
 from mindrl.config.schema import Optimizer
 from mindrl.training.offload import Offloadable
 
-_STATE = ("exp_avg", "exp_avg_sq", "step")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class AdamW(torch.optim.Optimizer):
@@ -18,33 +20,38 @@ class AdamW(torch.optim.Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], settings: Optimizer, on_host: bool) -> None:
         super().__init__(groups, {})
-        self.settings, self.on_host, self.moments = settings, on_host, {}
-        for parameter in (parameter for group in groups for parameter in group["params"]):
-            moments = {name: torch.zeros_like(parameter) for name in _STATE[:2]}
-            self.state[parameter] = {**moments, "step": torch.zeros((), device=parameter.device)}
-            self.moments[parameter] = Offloadable(moments.values(), on_host)
+        self.settings, self.on_host = settings, on_host
+        self.moments: dict[torch.Tensor, Offloadable] = {}
+        for group in groups:
+            for parameter in group["params"]:
+                moments = {name: torch.zeros_like(parameter) for name in _MOMENTS}
+                self.state[parameter] = {**moments, "step": torch.zeros((), device=parameter.device)}
+                self.moments[parameter] = Offloadable(moments.values(), on_host)
 
     def set_step_count(self, count: int) -> None:
+        """Set the number of steps taken so far, which the bias correction uses, for every parameter."""
         for state in self.state.values():
             state["step"].fill_(count)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update the parameters from their `grad`. With `swap_optimizer`, one's moments are resident at a time."""
         settings = self.settings
         for group in self.param_groups:
             parameters = group["params"]
-            for batch in [[one] for one in parameters] if settings.swap_optimizer else [parameters]:
+            batches = [[parameter] for parameter in parameters] if settings.swap_optimizer else [parameters]
+            for batch in batches:
                 with ExitStack() as stack:
                     for parameter in batch:
                         stack.enter_context(self.moments[parameter].resident(changing=True))
-                    first, second, steps = ([self.state[parameter][name] for parameter in batch] for name in _STATE)
+                    states = [self.state[parameter] for parameter in batch]
                     adamw(
                         batch,
-                        [parameter.grad for parameter in batch],
-                        first,
-                        second,
-                        [],
-                        steps,
+                        grads=[parameter.grad for parameter in batch],
+                        exp_avgs=[state["exp_avg"] for state in states],
+                        exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+                        max_exp_avg_sqs=[],
+                        state_steps=[state["step"] for state in states],
                         fused=True,
                         amsgrad=False,
                         beta1=settings.betas[0],

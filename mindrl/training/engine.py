@@ -43,19 +43,22 @@ class Engine(TrainingEngine):
 
     @abstractmethod
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
-        """Forward only, without an objective."""
+        """Run the micro-batches forward and backward, accumulating gradients; or forward only, without an objective."""
 
     @abstractmethod
-    def _stored_blocks(self) -> AbstractContextManager[Blocks]: ...
+    def _stored_blocks(self) -> AbstractContextManager[Blocks]:
+        """Lend views of this rank's own weights, without any adapters, as regions of Hugging Face tensors."""
 
     @abstractmethod
     def _save(self, folder: Path, step: int) -> dict[str, float] | None:
-        """Returns the loss scaler's state, if there is one."""
+        """Write this rank's weights and optimizer state. Returns the loss scaler's state, if there is one."""
 
     @abstractmethod
-    def _load_optimizer(self, folder: Path, step: int, saved: dict[str, Any], partial: bool) -> None: ...
+    def _load_optimizer(self, folder: Path, step: int, saved: dict[str, Any], partial: bool) -> None:
+        """Load the optimizer state of a run without adapters. With `partial`, a node may hold only its own files."""
 
     def _resident(self, changing: bool = False) -> AbstractContextManager[None]:
+        """Keep offloaded weights on the device during the block. `changing` says that it writes to them."""
         return nullcontext()
 
     @abstractmethod
@@ -66,30 +69,35 @@ class Engine(TrainingEngine):
         return None
 
     def _source(self) -> Source | None:
-        if not (weights := self.spec.weights):
+        """Open the checkpoint that the weights start from. A sampler's engine has none."""
+        weights = self.spec.weights
+        if not weights:
             return None
-        layout = (
-            self.spec.role_config.parallel.layout
-            if weights.partial and self.spec.role_config.backend == "megatron"
-            else None
-        )
+        layout = None
+        if weights.partial and self.spec.role_config.backend == "megatron":
+            layout = self.spec.role_config.parallel.layout
         folder = find_model(weights.location)
         return open_checkpoint(
             folder, weights.model, node_layout=layout, partial=weights.partial, recipe_layout=weights.layout
         )
 
     def _add_adapters(self, weights: Collection[str]) -> Adapters:
+        """Make or load the LoRA adapters of this rank's `weights`, by Hugging Face name, and their optimizer."""
         spec, location = self.spec, self.spec.adapters_location
         assert spec.adapters
         self.adapters = adapters = Adapters(spec.adapters, weights, self.device, spec.seed, spec.trainable)
         held = list(adapters.held.values())
         if location:
-            is_ours = location.name.startswith("iter_")
-            source = open_checkpoint(location, spec.adapters.model) if is_ours else read_peft(location, spec.model)[1]
-            for one in (one for one in held if one.blocks[0][0] in source):
-                one.fill(source)
+            if location.name.startswith("iter_"):  # one of our checkpoints
+                source = open_checkpoint(location, spec.adapters.model)
+            else:
+                _, source = read_peft(location, spec.model)
+            for one in held:
+                name, _, _ = one.blocks[0]
+                if name in source:
+                    one.fill(source)
         if spec.trainable:
-            self.optimizer = PlainOptimizer(held, adapters.summed_gradients, spec.role_config, self.device)
+            self.optimizer = PlainOptimizer(held, adapters.all_reduced_gradients, spec.role_config, self.device)
         return adapters
 
     def _batches(self, micro_batches: MicroBatches, with_routes: bool = True) -> list[MicroBatch]:
@@ -97,14 +105,16 @@ class Engine(TrainingEngine):
             MicroBatch(samples, self.network, with_routes and self.spec.replays_routes) for samples in micro_batches
         ]
 
-    def _sum(self, value: float, group: dist.ProcessGroup | None = None) -> float:
+    def _all_reduce(self, value: float, group: dist.ProcessGroup | None = None) -> float:
+        """The sum of a number over `group`, or over all ranks. It waits for the device."""
         total = torch.tensor(float(value), device=self.device.torch_device)
         dist.all_reduce(total, group=group)
         return float(total)
 
     @torch.no_grad()
     def score(self, micro_batches: MicroBatches, as_base: bool) -> list[Outputs] | None:
-        with self._resident(), self.adapters.off() if as_base and self.adapters else nullcontext():
+        adapters_off = self.adapters.off() if as_base and self.adapters else nullcontext()
+        with self._resident(), adapters_off:
             result = self._run(self._batches(micro_batches, with_routes=not as_base), None, ())
         return result.outputs if self.reports else None
 
@@ -113,12 +123,17 @@ class Engine(TrainingEngine):
     ) -> UpdateResult | None:
         with self._resident(changing=not self.adapters), self.optimizer.accumulating():
             result = self._run(self._batches(micro_batches), objective, columns)
-            loss_is_finite = self._sum(result.statistics.get("loss", 0.0) * 0) == 0
+            # Times zero, a finite loss gives 0 and any other NaN, which then reaches every rank.
+            loss_is_finite = self._all_reduce(result.statistics.get("loss", 0.0) * 0) == 0
             outcome, norm = self.optimizer.step(lr, loss_is_finite)
         return replace(result, outcome=outcome, grad_norm=norm) if self.reports else None
 
     @contextmanager
     def blocks(self, payload: Payload) -> Iterator[Blocks]:
+        """Lend this rank's weights for a sync: by Hugging Face name, the regions that it holds and their tensors.
+
+        The tensors are views of its own, except where `merged` adds an adapter in.
+        """
         if payload == "adapters":
             assert self.adapters
             yield self.adapters.blocks()
@@ -127,8 +142,12 @@ class Engine(TrainingEngine):
             yield MergedBlocks(stored, self.adapters) if self.adapters and payload == "merged" else stored
 
     def optimizer_blocks(self, kind: str) -> Iterator[tuple[str, Region, Tensor]]:
-        """The `exp_avg`, `exp_avg_sq` or `master` of this rank's trained weights. All ranks take all of them."""
-        return (block[:3] for block in self.optimizer.blocks(self.optimizer.held, kind))
+        """Yield (Hugging Face name, region, tensor) for one kind of state of this rank's trained weights.
+
+        `kind` is `exp_avg`, `exp_avg_sq` or `master`. All ranks must go through to the end, since it may all-reduce.
+        """
+        blocks = self.optimizer.blocks(self.optimizer.held, kind)
+        return ((name, region, tensor) for name, region, tensor, _ in blocks)
 
     def offered_blocks(self, payload: Payload) -> list[tuple[str, Region]]:
         with self.blocks("base" if payload == "merged" else payload) as own:
@@ -142,7 +161,7 @@ class Engine(TrainingEngine):
                         view.copy_(bucket[name][within(region, full(bucket[name].shape))])
 
     def save(self, folder: Path, step: int) -> dict[str, float] | None:
-        """With adapters, nothing else has changed."""
+        """With LoRA, only the adapters and their moments are written, since nothing else has changed."""
         if not self.adapters:
             return self._save(folder, step)
         held = list(self.adapters.held.values())
@@ -152,7 +171,7 @@ class Engine(TrainingEngine):
         return None
 
     def _saved_dtype(self) -> torch.dtype:
-        """That of the run which saved the checkpoint that the weights came from."""
+        """The dtype of the run that saved the checkpoint which the weights came from."""
         assert self.spec.weights
         fields = self.spec.weights.model.fields
         return getattr(torch, fields.get("dtype") or fields["torch_dtype"])

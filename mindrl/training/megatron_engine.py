@@ -31,12 +31,15 @@ from patches import Device
 
 
 class MegatronEngine(Engine):
+    """Trains and scores a `GPTModel` through Megatron's pipeline schedules, under any of TP, PP, CP, EP and DP."""
+
     network: Network
 
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
         super().__init__(spec, device)
         self.network = network = Network(spec.model, spec.role_config, getattr(torch, spec.dtype), device, on_progress)
-        if source := self._source():
+        source = self._source()
+        if source:
             network.load(source)
         for shard, tensor in network.all_tensors():
             if not spec.weights:
@@ -56,19 +59,19 @@ class MegatronEngine(Engine):
         self.parameters = Offloadable(
             (tensor for _, tensor in network.all_tensors()), spec.role_config.offload.parameters
         )
-        self.reports = (
-            network.chunks[-1].post_process and network.rank.tp == parallel_state.get_context_parallel_rank() == 0
-        )
+        is_last_stage = network.chunks[-1].post_process
+        self.reports = is_last_stage and network.rank.tp == 0 and parallel_state.get_context_parallel_rank() == 0
 
     def _resident(self, changing: bool = False) -> AbstractContextManager[None]:
         return self.parameters.resident(changing)
 
     @contextmanager
     def for_sampling(self) -> Iterator[None]:
-        # Adapters and offloading are there to save the memory that a packed copy would take.
+        # Adapters and offloading are there to save the memory that a prepacked copy would take.
         is_frugal = self.adapters or self.spec.role_config.offload.parameters
         factors = sampling_factors.in_use(self.sampling_factors)
-        with self._resident(), factors, nullcontext() if is_frugal else self.network.prepacked():
+        prepacked = nullcontext() if is_frugal else self.network.prepacked()
+        with self._resident(), factors, prepacked:
             yield
 
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
@@ -79,16 +82,19 @@ class MegatronEngine(Engine):
             def finish(hidden: Tensor) -> tuple[Tensor, Tensor, None]:
                 outputs = batch.outputs(partial(self.network.outputs, hidden), stream, self.spec.temperature)
                 loss = batch.loss(outputs, stream, objective, columns)
-                return hidden.new_zeros(()) if loss is None else loss, hidden.new_zeros((), dtype=torch.int), None
+                if loss is None:
+                    loss = hidden.new_zeros(())
+                # Megatron wants a token count and metrics too. Our loss has its denominator already.
+                return loss, hidden.new_zeros((), dtype=torch.int), None
 
             return model(stream), finish
 
-        if objective and (coef := self.spec.role_config.moe.balance_loss_coef):
+        balance_loss_coef = self.spec.role_config.moe.balance_loss_coef
+        if objective and balance_loss_coef:
             # Megatron weights this loss by each micro-batch's tokens, and leaves the division to us.
-            own = sum(len(batch.packed.tokens) for batch in batches)
-            self.network.config.moe_aux_loss_coeff = coef / max(
-                self._sum(own, parallel_state.get_data_parallel_group()), 1
-            )
+            own_tokens = sum(len(batch.packed.tokens) for batch in batches)
+            all_tokens = self._all_reduce(own_tokens, parallel_state.get_data_parallel_group())
+            self.network.config.moe_aux_loss_coeff = balance_loss_coef / max(all_tokens, 1)
         self.network.set_training(objective is not None)
         models = self.models if objective else self.network.chunks
         if batches:
@@ -128,9 +134,10 @@ class MegatronEngine(Engine):
 
     def close(self) -> None:
         # A token dispatcher keeps its last tensors, whose autograd graph leads back to the model through C++.
-        for module in (module for chunk in self.network.chunks for module in chunk.modules()):
-            if isinstance(module, ExpertLayer):
-                del module.token_dispatcher
+        for chunk in self.network.chunks:
+            for module in chunk.modules():
+                if isinstance(module, ExpertLayer):
+                    del module.token_dispatcher
 
     def _save(self, folder: Path, step: int) -> dict[str, float] | None:
         with self.parameters.resident():

@@ -16,10 +16,17 @@ from mindrl.protocol.results import UpdateResult
 
 
 def _joined(arrays: Sequence[np.ndarray], dtype: type) -> np.ndarray:
+    """Concatenate 1-D arrays, of which there may be none."""
     return np.concatenate([np.zeros(0, dtype), *arrays]).astype(dtype)
 
 
 class MicroBatch:
+    """Some samples, packed into one stream for one forward pass. It keeps their outputs for `collect_results`.
+
+    A backend calls `stream`, runs the model on that, and then calls `outputs` and `loss`. `counts` has each sample's
+    number of live tokens.
+    """
+
     def __init__(self, samples: Sequence[Sample], network: Any, replays_routes: bool = False) -> None:
         self.samples, self.network, self.replays_routes = samples, network, replays_routes
         self.counts = [sample.live_count for sample in samples]
@@ -30,13 +37,17 @@ class MicroBatch:
         self.kept_statistics: dict[str, Tensor] = {}
 
     def stream(self) -> TreeStream:
+        """Upload this CP rank's share of the packed tokens, with the sampler's experts under routing replay."""
         stream = TreeStream(self.network.config, self.packed)
         if self.replays_routes and self.samples:
             stream.routes = stream.to_device(self._routes(stream.span))
         return stream
 
     def _routes(self, span: slice) -> np.ndarray:
-        """Of the tokens that this rank routes; -1 for padding. A shared prefix follows its first sample."""
+        """The [tokens, layers, k] experts of the tokens that this rank routes, with -1 for padding.
+
+        A shared prefix follows its first sample.
+        """
         assert self.samples[0].routes is not None
         routes = np.full((len(self.packed.tokens), *self.samples[0].routes.shape[1:]), -1, np.int16)
         for sample, path in reversed(list(zip(self.samples, self.packed.paths, strict=True))):
@@ -47,7 +58,11 @@ class MicroBatch:
     def outputs(
         self, head: Callable[..., dict[str, Tensor]], stream: TreeStream, temperature: float
     ) -> dict[str, Tensor]:
-        """The head's outputs at every live token. Each CP rank gets them all, and backpropagates its own."""
+        """The `logprobs` and `entropy`, or the `values`, of all the samples in order. Each is [live tokens].
+
+        It calls `head(rows, row_of, targets, temperature)`, where `targets[i]` follows the stream's token
+        `rows[row_of[i]]`. Each CP rank gets all the outputs, and backpropagates its own.
+        """
         pairs = zip(self.samples, self.packed.paths, strict=True)
         positions = _joined([sample.live(path[len(sample.prompt_ids) - 1 :]) for sample, path in pairs], np.int64)
         targets = _joined([sample.live(sample.response_ids) for sample in self.samples], np.int64)
@@ -60,7 +75,9 @@ class MicroBatch:
         outputs = head(rows, row_of, stream.to_device(targets[own]), temperature)
         if stream.cp == 1:
             return outputs
-        group, index = parallel_state.get_context_parallel_group(), stream.to_device(own)
+        # Each rank puts its own outputs among zeros. Megatron's function is an all-reduce with an identity backward.
+        group = parallel_state.get_context_parallel_group()
+        index = stream.to_device(own)
         return {
             name: tensor_parallel.reduce_from_tensor_model_parallel_region(
                 part.new_zeros(len(positions)).index_copy(0, index, part), group
@@ -69,6 +86,7 @@ class MicroBatch:
         }
 
     def _columns(self, names: Sequence[str], stream: TreeStream) -> dict[str, Tensor]:
+        """The named columns, and under `samples` the index of each token's sample. Each is [live tokens]."""
         columns = {"samples": np.repeat(np.arange(len(self.counts)), self.counts)}
         for name in names:
             pairs = zip(self.samples, self.counts, strict=True)
@@ -80,7 +98,10 @@ class MicroBatch:
     def loss(
         self, outputs: Mapping[str, Tensor], stream: TreeStream, objective: Objective | None, columns: Sequence[str]
     ) -> Tensor | None:
-        """The outputs and the objective's statistics stay on the device, for `collect_results`."""
+        """The objective's scalar loss, from [live tokens] outputs and the samples' `columns`; None without one.
+
+        The outputs and the objective's statistics stay on the device, for `collect_results`.
+        """
         self.kept_outputs = {name: output.detach() for name, output in outputs.items()}
         if not objective:
             return None
@@ -90,7 +111,7 @@ class MicroBatch:
 
 
 def collect_results(batches: Sequence[MicroBatch]) -> UpdateResult:
-    """Bring what the micro-batches kept to the host, in one copy."""
+    """Bring each sample's outputs, and the statistics summed over the micro-batches, to the host in one copy."""
     result = UpdateResult()
     kept = [tensor for batch in batches for tensor in (*batch.kept_outputs.values(), *batch.kept_statistics.values())]
     if not kept:

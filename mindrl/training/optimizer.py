@@ -19,15 +19,26 @@ from mindrl.training.adamw import AdamW
 from mindrl.training.offload import Offloadable
 
 
-def _sum_gradients(model: list[Any], num_tokens: Any, **options: Any) -> None:
+def _all_reduce_gradients(model: list[Any], num_tokens: Any, **options: Any) -> None:
+    """Megatron's `finalize_model_grads`, without its division by the tokens: the loss has its denominator."""
     finalize_model_grads(model, None, **options)
 
 
 class Optimizer:
-    def __init__(self, network: Network, role: RoleConfig) -> None:
-        settings, config = role.optimizer, network.config
-        self.clip, self.scales_loss = settings.clip_grad, config.fp16
-        self.sharded = settings.distributed and parallel_state.get_data_parallel_world_size(True) > 1
+    """Gradient accumulation in fp32, the all-reduce, clipping and the AdamW step, for a Megatron network.
+
+    `models` are the network's chunks in Megatron's DDP wrapper. `sharded` says that this is the distributed optimizer
+    (ZeRO-1). `parts` are Megatron's chained optimizers, for dense and for expert weights.
+    """
+
+    def __init__(self, network: Network, role_config: RoleConfig) -> None:
+        settings = role_config.optimizer
+        config = network.config
+        self.clip = settings.clip_grad
+        self.scales_loss = config.fp16
+        self.sharded = (
+            settings.distributed and parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
+        )
         buffers = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=self.sharded,
@@ -49,28 +60,31 @@ class Optimizer:
             self.models,
         )
         self.parts = self.megatron.chained_optimizers
-        config.finalize_model_grads_func = _sum_gradients
+        config.finalize_model_grads_func = _all_reduce_gradients
         if config.overlap_grad_reduce:
-            # Only the last micro-batch's backward pass starts the sums.
+            # Only the last micro-batch's backward pass starts the all-reduce.
             holds = [model.no_sync for model in self.models]
             config.no_sync_func = holds if len(holds) > 1 else holds[0]
         if config.fp16:
             config.grad_scale_func = lambda loss: loss * self.parts[0].get_loss_scale()
 
         self.active = [part for part in self.parts if part.optimizer is not None]
-        on_host = settings.swap_optimizer or role.offload.optimizer
+        on_host = settings.swap_optimizer or role_config.offload.optimizer
         for part in self.active:
             part.optimizer = AdamW(part.optimizer.param_groups, settings, on_host)
         # In float32 the optimizer's tensors are the weights themselves.
-        masters = (
-            [tensor for part in self.active for tensor in part.get_parameters()] if config.bf16 or config.fp16 else []
-        )
+        masters = []
+        if config.bf16 or config.fp16:
+            masters = [tensor for part in self.active for tensor in part.get_parameters()]
         self.masters = Offloadable(masters, on_host)
-        gradients = [b.grad_data for model in self.models for b in model.buffers + model.expert_parallel_buffers]
-        self.gradients = Offloadable(gradients, role.offload.gradients, keep_contents=False)
+        gradients = [
+            buffer.grad_data for model in self.models for buffer in model.buffers + model.expert_parallel_buffers
+        ]
+        self.gradients = Offloadable(gradients, role_config.offload.gradients, keep_contents=False)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
+        """Surround an update's backward passes and its `step`. The gradient buffers start as zeros on the device."""
         with self.gradients.resident():
             for model in self.models:
                 model.zero_grad_buffer()
@@ -79,14 +93,20 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float, loss_is_finite: bool) -> tuple[str, float]:
-        """(outcome, gradient norm before clipping). Every rank comes to the same outcome."""
+        """Clip the gradients and step, unless something is not finite. Every rank comes to the same outcome.
+
+        Returns the outcome (`applied`, `overflow`, `non-finite loss` or `non-finite gradient`) and the gradient's norm
+        before clipping.
+        """
         with self.masters.resident(changing=True):
             overflowed = self._unscale() if self.scales_loss else self.megatron.prepare_grads()
             norm = float(self.megatron.get_grad_norm())
             if not loss_is_finite:
                 return "non-finite loss", norm
-            if overflowed or not math.isfinite(norm):
-                return "overflow" if overflowed else "non-finite gradient", norm
+            if overflowed:
+                return "overflow", norm
+            if not math.isfinite(norm):
+                return "non-finite gradient", norm
             for part in self.active:
                 if self.clip:
                     clip_grad_by_total_norm_fp32(part.get_parameters(), self.clip, norm)
@@ -96,7 +116,10 @@ class Optimizer:
         return "applied", norm
 
     def _unscale(self) -> bool:
-        """Dense and expert weights have a loss scaler each. Both must follow an overflow on any rank."""
+        """Divide float16's loss scale out of the gradients, and return whether any rank overflowed.
+
+        Dense and expert weights have a loss scaler each. Both must follow an overflow on any rank.
+        """
         before = self.loss_scale_state()
         overflowed = torch.tensor(float(self.megatron.prepare_grads()), device=self.parts[0].get_loss_scale().device)
         dist.all_reduce(overflowed, dist.ReduceOp.MAX)
@@ -106,35 +129,46 @@ class Optimizer:
         return bool(overflowed)
 
     def loss_scale_state(self) -> dict[str, float] | None:
+        """The loss scaler's state as plain numbers, for a checkpoint; or None unless the run is in float16."""
         if not self.scales_loss:
             return None
         return {name: float(value) for name, value in self.parts[0].grad_scaler.state_dict().items()}
 
     def set_loss_scale_state(self, state: dict[str, float] | None) -> None:
-        for part in self.parts if state and self.scales_loss else ():
-            assert state
+        """Give every loss scaler a state from `loss_scale_state`, if there is one and the run is in float16."""
+        if not state or not self.scales_loss:
+            return
+        for part in self.parts:
             part.grad_scaler.load_state_dict(
                 {**state, "scale": torch.tensor([state["scale"]], device=part.get_loss_scale().device)}
             )
 
     def set_step_count(self, count: int) -> None:
+        """Set the number of steps taken so far, which Adam's bias correction uses."""
         for part in self.active:
             part.optimizer.set_step_count(count)
 
     @contextmanager
     def state(self, parameter: Tensor, kind: str, changing: bool = False) -> Iterator[tuple[slice, Tensor] | None]:
-        """The stretch of a flattened parameter whose state this rank holds, and that state; or None."""
+        """Lend this rank's `exp_avg`, `exp_avg_sq` or `master` of a parameter, or None if it has no share of it.
+
+        It yields a slice of the flattened parameter, and the flat fp32 state of that slice. `changing` says that the
+        block writes to it. For `master`, the caller keeps `masters` resident.
+        """
         with ExitStack() as stack:
             for part in self.active:
                 if self.sharded and parameter in part.model_param_group_index_map:
                     group, index = part.model_param_group_index_map[parameter]
                     held = part._get_model_param_range_map(parameter)["param"]
-                    master, span = part.optimizer.param_groups[group]["params"][index], slice(held.start, held.end)
+                    master = part.optimizer.param_groups[group]["params"][index]
+                    span = slice(held.start, held.end)
                 elif not self.sharded and getattr(parameter, "main_param", parameter) in part.optimizer.state:
-                    master, span = getattr(parameter, "main_param", parameter), slice(None)
+                    master = getattr(parameter, "main_param", parameter)
+                    span = slice(None)
                 else:
                     continue
                 stack.enter_context(part.optimizer.moments[master].resident(changing))
-                yield span, (master.detach() if kind == "master" else part.optimizer.state[master][kind]).view(-1)
+                state = master.detach() if kind == "master" else part.optimizer.state[master][kind]
+                yield span, state.view(-1)
                 return
             yield None

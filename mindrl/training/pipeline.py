@@ -20,27 +20,39 @@ def _arrivals(shapes: Sequence[Shape], round_size: int, chunks: int) -> Iterator
 
 
 class _KnownShapes(P2PCommunicator):
-    """Megatron sends each message's shape ahead of it, and waits for the device in order to read it."""
+    """A communicator that takes each message's shape from a list.
+
+    Megatron's own sends the shape ahead of the message, and waits for the device in order to read it.
+    """
 
     def __init__(self, config: GPTConfig, shapes: Sequence[Shape]) -> None:
         group = parallel_state.get_pipeline_model_parallel_group()
         super().__init__(group, config)
-        chunks, round_size = config.virtual_pipeline_model_parallel_size or 1, group.size()
+        chunks = config.virtual_pipeline_model_parallel_size or 1
+        stages = group.size()
         # The model's first stage receives no activations, and its last no gradients.
-        self.activations = _arrivals(shapes, round_size, chunks - (group.rank() == 0))
-        self.gradients = _arrivals(shapes, round_size, chunks - (group.rank() == group.size() - 1))
+        is_first, is_last = group.rank() == 0, group.rank() == stages - 1
+        self.activations = _arrivals(shapes, stages, chunks - 1 if is_first else chunks)
+        self.gradients = _arrivals(shapes, stages, chunks - 1 if is_last else chunks)
 
     def _communicate_shapes(
         self, tensor_send_next: Any, tensor_send_prev: Any, recv_prev: bool, recv_next: bool
     ) -> tuple[Shape, Shape]:
-        return next(self.activations) if recv_prev else [], next(self.gradients) if recv_next else []
+        activation_shape = next(self.activations) if recv_prev else []
+        gradient_shape = next(self.gradients) if recv_next else []
+        return activation_shape, gradient_shape
 
 
 def pipeline_options(config: GPTConfig, stream_lengths: Sequence[int]) -> dict[str, Any]:
-    """Arguments of Megatron's schedule, for micro-batches of these many tokens over all TP and CP ranks."""
+    """Further arguments of Megatron's schedule, so that it sends no shapes. Without PP there are none.
+
+    `stream_lengths` has each micro-batch's tokens over all TP and CP ranks.
+    """
     if config.pipeline_model_parallel_size == 1:
         return {}
-    parts = config.context_parallel_size * (config.tensor_model_parallel_size if config.sequence_parallel else 1)
+    parts = config.context_parallel_size
+    if config.sequence_parallel:
+        parts *= config.tensor_model_parallel_size
     shapes = [[length // parts, 1, config.hidden_size] for length in stream_lengths]
     return {
         "p2p_communicator": _KnownShapes(config, shapes),

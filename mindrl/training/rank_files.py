@@ -25,20 +25,31 @@ from mindrl.training.optimizer import Optimizer
 def holds_first_copy(network: Network) -> bool:
     """Whether this is one of the ranks that, between them, hold each `mp_rank` file once."""
     layout = network.layout
-    return dist.get_rank() % (dist.get_world_size() // layout.pp) < len(layout.ranks()) // layout.pp
+    rank_in_stage = dist.get_rank() % (dist.get_world_size() // layout.pp)
+    files_per_stage = len(layout.ranks()) // layout.pp
+    return rank_in_stage < files_per_stage
 
 
 def _states(network: Network) -> list[str]:
-    return ["exp_avg", "exp_avg_sq"] + ["master"] * (network.config.params_dtype != torch.float32)
+    kinds = ["exp_avg", "exp_avg_sq"]
+    if network.config.params_dtype != torch.float32:
+        kinds.append("master")
+    return kinds
 
 
 def whole_state(optimizer: Optimizer, kind: str, shard: Shard, tensor: Tensor) -> Tensor:
+    """The fp32 `exp_avg`, `exp_avg_sq` or `master` of one of this rank's tensors. It is flat if the tensor trains.
+
+    Under the distributed optimizer it is all-reduced from the data parallel ranks' shares, so all of them must call it.
+    A frozen tensor is its own master, and has zeros for moments.
+    """
     if not tensor.requires_grad:
         return tensor.float() if kind == "master" else torch.zeros_like(tensor, dtype=torch.float32)
     whole = torch.zeros(tensor.numel(), device=tensor.device)
     with optimizer.state(tensor, kind) as held:
         if held:
-            whole[held[0]] = held[1]
+            span, state = held
+            whole[span] = state
     if optimizer.sharded and shard.weight.per_expert:
         dist.all_reduce(whole, group=parallel_state.get_expert_data_parallel_group())
     elif optimizer.sharded:
@@ -47,6 +58,8 @@ def whole_state(optimizer: Optimizer, kind: str, shard: Shard, tensor: Tensor) -
 
 
 def _write(network: Network, folder: Path, step: int, make: Callable[[Shard, Tensor], Tensor], as_fp32: bool) -> None:
+    """Write an `mp_rank` file that holds `make(shard, tensor)` for each tensor, one tensor at a time."""
+
     def made(shard: Shard, tensor: Tensor) -> Tensor:
         network.on_progress()
         # Always a copy: a storage that numpy has seen can no longer be offloaded.
@@ -66,11 +79,16 @@ def _write(network: Network, folder: Path, step: int, make: Callable[[Shard, Ten
         write_rank_file(path, chunks, megatron_arguments(network.model.shape, network.layout, Dialect()), step)
         flush_to_disk(path)
     else:
-        for planned in (planned for chunk in chunks for planned in chunk.values()):
-            planned.make()  # its share of a sharded state is needed
+        for chunk in chunks:
+            for planned in chunk.values():
+                planned.make()  # its share of a sharded state is needed
 
 
 def save_rank(network: Network, optimizer: Optimizer, folder: Path, step: int) -> None:
+    """Write the weights under `folder`, and each kind of optimizer state under `folder`/optimizer.
+
+    All ranks call it together, though only the first copy of each shard is written.
+    """
     _write(network, folder, step, lambda shard, tensor: tensor, as_fp32=False)
     with optimizer.masters.resident():
         for kind in _states(network):
@@ -80,7 +98,11 @@ def save_rank(network: Network, optimizer: Optimizer, folder: Path, step: int) -
 def load_optimizer_state(
     network: Network, optimizer: Optimizer, folder: Path, step: int, saved_dtype: torch.dtype, own_files_only: bool
 ) -> None:
-    """`saved_dtype` is that of the run that saved it. If this run's differs, the weights are made anew from fp32."""
+    """Fill this rank's share of the optimizer's state from a checkpoint of any layout.
+
+    `saved_dtype` is that of the run that saved it. If this run's differs, the weights are made anew from fp32. With
+    `own_files_only`, this node may hold only its own ranks' files.
+    """
 
     def opened(kind: str) -> Source:
         # A float32 run's weights are its master weights.
@@ -96,7 +118,8 @@ def load_optimizer_state(
             for shard, tensor in network.all_tensors():
                 with optimizer.state(tensor, kind, changing=True) as held:
                     if held:
+                        span, state = held
                         whole = torch.empty(shard.shape)
                         source.fill(whole, shard)
-                        held[1].copy_(whole.view(-1)[held[0]])
+                        state.copy_(whole.view(-1)[span])
                 network.on_progress()

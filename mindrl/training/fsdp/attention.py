@@ -34,11 +34,15 @@ def _attend(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Tensors are [1, heads, tokens, size]."""
+    """Attend as the current stream says, whatever the mask.
+
+    The query, key and value are [1, heads, tokens, head size], and the output is [1, tokens, heads, head size].
+    """
     stream = CURRENT.stream
     assert stream
     CURRENT.layers.add(id(module))
-    CURRENT.windows |= {options["sliding_window"]} if options.get("sliding_window") else set()
+    if options.get("sliding_window"):
+        CURRENT.windows.add(options["sliding_window"])
     CURRENT.unusual |= {name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None}
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     stream.scale = query.shape[2] ** -0.5 if scaling is None else scaling

@@ -29,34 +29,38 @@ from patches import Device
 
 
 class FsdpEngine(Engine):
+    """Trains and scores a transformers model under FSDP2 (ZeRO-3), with Ulysses for CP, and EP for stacked experts."""
+
     network: TransformersNetwork
 
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
         super().__init__(spec, device)
         self.network = network = TransformersNetwork(spec, device, on_progress)
         self._fill(self._source())
-        self.obstacle = choose_short_cuts(network, spec.longest_sample)
-        if self.obstacle and spec.role_config.parallel.cp > 1:
-            raise InputError(f"parallel.cp needs a model that can be packed, which this cannot: {self.obstacle}")
+        self.unsupported_reason = choose_short_cuts(network, spec.longest_sample)
+        if self.unsupported_reason and spec.role_config.parallel.cp > 1:
+            raise InputError(
+                f"parallel.cp needs a model that can be packed, which this cannot: {self.unsupported_reason}"
+            )
         self.held = network.held()
         self.reports = parallel_state.get_context_parallel_rank() == 0
         if spec.adapters:
-            transformers_layers.adapt(
-                network, self._add_adapters({one.name for parts in network.stored.values() for one in parts})
-            )
+            names = {one.name for parts in network.stored.values() for one in parts}
+            transformers_layers.adapt(network, self._add_adapters(names))
         elif spec.trainable:
-            self.optimizer = PlainOptimizer(
-                [one for one in self.held if one.trains], network.take_gradients, spec.role_config, device
-            )
+            trained = [one for one in self.held if one.trains]
+            self.optimizer = PlainOptimizer(trained, network.take_gradients, spec.role_config, device)
 
     def _fill(self, source: Source | None) -> None:
+        """Load this rank's shards from a checkpoint, or make up values if there is none."""
         for one in self.network.held():
             if source is None:
                 # Until the first sync: enough of a model for the trial.
                 values = np.random.default_rng(0).standard_normal(one.tensor.shape, np.float32)
-                one.tensor.copy_(
-                    torch.from_numpy(values * one.tensor.shape[-1] ** -0.5 if values.ndim > 1 else values * 0 + 1)
-                )
+                if values.ndim > 1:
+                    one.tensor.copy_(torch.from_numpy(values * one.tensor.shape[-1] ** -0.5))
+                else:
+                    one.tensor.copy_(torch.from_numpy(values * 0 + 1))
             elif one.blocks and one.blocks[0][0] in (SCALAR_HEAD, SCALAR_BIAS) and not source.model.shape.scalar_head:
                 one.tensor.zero_()  # a critic's new head
             else:
@@ -64,13 +68,14 @@ class FsdpEngine(Engine):
             self.network.on_progress()
 
     def packing_unsupported_reason(self) -> str | None:
-        return self.obstacle
+        return self.unsupported_reason
 
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
         for batch in batches:
             stream = batch.stream()
             outputs = batch.outputs(partial(self.network.outputs, stream), stream, self.spec.temperature)
-            if (loss := batch.loss(outputs, stream, objective, columns)) is not None:
+            loss = batch.loss(outputs, stream, objective, columns)
+            if loss is not None:
                 loss.backward()
         self.network.release()
         return collect_results(batches)
@@ -81,16 +86,19 @@ class FsdpEngine(Engine):
     @contextmanager
     def _stored_blocks(self) -> Iterator[Blocks]:
         found = defaultdict(list)
-        for name, region, view in (block for one in self.held for block in one.views()):
-            found[name].append((region, view))
+        for one in self.held:
+            for name, region, view in one.views():
+                found[name].append((region, view))
         yield found
 
     def _save(self, folder: Path, step: int) -> None:
-        dtype, in_fp32 = getattr(torch, self.spec.dtype), self.spec.model.fp32_tensors
+        dtype = getattr(torch, self.spec.dtype)
+        in_fp32 = self.spec.model.fp32_tensors
         blocks = (block for one in self.held if one.is_first for block in one.views())
-        write_blocks(
-            rank_folder(folder, step), ((*one, torch.float32 if one[0] in in_fp32 else dtype) for one in blocks)
+        with_dtypes = (
+            (name, region, view, torch.float32 if name in in_fp32 else dtype) for name, region, view in blocks
         )
+        write_blocks(rank_folder(folder, step), with_dtypes)
         self.optimizer.save(folder, step, self.held, with_masters=dtype != torch.float32)
 
     def _load_optimizer(self, folder: Path, step: int, saved: dict[str, Any], partial: bool) -> None:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from checkpoint_convert.any_model import Stored, blocks_of, build_empty, stacked_experts, storage_map
 from checkpoint_convert.layout import Rank
-from checkpoint_convert.regions import full, share
+from checkpoint_convert.regions import Region, full, share
 from checkpoint_convert.shape import ModelShape
 from mindrl.config.freezing import name_is_frozen
 from mindrl.data.packing import Packed, pack, pad
@@ -34,6 +34,8 @@ T = TypeVar("T")
 
 @dataclass
 class _StreamSettings:
+    """The fields of `GPTConfig` that a `Stream` reads."""
+
     shape: ModelShape
     device: Device
     params_dtype: torch.dtype
@@ -54,35 +56,47 @@ class _Root(torch.nn.Module):
 
 
 class TransformersNetwork:
+    """A transformers model, sharded by FSDP2, whose weights are allocated and still to be loaded through `held`.
+
+    Trained parameters are kept in fp32, and cast as they are gathered. `stored` says which Hugging Face tensors each of
+    the module's tensors is saved as.
+    """
+
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
-        self.model, self.device, self.on_progress, role = spec.model, device, on_progress, spec.role_config
-        self.layout, self.rank, self.work, dtype = role.parallel.layout, Rank(), Work(), getattr(torch, spec.dtype)
-        self.config: Any = _StreamSettings(spec.model.shape, device, dtype, role.parallel.cp)
+        self.model, self.device, self.on_progress = spec.model, device, on_progress
+        role_config = spec.role_config
+        dtype = getattr(torch, spec.dtype)
+        self.layout = role_config.parallel.layout
+        self.rank = Rank()
+        self.work = Work()
+        self.config: Any = _StreamSettings(spec.model.shape, device, dtype, role_config.parallel.cp)
         self.module = build_empty(spec.model.fields, getattr(spec.model, "code", None))
         self.own_attention = self.module.config._attn_implementation
         # Until a trial has shown better: a row for each sample, and the model's own logits.
         self.packs = self.has_plain_head = False
-        self.head: Any = (
-            getattr(self.module, "score", None) if spec.model.shape.scalar_head else self.module.get_output_embeddings()
-        )
+        if spec.model.shape.scalar_head:
+            self.head: Any = getattr(self.module, "score", None)
+        else:
+            self.head = self.module.get_output_embeddings()
         if not isinstance(self.head, torch.nn.Module):
             raise InputError(f"{type(self.module).__name__} has no output layer that mindrl can find")
         self.stored = storage_map(self.module)
-        if differing := {one.name for parts in self.stored.values() for one in parts} ^ spec.model.tensor_shapes.keys():
+        stored_names = {one.name for parts in self.stored.values() for one in parts}
+        if differing := stored_names ^ spec.model.tensor_shapes.keys():
             raise InputError(f"transformers and the weight map disagree about {min(differing)}")
         self._keep_own_experts()
         for name, parameter in self.module.named_parameters():
             names = [name, *(one.name for one in self.stored[name])]
-            parameter.requires_grad_(spec.trains_weights and not name_is_frozen(names, role.freeze))
+            parameter.requires_grad_(spec.trains_weights and not name_is_frozen(names, role_config.freeze))
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
         for block in blocks_of(self.module):
             block.register_forward_hook(lambda *unused: on_progress())
         self.root = _Root(self.module)
-        recompute_blocks(self.module, role.recompute)
+        recompute_blocks(self.module, role_config.recompute)
         # Frozen weights on a single rank have nothing to gain from it, and gathering them would double them.
-        if spec.trains_weights or role.offload.parameters or torch.distributed.get_world_size() > 1:
-            shard(self.root, self.module, role, dtype, device)
-        self._allocate(torch.device("cpu") if role.offload.parameters else device.torch_device)
+        if spec.trains_weights or role_config.offload.parameters or torch.distributed.get_world_size() > 1:
+            shard(self.root, self.module, role_config, dtype, device)
+        self._allocate(torch.device("cpu") if role_config.offload.parameters else device.torch_device)
         self.tensors = {
             name: tensor for name, tensor in self.module.state_dict(keep_vars=True).items() if name in self.stored
         }
@@ -99,12 +113,13 @@ class TransformersNetwork:
                 own = share(range(len(parameter)), group.rank(), group.size())
                 self.first_expert[name] = own.start
                 self.stored[name] = [one for one in self.stored[name] if one.expert is None or one.expert in own]
-                # torch's grouped product needs rows of whole 16-byte words, and Ascend has none.
+                # torch's grouped GEMM needs rows of whole 16-byte words, and Ascend has none.
                 if any(size % 8 for size in parameter.shape[1:]) or not self.device.traits.has_grouped_mm:
                     self.module.config._experts_implementation = "eager"
             keep_own_experts(module, group, self.device)
 
     def _allocate(self, place: torch.device) -> None:
+        """Give the parameters uninitialised memory on `place`, keeping tied weights tied and the buffers' values."""
         slots = [(m, name, id(p)) for m in self.module.modules() for name, p in m.named_parameters(recurse=False)]
         buffers = [(m, name, buffer) for m in self.module.modules() for name, buffer in m.named_buffers(recurse=False)]
         self.root.to_empty(device=place)
@@ -115,27 +130,35 @@ class TransformersNetwork:
             module._buffers[name] = buffer.to(self.device.torch_device)
 
     def _held(self, name: str, tensor: Tensor, parts: list[Stored]) -> Held:
+        """This rank's shard of one of the module's tensors, which is saved as the Hugging Face tensors `parts`."""
         if not isinstance(tensor, torch.nn.Parameter):
             return Held(tensor, [(parts[0].name, full(parts[0].shape), ...)])
-        local, start = tensor.detach(), self.first_expert.get(name, 0)
+        local = tensor.detach()
+        start = self.first_expert.get(name, 0)
         if isinstance(tensor, DTensor):
-            local, mesh = tensor._local_tensor.detach(), tensor.device_mesh
-            start += -(-len(tensor) // mesh.size()) * mesh.get_local_rank()
+            local = tensor._local_tensor.detach()
+            mesh = tensor.device_mesh
+            rows_per_rank = -(-len(tensor) // mesh.size())
+            start += rows_per_rank * mesh.get_local_rank()
+        # FSDP2 cuts along the first axis, which in stacked experts counts the experts.
         rows = range(start, start + len(local))
+        blocks: list[tuple[str, Region, Any]] = []
         if parts[0].expert is None:
-            return Held(
-                local, [(parts[0].name, (rows, *full(local.shape[1:])), ...)] * bool(rows), tensor.requires_grad
-            )
-        own = [(one, slice(one.first_row, one.first_row + one.shape[0])) for one in parts if one.expert in rows]
-        return Held(
-            local, [(one.name, full(one.shape), ((one.expert or 0) - start, s)) for one, s in own], tensor.requires_grad
-        )
+            if rows:
+                blocks.append((parts[0].name, (rows, *full(local.shape[1:])), ...))
+        else:
+            for one in parts:
+                if one.expert is not None and one.expert in rows:
+                    index = (one.expert - start, slice(one.first_row, one.first_row + one.shape[0]))
+                    blocks.append((one.name, full(one.shape), index))
+        return Held(local, blocks, tensor.requires_grad)
 
     def held(self) -> list[Held]:
-        """In the order of `tensors`."""
+        """This rank's shard of each parameter and saved buffer, in the order of `tensors`."""
         return [self._held(name, tensor, self.stored[name]) for name, tensor in self.tensors.items()]
 
     def take_gradients(self) -> list[Tensor]:
+        """Return the reduce-scattered gradient of each trained shard, in the order of `held`, and clear them."""
         trained: list[Any] = [tensor for tensor in self.tensors.values() if tensor.requires_grad]
         gradients = [
             torch.zeros_like(one._local_tensor) if one.grad is None else one.grad._local_tensor for one in trained
@@ -146,7 +169,7 @@ class TransformersNetwork:
 
     @contextmanager
     def whole(self) -> Iterator[None]:
-        """Gathered once for many passes, which then need no collective but the experts' own."""
+        """Keep all weights all-gathered during the block, so that passes need no collective but the experts' own."""
         modules: list[Any] = [module for module in self.root.modules() if isinstance(module, FSDPModule)]
         for module in modules:
             module.set_reshard_after_forward(False, recurse=False)
@@ -159,22 +182,35 @@ class TransformersNetwork:
                 module.reshard()
 
     def release(self) -> None:
-        """After a pass with no backward, the root would stay gathered, and go stale."""
+        """Reshard the root module. After a pass with no backward, it would stay gathered, and go stale."""
         if isinstance(self.root, FSDPModule):
             self.root.reshard()
 
     def use_packing(self, packs: bool) -> None:
+        """Switch between sequence packing, with our attention, and padded rows, with the model's own."""
         # SDPA leaves a cap on the scores out.
         capped = getattr(self.module.config.get_text_config(), "attn_logit_softcapping", None)
-        self.module.config._attn_implementation = attention.NAME if packs else "eager" if capped else self.own_attention
+        if packs:
+            implementation = attention.NAME
+        elif capped:
+            implementation = "eager"
+        else:
+            implementation = self.own_attention
+        self.module.config._attn_implementation = implementation
         self.packs = packs
 
     def pack(self, sequences: list[np.ndarray], context_parallel: bool = True) -> Packed:
+        """Lay out sequences of token ids as one stream: a prefix tree if the model `packs`, or else padded rows."""
         return pack(sequences, length_multiple(self.config, context_parallel)) if self.packs else pad(sequences)
 
     def _run(self, stream: Stream, rows: Tensor | slice, through_head: bool) -> Tensor:
-        """The logits or scalars of `rows`; or else what the head would be given."""
-        attention.CURRENT.stream, head = stream, self.head
+        """A forward pass, for the stream's tokens at `rows`.
+
+        Returns [rows, 1] values if the head is scalar. Otherwise it returns [rows, vocabulary] logits if
+        `through_head`, or else the head's [rows, hidden] input.
+        """
+        attention.CURRENT.stream = stream
+        head = self.head
         if self.packs:
             inputs = {"input_ids": stream.tokens[None], "position_ids": stream.positions[None], "use_cache": False}
         else:
@@ -182,8 +218,9 @@ class TransformersNetwork:
             inputs = {"input_ids": stream.tokens.view(stream.root_count, -1), "use_cache": False}
         if self.model.shape.scalar_head:
             return head(self.module.base_model(**inputs)[0].flatten(0, 1)[rows]).float()
-        forward = head.forward
-        head.forward = lambda hidden: (forward if through_head else torch.clone)(hidden.flatten(0, 1)[rows][None])
+        # The model calls its head itself, so the head is made to see only `rows`.
+        apply = head.forward if through_head else torch.clone
+        head.forward = lambda hidden: apply(hidden.flatten(0, 1)[rows][None])
         try:
             return self.module(**inputs).logits[0]
         finally:
@@ -192,6 +229,11 @@ class TransformersNetwork:
     def outputs(
         self, stream: Stream, rows: Tensor, row_of: Tensor, targets: Tensor, temperature: float
     ) -> dict[str, Tensor]:
+        """Run the model, and return `logprobs` and `entropy`, or a scalar head's `values`. Each is [targets].
+
+        `targets[i]` is the token that follows the stream's token `rows[row_of[i]]`.
+        """
+
         def work() -> dict[str, Tensor]:
             result = self._run(stream, rows, through_head=not self.has_plain_head)
             if self.model.shape.scalar_head:
@@ -208,7 +250,7 @@ class TransformersNetwork:
 
     @torch.no_grad()
     def logits(self, stream: Stream, rows: Tensor | None) -> Tensor:
-        """The fp32 logits of `rows`, or of all tokens."""
+        """Run the model, and return the fp32 [rows, vocabulary] logits of the stream's `rows`, or of all its tokens."""
 
         def work() -> Tensor:
             result = self._run(stream, slice(None) if rows is None else rows, through_head=not self.has_plain_head)

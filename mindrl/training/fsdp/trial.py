@@ -17,6 +17,7 @@ _SEQUENCES = [np.array(ids) for ids in ([5, 9, 4, 7, 11, 6], [5, 9, 4, 12, 8, 10
 
 
 def _logits(network: TransformersNetwork) -> Tensor:
+    """The [tokens, vocabulary] logits of the trial's sequences, end to end, as the network is now set."""
     packed = network.pack([ids % network.model.shape.vocab_size for ids in _SEQUENCES], context_parallel=False)
     stream = TreeStream(network.config, packed, context_parallel=False)
     return network.logits(stream, stream.to_device(np.concatenate(packed.paths)))
@@ -29,10 +30,10 @@ def _on_all_ranks(holds: object, network: TransformersNetwork) -> bool:
 
 
 def _head_is_plain(network: TransformersNetwork) -> bool:
-    """Whether the logits are the head's product, with no bias, scale or cap."""
+    """Whether the logits are just the head's matmul, with no bias, scale or cap."""
     if type(network.head) is not torch.nn.Linear or network.head.bias is not None or network.model.shape.scalar_head:
         return False
-    # A large value in place of the product: a cap or a scale would change it.
+    # A large value in place of the matmul's result: a cap or a scale would change it.
     hook = network.head.register_forward_hook(lambda module, inputs, output: torch.full_like(output, 1024))
     logits = _logits(network)
     hook.remove()
@@ -40,11 +41,13 @@ def _head_is_plain(network: TransformersNetwork) -> bool:
 
 
 def _packing_unsupported_reason(network: TransformersNetwork, longest: int) -> str | None:
+    """Try sequence packing against padded rows, and return why it is wrong for samples of `longest` tokens, or None."""
     model = network.module
     takes = inspect.signature(model.base_model.forward).parameters
     if not (getattr(model, "_supports_attention_backend", False) and "position_ids" in takes):
         return "it takes no attention function or no positions"
-    expected, seen = _logits(network), attention.CURRENT
+    expected = _logits(network)
+    seen = attention.CURRENT
     for found in (seen.layers, seen.windows, seen.unusual):
         found.clear()
     network.use_packing(True)
@@ -59,17 +62,20 @@ def _packing_unsupported_reason(network: TransformersNetwork, longest: int) -> s
         windows.add(getattr(config, "sliding_window", None) or longest)
     if min(windows) < longest:
         return f"samples may be longer than its window of {min(windows)}"
-    agrees = error <= (1e-3 if network.config.params_dtype == torch.float32 else 0.05)
-    return None if _on_all_ranks(agrees, network) else "packing changes its logits"
+    tolerance = 1e-3 if network.config.params_dtype == torch.float32 else 0.05
+    return None if _on_all_ranks(error <= tolerance, network) else "packing changes its logits"
 
 
 def choose_short_cuts(network: TransformersNetwork, longest: int) -> str | None:
-    """Returns why samples cannot be packed, if they cannot."""
+    """Turn on sequence packing and tiled log-probs, each if it leaves the network's logits as they are.
+
+    Returns why samples of up to `longest` tokens cannot be packed, or None if they can. All ranks call it together.
+    """
     network.use_packing(False)
     with torch.no_grad():
         is_plain = _on_all_ranks(_head_is_plain(network), network)
-        obstacle = _packing_unsupported_reason(network, longest)
+        unsupported_reason = _packing_unsupported_reason(network, longest)
     network.has_plain_head = is_plain
-    network.use_packing(obstacle is None)
+    network.use_packing(unsupported_reason is None)
     network.release()
-    return obstacle
+    return unsupported_reason

@@ -22,28 +22,38 @@ def _span(rows: range) -> slice:
 
 
 def _groups(of_experts: bool) -> list[dist.ProcessGroup]:
-    """Together, the ranks that hold the same adapters."""
+    """The groups that together span the ranks which hold the same adapters, of expert or of dense weights."""
     if of_experts:
         return [parallel_state.get_expert_tensor_parallel_group(), parallel_state.get_expert_data_parallel_group()]
     return [parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)]
 
 
 class Adapters:
+    """The fp32 LoRA factors of those of this rank's `weights` that `spec` targets, by Hugging Face name.
+
+    They start as in PEFT: the down factor (A) is random, and the up factor (B) is zero.
+    """
+
     def __init__(self, spec: AdapterSpec, weights: Collection[str], device: Device, seed: int, trains: bool) -> None:
-        self.spec, self.enabled = spec, True
+        self.spec = spec
+        self.enabled = True
         self.held: dict[str, Held] = {}
         # Factors whose gradient is whole on every TP rank, with the number of those ranks.
         self.repeated: dict[str, int] = {}
-        for weight in (name for name in spec.weights if name in weights):
+        for weight in spec.weights:
+            if weight not in weights:
+                continue
             groups = _groups(is_expert(weight))
-            copies, is_first = int(np.prod([group.size() for group in groups])), not any(g.rank() for g in groups)
-            for name in factor_names(weight):
+            copies = int(np.prod([group.size() for group in groups]))
+            is_first = all(group.rank() == 0 for group in groups)
+            down_name, up_name = factor_names(weight)
+            for name in (down_name, up_name):
                 shape = spec.model.tensor_shapes[name]
-                # As PEFT starts them, and by name, so that the layout changes nothing.
-                values = (
-                    np.random.default_rng([seed, zlib.crc32(name.encode())]).uniform(-1, 1, shape) * shape[1] ** -0.5
-                )
-                values *= name == factor_names(weight)[0]
+                # Seeded by name, so that the layout changes nothing.
+                generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+                values = generator.uniform(-1, 1, shape) * shape[1] ** -0.5
+                if name == up_name:
+                    values *= 0
                 tensor = torch.tensor(values, dtype=torch.float32, device=device.torch_device, requires_grad=trains)
                 self.held[name] = Held(tensor, [(name, full(shape), ...)], trains, copies, is_first)
 
@@ -51,19 +61,21 @@ class Adapters:
         return factor_names(weight)[0] in self.held
 
     def factors(self, weight: str) -> tuple[Tensor, Tensor]:
-        """Down [rank, inputs] and up [outputs, rank], the second with the scale in it."""
+        """A weight's down [rank, inputs] and up [outputs, rank] factors. The second has the scale in it."""
         down, up = (self.held[name].tensor for name in factor_names(weight))
         return down, up * self.spec.scale
 
     def change(self, weight: str, region: Region) -> Tensor:
-        """What the adapter adds to a block of its weight."""
-        (down, up), transposed = self.factors(weight), self.spec.weights[weight]
+        """What the adapter adds to a region of its weight: an fp32 tensor of the region's shape."""
+        down, up = self.factors(weight)
+        transposed = self.spec.weights[weight]
         rows, columns = map(_span, region[::-1] if transposed else region)
-        product = up[rows] @ down[:, columns]
-        return product.T if transposed else product
+        delta = up[rows] @ down[:, columns]
+        return delta.T if transposed else delta
 
     @contextmanager
     def off(self) -> Iterator[None]:
+        """Compute as the base model during the block, which is how the actor serves as the reference."""
         self.enabled = False
         try:
             yield
@@ -71,17 +83,18 @@ class Adapters:
             self.enabled = True
 
     def blocks(self) -> Blocks:
+        """Views of the factors, by name and each as one whole region, for weight sync."""
         return {name: [(region, view) for _, region, view in one.views()] for name, one in self.held.items()}
 
-    def summed_gradients(self) -> list[Tensor]:
-        """In the order of `held`."""
-        found = {
-            name: (torch.zeros_like(one.tensor) if one.tensor.grad is None else one.tensor.grad)
-            / self.repeated.get(name, 1)
-            for name, one in self.held.items()
-        }
+    def all_reduced_gradients(self) -> list[Tensor]:
+        """Each factor's gradient, summed over the ranks that hold it, in the order of `held`."""
+        found = {}
+        for name, one in self.held.items():
+            gradient = torch.zeros_like(one.tensor) if one.tensor.grad is None else one.tensor.grad
+            found[name] = gradient / self.repeated.get(name, 1)
         for of_experts in (False, True):
-            if own := [gradient for name, gradient in found.items() if is_expert(name) == of_experts]:
+            own = [gradient for name, gradient in found.items() if is_expert(name) == of_experts]
+            if own:
                 flat = torch.cat([gradient.flatten() for gradient in own])
                 for group in _groups(of_experts):
                     dist.all_reduce(flat, group=group)

@@ -22,11 +22,15 @@ _RANK_MULTIPLE = 16
 
 
 def weight_names(shard: Shard) -> list[str]:
-    """Also those of which this rank holds no row, since it still shares in their collectives."""
-    prefix = "" if shard.layer is None else f"model.layers.{shard.layer}."
-    names = (
-        [block.name for block in shard.blocks] if shard.grouped_shape else [prefix + p.name for p in shard.weight.parts]
-    )
+    """The Hugging Face names of the weights in a shard.
+
+    They include those of which this rank holds no row, since it still shares in their collectives.
+    """
+    if shard.grouped_shape:
+        names = [block.name for block in shard.blocks]
+    else:
+        prefix = "" if shard.layer is None else f"model.layers.{shard.layer}."
+        names = [prefix + part.name for part in shard.weight.parts]
     return list(dict.fromkeys(names))
 
 
@@ -44,24 +48,34 @@ def _between(split: Split, on_split_tokens: bool) -> Callable[[Tensor], Tensor]:
 
 
 def _shard_factors(adapters: Adapters, shard: Shard, names: list[str]) -> tuple[Tensor, Tensor]:
-    """One pair for a fused layer: the downs stacked, and each block's rows of its up in its own columns."""
-    factors, rank, columns = [adapters.factors(name) for name in names], adapters.spec.rank, shard.blocks[0].region[1]
+    """One pair of factors for a fused layer's shard: [names * rank, inputs] and [outputs, names * rank].
+
+    The downs are stacked, and each block's rows of its up lie in that adapter's own columns.
+    """
+    factors = [adapters.factors(name) for name in names]
+    downs, ups = [down for down, _ in factors], [up for _, up in factors]
+    rank = adapters.spec.rank
+    columns = shard.blocks[0].region[1]
     rows = []
     for block in shard.blocks:
+        span = block.region[0]
         if block.name in names:
-            place, span = names.index(block.name), block.region[0]
-            rows.append(
-                F.pad(factors[place][1][span.start : span.stop], (place * rank, (len(names) - 1 - place) * rank))
-            )
+            place = names.index(block.name)
+            before, after = place * rank, (len(names) - 1 - place) * rank
+            rows.append(F.pad(ups[place][span.start : span.stop], (before, after)))
         else:
-            rows.append(factors[0][1].new_zeros(len(block.region[0]), len(names) * rank))
-    return torch.cat([down[:, columns.start : columns.stop] for down, _ in factors]), torch.cat(rows)
+            rows.append(ups[0].new_zeros(len(span), len(names) * rank))
+    return torch.cat([down[:, columns.start : columns.stop] for down in downs]), torch.cat(rows)
 
 
 def _expert_factors(adapters: Adapters, shard: Shard) -> tuple[Tensor, Tensor]:
-    """[experts, inputs, rank] and [experts, rank, outputs]. An expert with no adapter has zeros."""
+    """The factors of grouped experts: [experts, inputs, rank] and [experts, rank, outputs].
+
+    An expert with no adapter has zeros.
+    """
     assert shard.grouped_shape
-    (experts, inputs, outputs), like = shard.grouped_shape, next(iter(adapters.held.values())).tensor
+    experts, inputs, outputs = shard.grouped_shape
+    like = next(iter(adapters.held.values())).tensor
     blocks = len(shard.blocks) // experts
     rank = -(-blocks * adapters.spec.rank // _RANK_MULTIPLE) * _RANK_MULTIPLE
     downs, ups = like.new_zeros(experts, inputs, rank), like.new_zeros(experts, rank, outputs)
@@ -69,7 +83,8 @@ def _expert_factors(adapters: Adapters, shard: Shard) -> tuple[Tensor, Tensor]:
         own = replace(shard, blocks=shard.blocks[expert * blocks : (expert + 1) * blocks])
         if names := [name for name in weight_names(own) if name in adapters]:
             down, up = _shard_factors(adapters, own, names)
-            downs[expert, :, : len(down)], ups[expert, : len(down)] = down.T, up.T
+            downs[expert, :, : len(down)] = down.T
+            ups[expert, : len(down)] = up.T
     return downs, ups
 
 
@@ -90,6 +105,7 @@ def _with_change(adapters: Adapters, shard: Shard, weight: Tensor) -> Tensor:
 
 
 def _adapt_linear(adapters: Adapters, module: Any, shard: Shard, names: list[str], network: Network) -> SamplingFactors:
+    """Hook a linear layer, so that it adds the output of the adapters of `names` to its own."""
     factors = SamplingFactors(partial(_shard_factors, adapters, shard, names), network.config.params_dtype)
     split = shard.weight.split
     on_split_tokens = module.weight.sequence_parallel if split is Split.NONE else network.config.sequence_parallel
@@ -98,7 +114,8 @@ def _adapt_linear(adapters: Adapters, module: Any, shard: Shard, names: list[str
     def add(module: Any, inputs: tuple[Tensor, ...], output: Any) -> Any:
         if not adapters.enabled:
             return None
-        down, up = (factor.to(inputs[0].dtype) for factor in (factors.tensors if factors.in_use else factors.build()))
+        down, up = factors.tensors if factors.in_use else factors.build()
+        down, up = down.to(inputs[0].dtype), up.to(inputs[0].dtype)
         change = F.linear(between(F.linear(inputs[0], down)), up)
         return (output[0] + change, *output[1:]) if isinstance(output, tuple) else output + change
 
@@ -108,13 +125,18 @@ def _adapt_linear(adapters: Adapters, module: Any, shard: Shard, names: list[str
 
     module.register_forward_hook(add)
     module.local_adapter = local_change
-    for down, up in map(factor_names, names) if not on_split_tokens else ():
-        whole = {Split.NONE: (down, up), Split.COLUMNS: (up,)}.get(split, (down,))
-        adapters.repeated.update(dict.fromkeys(whole, network.layout.tp))
+    if not on_split_tokens:
+        # Every TP rank sees all tokens, and so gets the whole gradient of a factor that TP does not cut.
+        for down, up in map(factor_names, names):
+            if split is not Split.COLUMNS:
+                adapters.repeated[down] = network.layout.tp
+            if split in (Split.NONE, Split.COLUMNS):
+                adapters.repeated[up] = network.layout.tp
     return factors
 
 
 def adapt(network: Network, adapters: Adapters) -> list[SamplingFactors]:
+    """Attach the adapters to the network's layers, and return each adapted tensor's factors for sampling."""
     found = []
     for chunk, tensors in zip(network.chunks, network.tensors, strict=True):
         for shard, tensor in tensors:

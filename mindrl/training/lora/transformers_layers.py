@@ -47,6 +47,7 @@ def _adapt_experts(adapters: Adapters, module: Any, attribute: str, parts: list[
 
 
 def adapt(network: TransformersNetwork, adapters: Adapters) -> None:
+    """Attach the adapters to the network's linear layers and stacked experts."""
     for name, parts in network.stored.items():
         path, _, attribute = name.rpartition(".")
         if any(one.name in adapters for one in parts):
