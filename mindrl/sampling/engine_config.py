@@ -48,6 +48,7 @@ def _rope_fields(shape: ModelShape) -> dict[str, Any]:
 
 
 def _check_latent_rope(shape: ModelShape, engine: str) -> None:
+    """Refuse the rope settings that an engine would silently ignore in a model with MLA."""
     if not shape.latent:
         return
     if shape.rope.kind not in ("default", "yarn"):
@@ -65,6 +66,7 @@ def _check_latent_rope(shape: ModelShape, engine: str) -> None:
 
 
 def _family_fields(model: ModelConfig) -> dict[str, Any]:
+    """The config of a model that has a family, with its rope settings written out from its shape."""
     fields = dict(model.fields)
     # transformers saves neither, and without them vLLM routes DeepSeek-V3 by softmax and has no bias.
     for name in ("scoring_func", "topk_method"):
@@ -80,6 +82,7 @@ def _family_fields(model: ModelConfig) -> dict[str, Any]:
 
 
 def _other_fields(model: ModelConfig) -> dict[str, Any]:
+    """The config of a model that only transformers describes."""
     fields, _ = without_engines_fields(model.fields)
     for name in ("rope_scaling", "rope_parameters"):
         rope = fields.get(name) or {}
@@ -89,9 +92,15 @@ def _other_fields(model: ModelConfig) -> dict[str, Any]:
 
 
 def engine_config(model: ModelConfig, dtype: str, engine: str) -> dict[str, Any]:
+    """The fields of the config.json that makes `engine`, `vllm` or `sglang`, compute the trainer's model.
+
+    It names no remote code and no quantization. A model that the engine would compute differently is an `InputError`.
+    """
     if model.has_family:
         _check_latent_rope(model.shape, engine)
-    fields = _family_fields(model) if model.has_family else _other_fields(model)
+        fields = _family_fields(model)
+    else:
+        fields = _other_fields(model)
     for name in ("auto_map", "quantization_config"):
         fields.pop(name, None)
     return fields | {"dtype": dtype, "torch_dtype": dtype}

@@ -19,28 +19,38 @@ from patches import Device
 
 
 class ServedSampler(InferenceEngine, RoleEngine):
+    """The base of a rank of vLLM or SGLang. It starts with dummy weights, and gets real ones by weight sync."""
+
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
         assert spec.rollout
         self.spec, self.config, self.device, self.on_progress = spec, spec.rollout, device, on_progress
-        self.work, self.max_sequences = Work(), spec.rollout.sequences_at_a_time(device.traits)
+        self.work = Work()
+        self.max_sequences = spec.rollout.sequences_at_a_time(device.traits)
         # The engine starts from a config alone.
         self.folder = tempfile.TemporaryDirectory(prefix="mindrl-")
         fields = engine_config(spec.model, spec.dtype, spec.rollout.engine)
         Path(self.folder.name, "config.json").write_text(json.dumps(fields), encoding="utf-8")
 
     def count_work(self, request: Request, position: int, drawn: int) -> None:
-        """As if the engine computed a prompt once for its group."""
+        """Add the work of one sample that drew `drawn` tokens. The prompt counts for a request's first sample only."""
         prompt = len(request.prompt_ids)
-        start, stop = prompt * (position != request.first), prompt + max(drawn - 1, 0)
-        self.work = self.work.plus(Work(stop - start, (stop * (stop + 1) - start * (start + 1)) // 2, drawn))
+        start = 0 if position == request.first else prompt
+        stop = prompt + max(drawn - 1, 0)  # the last token is drawn, and never computed
+        attended_pairs = (stop * (stop + 1) - start * (start + 1)) // 2
+        self.work = self.work.plus(Work(stop - start, attended_pairs, drawn))
 
     def checked_routes(self, routes: np.ndarray | None, tokens: int) -> np.ndarray:
+        """The experts that the engine reported for routing replay, as int16 [tokens, layers, experts per token].
+
+        It is a `RunError` if some are missing, or if an MoE layer has ids that no router could have chosen.
+        """
         shape = self.spec.model.shape
         assert shape.experts
         if routes is None or routes.size != tokens * shape.layers * shape.experts.per_token:
             raise RunError(f"{self.config.engine} did not report a route for each token; unset rollout.replay_routes")
         routes = routes.reshape(tokens, shape.layers, -1).astype(np.int16)
-        chosen = np.sort(routes[:, [layer for layer in range(shape.layers) if shape.has_experts(layer)]])
+        moe_layers = [layer for layer in range(shape.layers) if shape.has_experts(layer)]
+        chosen = np.sort(routes[:, moe_layers])
         if (np.diff(chosen) == 0).any() or chosen.min() < 0 or chosen.max() >= shape.experts.count:
             raise RunError(f"{self.config.engine} reports no real routes on this device; unset rollout.replay_routes")
         return routes

@@ -13,21 +13,23 @@ from mindrl.sampling.native.streams import DecodeStream
 from patches.operators.paged_batch import PagedBatch, PagedRows
 from patches.operators.transfer import upload_into
 
-# The logits of a row by which a graph is compared with the plain pass.
-_WITNESSES = 64
+# How many of a row's logits are compared between a CUDA graph and the eager pass.
+_COMPARED_LOGITS = 64
 
 
 class DecodeInputs(NamedTuple):
+    """What changes from one launch of decoding passes to the next. A column is a sample, and a row a sequence."""
+
     rows: PagedRows
-    # Of the first pass, for every row of the batch, on the device.
+    # [rows], on the device: the input tokens of the first pass.
     tokens: Tensor
     draws: Draws
-    # Each column's row, where some row has several samples.
+    # [columns]: each column's row, where some row has several samples.
     sample_rows: np.ndarray | None = None
 
 
 class DecodeShape(NamedTuple):
-    """All that a pass's launches depend on."""
+    """All that a pass's kernel launches depend on, and so the key of its CUDA graph."""
 
     rows: int
     columns: int
@@ -37,7 +39,11 @@ class DecodeShape(NamedTuple):
 
 
 class DecodePass:
-    """Each `run` draws a token for every row, and leaves it as the next one's input."""
+    """The static buffers of one `DecodeShape`, and the forward pass over them that a CUDA graph captures.
+
+    Each `run` draws a token for every row, and leaves it as the next one's input. After n runs, `drawn[-n:]` holds
+    their results as [passes, (token, log-prob), columns].
+    """
 
     def __init__(self, network: Any, cache: KVCache, drawer: Drawer, shape: DecodeShape) -> None:
         self.network, self.cache, self.drawer, self.shape = network, cache, drawer, shape
@@ -50,6 +56,7 @@ class DecodePass:
         self.drawn = torch.zeros(shape.passes, 2, shape.columns, dtype=torch.float32, device=place)
 
     def load(self, inputs: DecodeInputs) -> None:
+        """Copy a launch's inputs into the static buffers, without waiting for the device."""
         self.batch.load(inputs.rows)
         self.tokens.copy_(inputs.tokens)
         upload_into(self.settings, inputs.draws.settings)
@@ -57,7 +64,7 @@ class DecodePass:
         self.sample_rows = None if inputs.sample_rows is None else self.network.device.upload(inputs.sample_rows)
 
     def run(self) -> Tensor | None:
-        """On the last stage, returns a few of the logits."""
+        """Make one pass. The last pipeline stage returns [columns, the first few] logits, and the others None."""
         logits = self.network.logits(DecodeStream(self.network.config, self.cache, self.tokens, self.batch), None)
         if logits is not None and self.sample_rows is not None:
             logits = logits.index_select(0, self.sample_rows)
@@ -67,4 +74,4 @@ class DecodePass:
             self.tokens.copy_(drawn[0])
             self.uniforms[:-1] = self.uniforms[1:].clone()
             self.batch.shift()
-        return None if logits is None else logits[:, :_WITNESSES].clone()
+        return None if logits is None else logits[:, :_COMPARED_LOGITS].clone()

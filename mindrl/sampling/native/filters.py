@@ -18,22 +18,27 @@ class Filters(NamedTuple):
     """Which filters some row of a batch uses. Each costs further passes over the logits, so the others are left out."""
 
     largest_top_k: int = 0
-    # Over the whole vocabulary. After top-k it costs nothing.
+    # Whether some row has top-p over the whole vocabulary. After top-k it costs nothing.
     has_top_p: bool = False
     has_min_p: bool = False
 
     @classmethod
     def of(cls, rows: Sequence[SamplingSettings]) -> "Filters":
+        """The filters that rows with these settings need. A greedy row needs none."""
         drawn = {settings for settings in rows if settings.temperature}
         return cls(
-            max([0, *(one.top_k for one in drawn)]),
-            any(one.top_p < 1 and one.top_k <= 0 for one in drawn),
-            any(one.min_p > 0 for one in drawn),
+            largest_top_k=max([0, *(one.top_k for one in drawn)]),
+            has_top_p=any(one.top_p < 1 and one.top_k <= 0 for one in drawn),
+            has_min_p=any(one.min_p > 0 for one in drawn),
         )
 
 
 def nucleus(logprobs: Tensor, probabilities: Tensor, top_p: Tensor) -> Tensor:
-    """The fewest tokens that hold `top_p`. The last one's distance from the likeliest is found digit by digit."""
+    """A [rows, vocabulary] mask of the fewest tokens that hold `top_p`, [rows, 1], of each row's probability.
+
+    `logprobs` and `probabilities` are [rows, vocabulary]. Nothing is sorted: as in a radix select, the last token's
+    distance from the likeliest is found digit by digit.
+    """
     distance = (logprobs.amax(1, keepdim=True) - logprobs).div_(_FARTHEST).nan_to_num_(1.0, 1.0)
     wanted = top_p * probabilities.sum(1, keepdim=True)
     # Most tokens are soon in or out for certain. They add zeros to all bins, since atomic adds to one would queue.
@@ -50,7 +55,7 @@ def nucleus(logprobs: Tensor, probabilities: Tensor, top_p: Tensor) -> Tensor:
 
 
 def _top_k_floors(logits: Tensor, scale: Tensor, top_k: Tensor, top_p: Tensor, largest: int) -> Tensor:
-    """Top-p then applies to what top-k leaves."""
+    """The least logit of each row, [rows, 1], after top-k and then top-p over what that leaves."""
     best = logits.topk(min(largest, logits.shape[1])).values
     is_kept = torch.arange(best.shape[1], device=best.device) < top_k
     mass = (((best - best[:, :1]) * scale).exp() * is_kept).cumsum(1)
@@ -59,7 +64,11 @@ def _top_k_floors(logits: Tensor, scale: Tensor, top_k: Tensor, top_p: Tensor, l
 
 
 def logit_floors(logits: Tensor, settings: Tensor, filters: Filters) -> Tensor | None:
-    """`settings` is [4, rows]: the temperature, top-k, top-p and min-p. None if no row is filtered."""
+    """The least logit that each row may draw, [rows]; or None if no row is filtered.
+
+    `logits` is [rows, vocabulary], before the temperature. `settings` is [4, rows]: the temperature, top-k, top-p and
+    min-p.
+    """
     if filters == Filters():
         return None
     temperature, top_k, top_p, min_p = settings[..., None]

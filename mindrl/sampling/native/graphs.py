@@ -15,18 +15,20 @@ _SMALLEST_BUCKET = 8
 
 
 def bucket(rows: int) -> int:
-    """8, 12, 16, 24, 32, 48 and so on, so that a few graphs serve every batch."""
+    """The batch size that `rows` is padded to: 8, 12, 16, 24, 32, 48 and so on, so that a few graphs serve all."""
     unit = 1 << max(rows.bit_length() - 2, 0)
     return max(-(-rows // unit) * unit, _SMALLEST_BUCKET)
 
 
 class Captured(NamedTuple):
+    """A decoding pass's static buffers, and the function that replays its graph in place of `decode.run`."""
+
     decode: DecodePass
     replay: Callable[[], Tensor | None]
 
 
 class Graphs:
-    """One for each shape, kept for the whole run. A graph is trusted once it has given what the plain pass gave."""
+    """A CUDA graph for each `DecodeShape`. A graph is trusted once it has given the eager pass's logits."""
 
     def __init__(self, device: Device, peers: Peers) -> None:
         self.device, self.peers = device, peers
@@ -35,14 +37,18 @@ class Graphs:
         self.pool: Any = None
 
     def keep_if_unmoved(self, addresses: list[int]) -> None:
-        """A graph holds the addresses of the weights and the cache, which change if they leave the device."""
+        """Forget all graphs unless the weights and the KV cache are at the same `addresses` as before, on all peers.
+
+        A graph holds those addresses, and they change if the tensors leave the device.
+        """
         if not self.peers.all_agree(addresses == self.addresses):
             self.forget()
             self.addresses = addresses
 
     def forget(self) -> None:
-        """Which also frees their working memory."""
-        self.captured, self.pool = {}, None
+        """Drop all graphs, which also frees their memory pool."""
+        self.captured = {}
+        self.pool = None
 
     def _give_up(self, reason: str | None) -> None:
         self.forget()
@@ -56,11 +62,15 @@ class Graphs:
             return self.device.capture_decoding(decode.run, decode.batch)
 
     def capture(self, decode: DecodePass, inputs: DecodeInputs) -> Captured | None:
-        """None on all ranks of the replica, if any has no graph. The inputs must be loaded again afterwards."""
+        """Capture a pass's graph, check it against the eager pass on `inputs`, and keep it.
+
+        If any peer fails, all warn and return None. The inputs must be loaded again afterwards.
+        """
         self.device.capture_unsupported_reason = None
         decode.load(inputs)
         expected = decode.run()  # which also compiles the kernels
-        replay, problem = None, self.device.capture_unsupported_reason
+        replay = None
+        problem = self.device.capture_unsupported_reason
         if self.peers.all_agree(problem is None):
             try:
                 replay = self._record(decode, inputs)
@@ -72,9 +82,12 @@ class Graphs:
 
         assert replay
         decode.load(inputs)
-        found, live = replay(), len(inputs.rows.positions)
+        found = replay()
         assert found is not None and expected is not None
-        if not self.peers.all_agree(torch.allclose(found[:live], expected[:live], 1e-2, 1e-2, equal_nan=True)):
+        live = len(inputs.rows.positions)
+        if not self.peers.all_agree(
+            torch.allclose(found[:live], expected[:live], rtol=1e-2, atol=1e-2, equal_nan=True)
+        ):
             self._give_up("it gives other logits")
             return None
         self.captured[decode.shape] = Captured(decode, replay)

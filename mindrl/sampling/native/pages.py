@@ -19,6 +19,8 @@ from patches.operators.paged_batch import SCRATCH_PAGE
 
 @dataclass(eq=False)
 class Page:
+    """A block of the KV cache. `holders` is its reference count."""
+
     index: int
     holders: int = 0
     # Its place in the prefix tree, if it is published there: its first tokens as int32, and the full page before it.
@@ -33,7 +35,7 @@ class Page:
 
 
 class Copy(NamedTuple):
-    """The first `tokens` slots of a page, into another."""
+    """An order to copy the first `tokens` slots of the page `source` into the page `target`."""
 
     source: int
     target: int
@@ -45,6 +47,8 @@ def _place(parent: Page, key: bytes) -> int:
 
 
 class PagePool:
+    """The block manager: it allocates up to `capacity` pages, and keeps the prefix cache over them."""
+
     def __init__(self, page_size: int, capacity: int, evicts_first: bool) -> None:
         """With `evicts_first`, an idle page is reused before a new one is taken, so that memory follows live tokens."""
         self.page_size, self.capacity, self.evicts_first = page_size, capacity, evicts_first
@@ -59,22 +63,26 @@ class PagePool:
 
     @property
     def held(self) -> int:
+        """The number of pages that some sequence holds."""
         return self.size - len(self.free) - len(self.idle)
 
     @property
     def available(self) -> int:
+        """The number of pages that can still be allocated, if need be by evicting idle ones."""
         return self.capacity - self.held
 
     def pages_for(self, tokens: int) -> int:
+        """The number of pages that so many tokens take."""
         return -(-tokens // self.page_size)
 
     def hold(self, pages: Sequence[Page]) -> None:
+        """Add a reference to each page, which keeps it from being evicted."""
         for page in pages:
             page.holders += 1
             self.idle.pop(page, None)
 
     def release(self, pages: Sequence[Page]) -> None:
-        """From the end, so that a prefix is evicted after what follows from it."""
+        """Drop a reference to each page of a table. It goes from the end, so that a prefix is evicted last."""
         for page in reversed(pages):
             page.holders -= 1
             if page.holders == 0 and page.parent:
@@ -83,7 +91,7 @@ class PagePool:
                 self.free.append(page)
 
     def allocate(self) -> Page:
-        """A page of the caller's own. One must be `available`."""
+        """Return a page that only the caller holds. One must be `available`."""
         if not self.free and self.idle and (self.evicts_first or self.size == self.capacity):
             self._unpublish(next(iter(self.idle)))
         if not self.free:
@@ -99,21 +107,26 @@ class PagePool:
         del siblings[siblings.index(page, _place(page.parent, page.key))]
 
     def _unpublish(self, page: Page) -> None:
-        """With what follows from it, which nothing could find any more."""
+        """Take a page out of the prefix cache, with all that follow from it, which nothing could find any more."""
         self._detach(page)
         pending = [page]
         while pending:
             page = pending.pop()
             pending += page.children
-            page.key, page.parent, page.children = b"", None, []
+            page.key = b""
+            page.parent = None
+            page.children = []
             if page.holders == 0:
                 del self.idle[page]
                 self.free.append(page)
 
     def match(self, tokens: np.ndarray) -> tuple[list[Page], int]:
         """The published pages of the longest prefix of the int32 `tokens`, and that prefix's length."""
-        pages, parent, length = [], self.root, 0
-        while len(wanted := tokens[length : length + self.page_size]):
+        pages = []
+        parent = self.root
+        length = 0
+        while length < len(tokens):
+            wanted = tokens[length : length + self.page_size]
             place = _place(parent, wanted.tobytes())
             neighbours = parent.children[max(place - 1, 0) : place + 1]
             counts = [common_length(page.tokens, wanted) for page in neighbours]
@@ -128,7 +141,8 @@ class PagePool:
 
     def publish(self, pages: Sequence[Page], tokens: np.ndarray) -> None:
         """Let later requests find these tokens, which the caller's pages hold or are about to."""
-        path, parent = [], self.root
+        path = []
+        parent = self.root
         for page, start in zip(pages, range(0, len(tokens), self.page_size), strict=False):
             key = tokens[start : start + self.page_size].tobytes()
             place = _place(parent, key)
@@ -153,10 +167,14 @@ class PagePool:
         """Give a table pages of its own for the positions from `start` up to `stop`. False if there are too few."""
         last, count = divmod(start, self.page_size)
         needs_copy = count > 0 and not self.may_append(pages[last], count)
-        if self.pages_for(stop) - len(pages) + needs_copy > self.available:
+        needed = self.pages_for(stop) - len(pages)
+        if needs_copy:
+            needed += 1
+        if needed > self.available:
             return False
         if needs_copy:
-            shared, pages[last] = pages[last], self.allocate()
+            shared = pages[last]
+            pages[last] = self.allocate()
             self.copies.append(Copy(shared.index, pages[last].index, count))
             self.release([shared])
         while len(pages) < self.pages_for(stop):
@@ -164,5 +182,6 @@ class PagePool:
         return True
 
     def take_copies(self) -> list[Copy]:
+        """The copies queued since the last call, which the caller must make before the next pass."""
         copies, self.copies = self.copies, []
         return copies

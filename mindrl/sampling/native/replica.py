@@ -16,12 +16,15 @@ from mindrl.sampling.native.sequence import Sequence
 
 
 class Replica:
+    """The engine's core: a scheduler, a KV cache and a runner. Responses gather in `finished` as `step` is called."""
+
     def __init__(self, network: Any, spec: NativeSamplerSpec, peers: Peers) -> None:
         self.spec, self.peers, self.device = spec, peers, network.device
         # One more, for the copy that a sequence of the whole size may need of a shared page.
         self.capacity = -(-spec.cache_tokens // self.device.page_size) + 1
         self.cache = KVCache(self.device, self.capacity + 1)
-        self.runner = (Runner if network.packs else UncachedRunner)(network, spec, self.cache, peers)
+        runner_class = Runner if network.packs else UncachedRunner
+        self.runner = runner_class(network, spec, self.cache, peers)
         # Samples may part at any token, so they share a row only where the host sees each.
         self.is_stepwise = self.runner.passes == 1
         self.launches: deque[Launch] = deque()
@@ -29,15 +32,18 @@ class Replica:
         self._forget()
 
     def _forget(self) -> None:
+        """Start again with no sequences and an empty prefix cache."""
         evicts_first = self.device.grows_memory and not self.spec.has_turns
         self.pool = PagePool(self.device.page_size, self.capacity, evicts_first)
         self.scheduler = Scheduler(self.pool, self.spec.max_sequences, self.spec.prefill_tokens)
 
     @property
     def is_busy(self) -> bool:
+        """Whether a sequence is waiting or running, or a launch has not been read yet."""
         return bool(self.scheduler.waiting or self.scheduler.running or self.launches)
 
     def submit(self, requests: list[Request]) -> None:
+        """Queue requests, each as one sequence until its samples diverge."""
         self.scheduler.waiting += map(Sequence.start, requests)
 
     def pause(self) -> None:
@@ -57,7 +63,8 @@ class Replica:
 
     def step(self) -> None:
         """Queue a prefill, or else some decoding passes. Where replicas share experts, that is always one pass."""
-        if chunks := self.scheduler.next_prefill():
+        chunks = self.scheduler.next_prefill()
+        if chunks:
             self._prepare_cache()
             self.launches.append(self.runner.prefill(chunks))
             if not self.scheduler.prefilling:
@@ -74,6 +81,7 @@ class Replica:
         self.cache.copy_pages(self.pool.take_copies())
 
     def _decodable(self) -> list[Sequence]:
+        """The next decoding batch, with its pages ready. Sequences are preempted until the rest fit."""
         while True:
             sequences = self.scheduler.next_decode(self.runner.passes)
             self._prepare_cache()
@@ -86,8 +94,10 @@ class Replica:
                 self.device.warn_once("the KV cache is full, so sequences are preempted and computed again")
 
     def _collect(self, leave: int = 0) -> None:
+        """Wait for all launches but the last `leave`, and append their tokens to their sequences."""
         while len(self.launches) > leave:
             launch = self.launches.popleft()
+            # For each sample, a (token, log-prob) for each pass.
             columns = iter(launch.result().transpose(2, 0, 1).tolist())
             for sequence, passes in zip(launch.sequences, launch.passes, strict=True):
                 drawn = {index: next(columns)[:passes] for index in sequence.samples}
@@ -96,6 +106,7 @@ class Replica:
                         self._extend(part, drawn[next(iter(part.samples))])
 
     def _parted(self, sequence: Sequence, drawn: dict[int, list[list[float]]]) -> list[Sequence]:
+        """Fork a sequence whose samples have diverged. `drawn` has each sample's (token, log-prob) pairs."""
         if len(drawn) == 1:
             return [sequence]
         parts = defaultdict[float, list[int]](list)
@@ -104,6 +115,7 @@ class Replica:
         return self.scheduler.fork(sequence, list(parts.values())) if len(parts) > 1 else [sequence]
 
     def _extend(self, sequence: Sequence, drawn: list[list[float]]) -> None:
+        """Append (token, log-prob) pairs to a sequence, up to a stop token or the end of its budget."""
         for token, logprob in drawn:
             if math.isnan(logprob):
                 raise RunError(

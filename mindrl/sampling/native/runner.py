@@ -33,11 +33,17 @@ class Launch(NamedTuple):
 
 
 def _shared_with_previous(sequences: list[Sequence]) -> np.ndarray:
+    """For each sequence, the number of computed tokens at its start that the one before it also has."""
     known = [sequence.tokens[: sequence.computed] for sequence in sequences]
-    return np.array([common_length(known[index - 1], own) if index else 0 for index, own in enumerate(known)], np.int64)
+    shared = np.zeros(len(known), np.int64)
+    for index in range(1, len(known)):
+        shared[index] = common_length(known[index - 1], known[index])
+    return shared
 
 
 class Runner:
+    """The model runner: it turns the scheduler's choices into prefills and decoding passes, in graphs if it can."""
+
     def __init__(self, network: Any, spec: NativeSamplerSpec, cache: KVCache, peers: Peers) -> None:
         self.network, self.device, self.cache = network, network.device, cache
         self.drawer = Drawer(self.device)
@@ -52,15 +58,17 @@ class Runner:
         self.previous: tuple[list[Sequence], Tensor] | None = None
 
     def forget_graphs(self) -> None:
+        """Drop the captured graphs, and free their memory. Later passes capture new ones."""
         if self.graphs:
             self.graphs.forget()
 
     def _count(self, work: Work) -> None:
+        """Add to the replica's work, which only one of its ranks counts."""
         if self.network.rank.tp == self.network.rank.pp == 0:
             self.network.work = self.network.work.plus(work)
 
     def _draw_once(self, sequences: list[Sequence], logits: Tensor | None) -> Launch:
-        """`logits` has a row for each sequence."""
+        """Draw one token for each sample, from [sequences, vocabulary] logits."""
         if not sequences:
             return Launch([], [], lambda: np.zeros((1, 2, 0)))
         rows = sample_rows(sequences)
@@ -73,7 +81,8 @@ class Runner:
 
     def prefill(self, chunks: list[Chunk]) -> Launch:
         """Compute the chunks, and draw a token after each that ends its sequence."""
-        stream, is_last = PrefillStream(self.network.config, self.cache, chunks), [chunk.is_last for chunk in chunks]
+        stream = PrefillStream(self.network.config, self.cache, chunks)
+        is_last = [chunk.is_last for chunk in chunks]
         self._count(Work(len(stream.tokens), stream.attended_pairs, sum(is_last)))
         # At least one row, since not every matmul takes none.
         rows = stream.last_rows[is_last] if any(is_last) else stream.last_rows[:1]
@@ -82,7 +91,7 @@ class Runner:
         return self._draw_once([chunk.sequence for chunk in chunks if chunk.is_last], logits)
 
     def _first_tokens(self, sequences: list[Sequence], size: int) -> Tensor:
-        """A token that the host has not seen yet is taken where the last batch leaves it."""
+        """The [size] input tokens of a launch. One that the host has not seen comes from the last launch's buffer."""
         known = np.zeros(size, np.int64)
         known[: len(sequences)] = [sequence.tokens[-1] for sequence in sequences]
         tokens = self.device.upload(known)
@@ -90,9 +99,11 @@ class Runner:
         if not unseen:
             return tokens
         assert self.previous
-        previous_rows, sources = {one: row for row, one in enumerate(self.previous[0])}, np.arange(size)
+        previous_sequences, previous_tokens = self.previous
+        previous_rows = {sequence: row for row, sequence in enumerate(previous_sequences)}
+        sources = np.arange(size)
         sources[unseen] = [size + previous_rows[sequences[row]] for row in unseen]
-        return torch.cat([tokens, self.previous[1]]).index_select(0, self.device.upload(sources))
+        return torch.cat([tokens, previous_tokens]).index_select(0, self.device.upload(sources))
 
     def _inputs(self, sequences: list[Sequence], passes: list[int], size: int) -> tuple[DecodeInputs, DecodeShape]:
         tables = [[page.index for page in sequence.pages] for sequence in sequences]
@@ -107,6 +118,7 @@ class Runner:
         return inputs, DecodeShape(size, draws.settings.shape[1], self.passes, width, draws.filters)
 
     def _pass_for(self, inputs: DecodeInputs, shape: DecodeShape) -> tuple[DecodePass, Callable[[], object]]:
+        """The buffers for a shape, and the function that makes one pass: a graph's replay, or else the eager pass."""
         if self.graphs and not self.has_checked_addresses:
             weights = [tensor.data_ptr() for _, tensor in self.network.all_tensors()]
             self.graphs.keep_if_unmoved(weights + self.cache.addresses())
@@ -114,17 +126,20 @@ class Runner:
         if self.graphs and shape in self.graphs.captured:
             return self.graphs.captured[shape]
         decode = DecodePass(self.network, self.cache, self.drawer, shape)
-        if self.graphs and (captured := self.graphs.capture(decode, inputs)):
-            return captured
+        if self.graphs:
+            captured = self.graphs.capture(decode, inputs)
+            if captured:
+                return captured
         self.graphs = None
         return decode, decode.run
 
     def decode(self, sequences: list[Sequence]) -> Launch:
-        """Queue up to `passes` passes. What a sequence draws after its end is thrown away."""
+        """Queue up to `self.passes` decoding passes of a batch. What a sequence draws after its end is thrown away."""
         # In this order, rows that begin alike are neighbours.
         sequences = sorted(sequences, key=lambda sequence: sequence.tokens.tobytes())
         passes = [min(self.passes, sequence.passes_left) for sequence in sequences]
-        inputs, shape = self._inputs(sequences, passes, bucket(len(passes)) if self.graphs else max(len(passes), 1))
+        batch_size = bucket(len(sequences)) if self.graphs else max(len(sequences), 1)
+        inputs, shape = self._inputs(sequences, passes, batch_size)
         decode, run = self._pass_for(inputs, shape)
         decode.load(inputs)
         count = max(passes, default=1)
@@ -133,7 +148,8 @@ class Runner:
             run()
         self.previous = sequences, decode.tokens
         for sequence, own in zip(sequences, passes, strict=True):
-            self._count(Work(own, own * sequence.computed + own * (own + 1) // 2, own))
+            attended_pairs = own * sequence.computed + own * (own + 1) // 2
+            self._count(Work(tokens=own, attended_pairs=attended_pairs, head_rows=own))
             sequence.computed += own
         return Launch(sequences, passes, self.device.download(decode.drawn[-count:]))
 
@@ -143,7 +159,8 @@ class UncachedRunner(Runner):
 
     def __init__(self, network: Any, spec: NativeSamplerSpec, cache: KVCache, peers: Peers) -> None:
         super().__init__(network, spec, cache, peers)
-        self.passes, self.graphs = 1, None
+        self.passes = 1
+        self.graphs = None
 
     def _from_the_start(self, sequences: list[Sequence]) -> Launch:
         packed = self.network.pack([sequence.tokens for sequence in sequences], context_parallel=False)

@@ -25,10 +25,13 @@ class SampledModel(Protocol):
 
     network: Any
 
-    def for_sampling(self) -> AbstractContextManager[None]: ...
+    def for_sampling(self) -> AbstractContextManager[None]:
+        """Keep `network`'s weights on the device, and ready for sampling, during the block."""
 
 
 class NativeSampler(BorrowingSampler):
+    """Generates with a training engine's own model, which it borrows from the first request until `sleep`."""
+
     def __init__(self, model: SampledModel, spec: NativeSamplerSpec) -> None:
         self.model, self.device = model, model.network.device
         self.peers = Peers(share_experts=model.network.layout.ep > 1)
@@ -38,14 +41,16 @@ class NativeSampler(BorrowingSampler):
         self.changed = threading.Condition()
         self.inbox: deque[Callable[[], None]] = deque()
         self.outbox: list[Response] = []
-        self.is_looping, self.is_closing, self.steps = False, False, 0
+        self.is_looping = False
+        self.is_closing = False
+        self.steps = 0
         self.error: BaseException | None = None
         # One for the whole run: each new one would take a further arena of the host's allocator.
         self.thread = threading.Thread(target=self.device.in_new_thread(self._run), name=NATIVE_SAMPLER, daemon=True)
         self.thread.start()
 
     def _post(self, message: Callable[[], None]) -> None:
-        """Every rank is posted the same number of messages, in the same order."""
+        """Queue a function for the loop, and wake that. Every rank is posted the same messages, in the same order."""
         with self.changed:
             self.inbox.append(message)
             if not self.is_looping and not self.error:
@@ -54,7 +59,7 @@ class NativeSampler(BorrowingSampler):
                 self.changed.notify_all()
 
     def _wait_for_work(self) -> bool:
-        """False once the sampler is closed."""
+        """Wait until the loop should run. Returns False once the sampler is closed."""
         with self.changed:
             self.changed.wait_for(lambda: self.is_looping or self.is_closing)
             return self.is_looping
@@ -66,20 +71,23 @@ class NativeSampler(BorrowingSampler):
                     self._iterate()
         except BaseException as error:
             with self.changed:
-                self.error, self.is_looping = error, False
+                self.error = error
+                self.is_looping = False
                 self.changed.notify_all()
 
     def _iterate(self) -> None:
         """Take the messages that all peers have by now, and make a step. The loop rests once none of them has work."""
         posted, all_are_idle = self.peers.least(len(self.inbox), int(not self.replica.is_busy))
         for _ in range(posted):
-            self.inbox.popleft()()
+            message = self.inbox.popleft()
+            message()
         has_work = bool(posted or not all_are_idle)
         if has_work:
             self.replica.step()
         finished, self.replica.finished = self.replica.finished, []
         with self.changed:
-            self.outbox += finished if self.replica.runner.drawer.draws_here else []
+            if self.replica.runner.drawer.draws_here:
+                self.outbox += finished
             self.steps += 1
             self.is_looping = (has_work or bool(self.inbox)) and not self.is_closing
             if not self.is_looping:
@@ -87,6 +95,7 @@ class NativeSampler(BorrowingSampler):
             self.changed.notify_all()
 
     def _take(self, is_ready: Callable[[], object]) -> list[Response]:
+        """Wait until `is_ready()` or until the loop rests, and empty the outbox. The loop's error is raised here."""
         with self.changed:
             self.changed.wait_for(lambda: is_ready() or not self.is_looping)
             if self.error:
@@ -122,6 +131,7 @@ class NativeSampler(BorrowingSampler):
             self.weights = None
 
     def close(self) -> None:
+        """End the loop's thread, and drop the graphs."""
         with self.changed:
             self.is_closing = True
             self.changed.notify_all()

@@ -14,7 +14,7 @@ from mindrl.sampling.native.sequence import Sequence
 
 
 class Chunk(NamedTuple):
-    """The tokens of a sequence that one prefill computes."""
+    """The positions from `start` up to `stop` of a sequence, which one chunked prefill computes."""
 
     sequence: Sequence
     start: int
@@ -26,6 +26,8 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
+    """Admits waiting sequences in order, while there are pages and fewer than `max_sequences` samples running."""
+
     def __init__(self, pool: PagePool, max_sequences: int, prefill_tokens: int) -> None:
         self.pool, self.max_sequences, self.prefill_tokens = pool, max_sequences, prefill_tokens
         self.waiting: deque[Sequence] = deque()
@@ -40,9 +42,10 @@ class Scheduler:
         )
 
     def _give_pages(self, sequence: Sequence, promised: dict[Page, Copy], spare: int) -> bool:
-        """With all that the cache has of its tokens, if that leaves `spare` pages. The last token is always computed.
+        """Give a sequence its page table, reusing its longest cached prefix. The last token is always computed.
 
-        `promised` has the pages that are published but not filled yet, each with where its first tokens are until then.
+        Returns False, and gives none, unless `spare` pages would be left. `promised` has the pages that are published
+        but not filled yet, each with where its first tokens are until then.
         """
         pool = self.pool
         pages, cached = pool.match(sequence.tokens[:-1])
@@ -51,17 +54,20 @@ class Scheduler:
         whole, count = divmod(cached, pool.page_size)
         source = pages[whole] if count else None
         takes_over = source is not None and pool.may_append(source, count)
-        if pool.pages_for(sequence.length) - whole - takes_over + spare > pool.available:
+        reused = whole + 1 if takes_over else whole
+        if pool.pages_for(sequence.length) - reused + spare > pool.available:
             pool.release(pages)
             return False
 
-        sequence.pages = pages[: whole + takes_over]
+        sequence.pages = pages[:reused]
         sequence.pages += [pool.allocate() for _ in range(len(sequence.pages), pool.pages_for(sequence.length))]
         for page in sequence.pages[whole:]:
             promised[page] = Copy(page.index, page.index, 0)
         if source is not None:
             own = sequence.pages[whole]
-            stored = promised[source] if source in promised and not takes_over else Copy(source.index, own.index, count)
+            stored = Copy(source.index, own.index, count)
+            if source in promised and not takes_over:
+                stored = promised[source]
             count = min(count, stored.tokens)
             promised[own] = Copy(stored.source, own.index, count)
             if not takes_over:
@@ -89,28 +95,34 @@ class Scheduler:
             self.prefilling.append(sequence)
 
     def next_prefill(self) -> list[Chunk]:
-        """Up to `prefill_tokens`, in order: a sequence may count on pages that an earlier one fills."""
+        """The chunks of the next prefill, with up to `prefill_tokens` in all; or none, if it is time to decode.
+
+        They are in the order of admission, since a sequence may count on pages that an earlier one fills.
+        """
         if not self.prefilling:
             self._admit()
         chunks: list[Chunk] = []
-        room, context = self.prefill_tokens, set[Page]()
+        room = self.prefill_tokens
+        # The pages that the prefill attends to. It gathers them, so they are limited too.
+        context: set[Page] = set()
+        context_limit = self.pool.pages_for(PREFILL_CONTEXT_FACTOR * self.prefill_tokens)
         while self.prefilling and room:
             sequence = self.prefilling[0]
             chunk = Chunk(sequence, sequence.computed, min(sequence.length, sequence.computed + room))
             context.update(sequence.pages[: self.pool.pages_for(chunk.stop)])
-            if chunks and len(context) > self.pool.pages_for(PREFILL_CONTEXT_FACTOR * self.prefill_tokens) + len(
-                chunks
-            ):
+            if chunks and len(context) > context_limit + len(chunks):
                 break
             chunks.append(chunk)
-            room, sequence.computed = room - (chunk.stop - chunk.start), chunk.stop
+            room -= chunk.stop - chunk.start
+            sequence.computed = chunk.stop
             if chunk.is_last:
                 self.prefilling.popleft()
         return chunks
 
     def next_decode(self, passes: int) -> list[Sequence] | None:
         """The sequences that go on, each with pages for so many passes; or None if the cache has too few."""
-        batch, samples = [], 0
+        batch = []
+        samples = 0
         for sequence in self.running:
             if samples and samples + len(sequence.samples) > self.max_sequences:
                 break
@@ -141,8 +153,9 @@ class Scheduler:
         return forks
 
     def remove(self, sequence: Sequence) -> None:
-        """Its keys stay in the cache, for its next turn."""
+        """Stop running a sequence, and release its pages. They stay in the prefix cache, for its next turn."""
         self.running.remove(sequence)
         self.pool.publish(sequence.pages, sequence.tokens[:-1])
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        sequence.pages = []
+        sequence.computed = 0

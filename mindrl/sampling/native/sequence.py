@@ -11,6 +11,8 @@ from mindrl.sampling.native.pages import Page
 
 @dataclass(eq=False)
 class Sequence:
+    """The tokens, log-probs and page table of one row. It holds several samples until they diverge, then forks."""
+
     request: Request
     # By each sample's index in its group: one uniform number for every token that it may draw. None until it is needed.
     samples: dict[int, np.ndarray | None]
@@ -25,6 +27,7 @@ class Sequence:
 
     @classmethod
     def start(cls, request: Request) -> "Sequence":
+        """A sequence for all of a request's samples, with only the prompt in it."""
         buffer = np.empty(len(request.prompt_ids) + request.budget, np.int32)
         buffer[: len(request.prompt_ids)] = request.prompt_ids
         return cls(request, dict.fromkeys(request.positions), buffer, len(request.prompt_ids))
@@ -35,30 +38,38 @@ class Sequence:
 
     @property
     def passes_left(self) -> int:
-        """Before its budget is spent. The last token is drawn, and never computed."""
+        """The decoding passes until its budget is spent. The last token is drawn, and never computed."""
         return len(self.buffer) - 1 - self.computed
 
     def uniforms(self, position: int, count: int) -> list[np.ndarray]:
-        """Each sample's, for drawing `count` tokens from `position` on. They depend on nothing but its seed."""
-        request, found = self.request, []
+        """Each sample's uniform random numbers for drawing up to `count` tokens, from `position` on.
+
+        They depend on nothing but the sample's seed, so batching does not change them.
+        """
+        request = self.request
+        found = []
         first = position - len(request.prompt_ids)
         for index, numbers in self.samples.items():
             if numbers is None:
                 generator = np.random.default_rng([*request.seed, index])
-                numbers = self.samples[index] = generator.random(request.drawn + request.budget)[request.drawn :]
+                numbers = generator.random(request.drawn + request.budget)[request.drawn :]
+                self.samples[index] = numbers
             found.append(numbers[first : first + count])
         return found
 
     def append(self, token: int, logprob: float) -> None:
+        """Add a drawn token, with its log-prob."""
         self.buffer[self.length] = token
         self.length += 1
         self.logprobs.append(logprob)
 
     def fork(self, indices: list[int]) -> "Sequence":
-        """Some of the samples, on their own. The caller holds the pages for them."""
+        """A copy with only the samples at `indices`. It shares the pages, which the caller must `hold` for it."""
         samples = {index: self.samples[index] for index in indices}
         return replace(self, samples=samples, buffer=self.buffer.copy(), logprobs=[*self.logprobs], pages=[*self.pages])
 
     def responses(self, finish: Literal["stop", "length", "paused"]) -> list[Response]:
-        ids, logprobs = self.tokens[len(self.request.prompt_ids) :].copy(), np.array(self.logprobs, np.float32)
+        """A response for each sample, with all that has been drawn so far."""
+        ids = self.tokens[len(self.request.prompt_ids) :].copy()
+        logprobs = np.array(self.logprobs, np.float32)
         return [Response(self.request.group, index, ids, logprobs, finish) for index in self.samples]

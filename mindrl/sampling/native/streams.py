@@ -13,7 +13,7 @@ from patches.operators.paged_batch import PagedBatch
 
 
 def _slots(chunk: Chunk, page_size: int) -> np.ndarray:
-    """Of the sequence's tokens, up to the chunk's end."""
+    """The cache slot of each of the sequence's tokens, from its start up to the chunk's end."""
     pages = np.array([page.index for page in chunk.sequence.pages])
     return (pages[:, None] * page_size + np.arange(page_size)).ravel()[: chunk.stop]
 
@@ -38,9 +38,11 @@ class PrefillStream(CacheStream):
         # The sources and targets of the copies that the others need afterwards.
         self.repeats = slot_of[nodes[is_repeat]], targets[is_repeat]
 
-        device, positions = config.device, packed.positions[computed]
+        device = config.device
+        positions = packed.positions[computed]
         super().__init__(config, device.upload(packed.tokens[computed]), device.upload(positions))
-        self.cache, self.attended_pairs = cache, int((positions + 1).sum())
+        self.cache = cache
+        self.attended_pairs = int((positions + 1).sum())
         self.slots, self.context_slots = device.upload(slot_of[computed]), device.upload(slot_of)
         is_cached = np.ones(len(packed.tokens), bool)
         is_cached[computed] = False
@@ -64,7 +66,7 @@ class PrefillStream(CacheStream):
 
 
 class DecodeStream(CacheStream):
-    """One token of each row. It reads only tensors on the device, so a graph can replay it."""
+    """One token of each row. It reads only tensors on the device, so a CUDA graph can replay it."""
 
     is_decoding = True
 

@@ -23,30 +23,38 @@ from mindrl.sampling.sglang.client import Client, Transient
 from mindrl.sampling.sglang.server import Server
 from patches import Device
 
-_NO_TOKENS = np.zeros(0, np.int32), np.zeros(0, np.float32)
+_NO_IDS = np.zeros(0, np.int32)
+_NO_LOGPROBS = np.zeros(0, np.float32)
 
 
 class SglangSampler(ServedSampler):
+    """Generates by one HTTP request for each sample. A rank with no `clients` only takes part in weight sync."""
+
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
         super().__init__(spec, device, on_progress)
-        config, tp = self.config, spec.role_config.parallel.tp
+        config = self.config
+        tp = spec.role_config.parallel.tp
         self.adapter: str | None = None
         self.server: Server | None = None
         self.broadcaster: weights.Broadcaster | None = None
         if config.urls:
             key = os.environ.get("SGLANG_API_KEY")
-            self.clients = [
-                Client(url, key, config.timeout, config.retries) for url in config.urls * (not dist.get_rank())
-            ]
+            urls = config.urls if dist.get_rank() == 0 else []
+            self.clients = [Client(url, key, config.timeout, config.retries) for url in urls]
             self.sizes = [client.get("/server_info")["tp_size"] for client in self.clients]
         else:
             self.replica = dist.new_subgroups(tp, backend="gloo")[0]
-            self.server = Server(spec, self.folder.name, device, on_progress) if dist.get_rank() % tp == 0 else None
-            self.clients, self.sizes = ([self.server.client], [tp]) if self.server else ([], [])
+            self.clients, self.sizes = [], []
+            if dist.get_rank() % tp == 0:
+                self.server = Server(spec, self.folder.name, device, on_progress)
+                self.clients, self.sizes = [self.server.client], [tp]
         # Some more than the servers decode at a time, so that they never wait for a request.
-        self.threads, self.turns = DaemonThreads(2 * self.max_sequences * len(self.clients)), cycle(self.clients)
+        self.threads = DaemonThreads(2 * self.max_sequences * len(self.clients))
+        self.round_robin = cycle(self.clients)
         self.outstanding: set[Future[Response]] = set()
-        self.pausing, self.sleeping = False, set[str]()
+        self.pausing = False
+        # The parts of the server's memory that are released: `weights` and `kv_cache`.
+        self.sleeping: set[str] = set()
         if config.shares_devices:
             self.sleep()
 
@@ -74,6 +82,7 @@ class SglangSampler(ServedSampler):
             self._tell_all("/unload_lora_adapter", lora_name=self.adapter)
 
     def _reload(self, buckets: Iterator[Bucket], servers: list[tuple[Client, int]]) -> None:
+        """Replace the servers' weights, bucket by bucket. `servers` come with their TP sizes."""
         on_host = self.config.sync.transport == "host"
         if self.config.urls and servers and not on_host:
             self.broadcaster = self.broadcaster or weights.Broadcaster(servers, self.device.backend)
@@ -105,8 +114,10 @@ class SglangSampler(ServedSampler):
         self._wake("kv_cache")
 
     def start_sampling(self, requests: list[Request]) -> None:
-        for request in requests if self.clients else ():
-            client = next(self.turns)  # a group stays together, for its prompt's sake
+        if not self.clients:
+            return
+        for request in requests:
+            client = next(self.round_robin)  # a group stays together, to share its prompt in the prefix cache
             for position in request.positions:
                 self.outstanding.add(self.threads.submit(self._generate, client, request, position))
 
@@ -127,7 +138,7 @@ class SglangSampler(ServedSampler):
 
         def attempt() -> Response:
             if self.pausing:
-                return Response(request.group, position, *_NO_TOKENS, "paused")
+                return Response(request.group, position, _NO_IDS, _NO_LOGPROBS, "paused")
             return self._read(client.once("/generate", body), request, position)
 
         return client.retrying("/generate", attempt)
@@ -135,11 +146,10 @@ class SglangSampler(ServedSampler):
     def _read(self, reply: Any, request: Request, position: int) -> Response:
         try:
             information = reply["meta_info"]
-            finish, drawn = information["finish_reason"]["type"], information.get("output_token_logprobs") or []
-            ids, logprobs = (
-                np.array([one[1] for one in drawn], np.int32),
-                np.array([one[0] for one in drawn], np.float32),
-            )
+            finish = information["finish_reason"]["type"]
+            drawn = information.get("output_token_logprobs") or []  # each begins (log-prob, token id)
+            ids = np.array([one[1] for one in drawn], np.int32)
+            logprobs = np.array([one[0] for one in drawn], np.float32)
         except (KeyError, TypeError, IndexError, ValueError):
             raise Transient(f"its answer is no sample: {str(reply)[:200]}") from None
         if finish == "abort" and self.pausing:
@@ -160,7 +170,8 @@ class SglangSampler(ServedSampler):
         return [future.result() for future in done]
 
     def pause(self) -> list[Response]:
-        self.pausing, responses = True, []
+        self.pausing = True
+        responses = []
         while self.outstanding:
             # Again and again, since a request may have been on its way.
             self._tell_all("/abort_request", abort_all=True)

@@ -46,6 +46,7 @@ def _environment(python: str) -> dict[str, str]:
 
 
 def sglang_options(spec: EngineSpec, folder: str, device: Device) -> dict[str, Any]:
+    """The arguments of SGLang's `ServerArgs`, less its address and key. `folder` holds the config.json."""
     config, parallel = spec.rollout, spec.role_config.parallel
     assert config and config.max_model_len
     # On Ascend, latent attention's rope tables are plain attributes, which only a copy of the whole pool keeps.
@@ -82,13 +83,16 @@ def sglang_options(spec: EngineSpec, folder: str, device: Device) -> dict[str, A
 
 
 class Server:
+    """The SGLang process of one replica. Making one launches it and waits until its `client` gets an answer."""
+
     def __init__(self, spec: EngineSpec, folder: str, device: Device, on_progress: Callable[[], None]) -> None:
         config = spec.rollout
         assert config
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         # The key keeps the machine's other users out.
-        key, self.cleanup = new_server_key(), ExitStack()
+        key = new_server_key()
+        self.cleanup = ExitStack()
         options = {**sglang_options(spec, folder, device), "host": "127.0.0.1", "port": port, "api_key": key}
         self.client = Client(f"http://127.0.0.1:{port}", key, config.timeout, config.retries, is_ours=True)
         self.log = self.cleanup.enter_context(open_log(LOG))
@@ -132,19 +136,23 @@ class Server:
         raise self.client.failure(f"SGLang did not start in {timeout:g} s (rollout.timeout){self._last_exception()}")
 
     def _last_exception(self) -> str:
-        """The end of a message."""
+        """The last exception in the server's log, after a colon, to end a message with; or nothing."""
         start = max(os.fstat(self.log.fileno()).st_size - _TAIL_BYTES, 0)
         found = _EXCEPTION.findall(os.pread(self.log.fileno(), _TAIL_BYTES, start).decode(errors="replace"))
         return f": {found[-1]}" if found else ""
 
     def check_alive(self) -> None:
-        if (code := self.process.poll()) is None:
+        """If the server has exited, raise an error with the cause that its log gives."""
+        code = self.process.poll()
+        if code is None:
             return
-        if "No module named 'sglang" in (cause := self._last_exception()):
+        cause = self._last_exception()
+        if "No module named 'sglang" in cause:
             raise InputError("rollout.engine is sglang, which is not installed; set rollout.python or rollout.urls")
         if cause.startswith(": TypeError") and "unexpected keyword" in cause:
             raise InputError(f"rollout.engine_options{cause}")
         raise self.client.failure(f"SGLang exited with code {code}{cause}")
 
     def close(self) -> None:
+        """End the server with all of its child processes, and wait for it."""
         self.cleanup.close()

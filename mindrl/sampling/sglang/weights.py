@@ -26,14 +26,17 @@ def _post_pickles(client: Client, by_rank: Sequence[bytes]) -> None:
 
 
 def send_by_value(bucket: Bucket, servers: Sequence[tuple[Client, int]]) -> None:
-    """In the request itself. `servers` come with their TP sizes."""
+    """Send a bucket pickled in the HTTP request itself. `servers` come with their TP sizes."""
+    if not servers:
+        return
     # A view would be pickled with all of its storage.
-    content = pickle.dumps([(name, tensor.to("cpu", copy=True)) for name, tensor in bucket.items()]) if servers else b""
+    content = pickle.dumps([(name, tensor.to("cpu", copy=True)) for name, tensor in bucket.items()])
     for client, size in servers:
         _post_pickles(client, [content] * size)
 
 
 def send_adapter(name: str, config: dict[str, Any], tensors: Bucket, servers: Sequence[tuple[Client, int]]) -> None:
+    """Load a LoRA adapter into each server under `name`, from its PEFT config and its tensors on the host."""
     content = base64.b64encode(pickle.dumps(tensors)).decode()
     for client, size in servers:
         body = {"lora_name": name, "config_dict": config, "serialized_named_tensors": [content] * size}
@@ -41,7 +44,10 @@ def send_adapter(name: str, config: dict[str, Any], tensors: Bucket, servers: Se
 
 
 def send_by_handle(bucket: Bucket, client: Client | None, replica: dist.ProcessGroup) -> None:
-    """Each of our ranks lends its copy to SGLang's rank on the same device. The replica's first has the client."""
+    """Send a bucket by IPC handles: each of our ranks lends its copy to SGLang's rank on the same device.
+
+    All ranks of the `replica` call it together, and only the first has a `client`.
+    """
     torch.multiprocessing.set_sharing_strategy("file_system")  # a descriptor can only pass to a relative
     # Lending a host tensor moves its storage, which may be the actor's own.
     lent = [(name, tensor.clone() if tensor.is_cpu else tensor) for name, tensor in bucket.items()]
@@ -53,16 +59,19 @@ def send_by_handle(bucket: Bucket, client: Client | None, replica: dist.ProcessG
 
 
 class Broadcaster:
-    """A process group of this rank and all ranks of the servers."""
+    """Sends buckets to servers given by URL, over a process group of this rank and all of their ranks."""
 
     def __init__(self, servers: Sequence[tuple[Client, int]], backend: str) -> None:
-        self.clients, self.name = [client for client, _ in servers], f"mindrl-{secrets.token_hex(4)}"
+        self.clients = [client for client, _ in servers]
+        self.name = f"mindrl-{secrets.token_hex(4)}"
         self.threads = ThreadPoolExecutor(len(servers) + 1)
         with closing(self.clients[0].connection()) as connection:
             connection.connect()
             host = connection.sock.getsockname()[0]  # the address by which the server can reach us
         store, port = side_groups.listening_store(host)
-        size, offset, joining = 1 + sum(ranks for _, ranks in servers), 1, []
+        size = 1 + sum(ranks for _, ranks in servers)
+        offset = 1  # this process is rank 0
+        joining = []
         common = {"master_address": host, "master_port": port, "world_size": size, "backend": backend}
         for client, ranks in servers:
             body = {**common, "rank_offset": offset, "group_name": self.name}
@@ -74,6 +83,7 @@ class Broadcaster:
             joined.result()
 
     def send(self, bucket: Bucket) -> None:
+        """Broadcast a bucket's tensors, and wait until every server has loaded them."""
         body = {
             "names": list(bucket),
             "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
@@ -92,6 +102,7 @@ class Broadcaster:
             work.wait()
 
     def close(self) -> None:
+        """Have the servers leave the process group."""
         for client in self.clients:
             client.post("/destroy_weights_update_group", group_name=self.name)
         self.threads.shutdown()

@@ -8,7 +8,10 @@ from mindrl.errors import InputError
 
 
 def check_allocator() -> None:
-    """torch-npu read the variable when the device was selected, so it is too late to change it here."""
+    """Refuse expandable segments, with which vllm-ascend cannot sleep.
+
+    torch-npu read the variable when the device was selected, so it is too late to change it here.
+    """
     if "expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", ""):
         raise InputError(
             "PYTORCH_NPU_ALLOC_CONF has expandable_segments:True, with which vllm-ascend cannot sleep; "
@@ -17,9 +20,10 @@ def check_allocator() -> None:
 
 
 def count_expert_ranks_once() -> None:
-    """Under an external launcher `world_size` includes the DP ranks, and vllm-ascend multiplies by them again.
+    """Patch vllm-ascend's choice of MoE communication, so that it sees the true number of expert ranks.
 
-    On an Atlas A2 it would then choose MC2, which needs 16 expert ranks, for as few as 8.
+    Under an external launcher `world_size` includes the DP ranks, and vllm-ascend multiplies by them again. On an
+    Atlas A2 it would then choose MC2, which needs 16 expert ranks, for as few as 8.
     """
     from vllm_ascend import ascend_forward_context
 

@@ -11,28 +11,34 @@ from torch import Tensor
 def _all_gatherv(self: Any, parts: Tensor | list[Tensor], dim: int = 0, sizes: list[int] | None = None) -> Any:
     if isinstance(parts, list):
         return [_all_gatherv(self, part, dim, sizes) for part in parts]
-    whole = parts.new_zeros(sum(sizes := sizes or [len(parts)] * self.world_size), *parts.shape[1:])
+    sizes = sizes or [len(parts)] * self.world_size
+    whole = parts.new_zeros(sum(sizes), *parts.shape[1:])
     whole.split(sizes)[self.rank_in_group].copy_(parts)
     dist.all_reduce(whole, group=self.device_group)
     return whole
 
 
 def _reduce_scatterv(self: Any, whole: Tensor, dim: int = 0, sizes: list[int] | None = None) -> Tensor:
-    dist.all_reduce(whole := whole.clone(), group=self.device_group)
+    whole = whole.clone()
+    dist.all_reduce(whole, group=self.device_group)
     return whole.split(sizes or len(whole) // self.world_size, dim)[self.rank_in_group]
 
 
 def _on_own_experts(forward: Any) -> Any:
+    """Wrap an MoE kernel so that it gets local expert ids, and a weight of zero for other ranks' experts."""
+
     def mapped(self: Any, layer: Any, tokens: Tensor, weights: Tensor, experts: Tensor, *rest: Any) -> Tensor:
         if layer.expert_map is not None:
             own = layer.expert_map[experts.long()]
-            weights, experts = weights * (own >= 0), own.clamp(min=0).to(experts.dtype)
+            weights = weights * (own >= 0)
+            experts = own.clamp(min=0).to(experts.dtype)
         return forward(self, layer, tokens, weights, experts, *rest)
 
     return mapped
 
 
 def before_start() -> None:
+    """Patch vLLM's CPU communicator and MoE kernels, before an engine is built."""
     from vllm.distributed.device_communicators import cpu_communicator
     from vllm.model_executor.layers.fused_moe.cpu_fused_moe import CPUFusedMOE
 
@@ -47,7 +53,7 @@ def before_start() -> None:
 
 
 def after_start(runner: Any) -> None:
-    """Pipeline buffers are made in a profiling pass, which an eager CPU engine skips."""
+    """Give a new model runner its pipeline buffers. vLLM makes them in a profiling pass, which it skips here."""
     if runner.intermediate_tensors is None and runner.parallel_config.pipeline_parallel_size > 1:
         runner.intermediate_tensors = runner.get_model().make_empty_intermediate_tensors(
             batch_size=runner.max_num_tokens, dtype=runner.model_config.dtype, device=torch.device("cpu")
@@ -55,7 +61,7 @@ def after_start(runner: Any) -> None:
 
 
 def after_reload(model: Any) -> None:
-    """A tied head multiplies with a packed copy of the embedding, which reloading leaves stale."""
+    """Prepack a tied head again. It multiplies with a copy of the embedding, which reloading leaves stale."""
     head = getattr(model, "lm_head", None)
     if head is not None and hasattr(head, "cpu_linear") and head.weight.numel():
         head.quant_method.process_weights_after_loading(head)

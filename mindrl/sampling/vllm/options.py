@@ -11,6 +11,7 @@ from patches.devices.traits import traits_of
 
 
 def vllm_environment(parallel: Parallel, rank: int, index: int) -> dict[str, str]:
+    """The environment variables to set before vLLM is imported, on the rank that has the visible device `index`."""
     environment = {
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_NO_USAGE_STATS": "1",
@@ -31,7 +32,8 @@ def vllm_environment(parallel: Parallel, rank: int, index: int) -> dict[str, str
 
 def vllm_options(spec: EngineSpec, folder: str, device_type: str) -> dict[str, Any]:
     """The arguments of `EngineArgs`. `folder` holds the config.json, and `device_type` names vLLM's platform."""
-    config, parallel = spec.rollout, spec.role_config.parallel
+    config = spec.rollout
+    parallel = spec.role_config.parallel
     assert config and config.max_model_len
     platform, traits = platform_for(device_type), traits_of(device_type)
     options: dict[str, Any] = {

@@ -23,7 +23,7 @@ def with_defaults(options: Options, key: str, defaults: Options) -> Options:
 
 
 class Platform:
-    """One that needs nothing of its own, such as CUDA."""
+    """The hooks of a vLLM platform. As they stand, they suit one that needs nothing of its own, such as CUDA."""
 
     def default_options(self, spec: EngineSpec, options: Options) -> Options:
         """Changes to the common `options`, which `rollout.engine_options` may override."""
@@ -84,5 +84,5 @@ _PLATFORMS = {"cpu": _Cpu(), "npu": _Ascend()}
 
 
 def platform_for(device_type: str) -> Platform:
-    """`device_type` is that of vLLM's `current_platform`."""
+    """The hooks for the `device_type` of vLLM's `current_platform`."""
     return _PLATFORMS.get(device_type, Platform())

@@ -13,10 +13,12 @@ from mindrl.errors import RunError
 
 @contextmanager
 def _without_lora_wrappers(model: torch.nn.Module) -> Iterator[None]:
-    """They hide the layers from the names by which weights are loaded."""
-    wrapped = [
-        (m, name, child) for m in model.modules() for name, child in m._modules.items() if hasattr(child, "base_layer")
-    ]
+    """Take vLLM's LoRA wrappers out for the block. They hide the layers from the names by which weights load."""
+    wrapped = []
+    for module in model.modules():
+        for name, child in module._modules.items():
+            if hasattr(child, "base_layer"):
+                wrapped.append((module, name, child))
     for module, name, wrapper in wrapped:
         module._modules[name] = wrapper.base_layer  # type: ignore[union-attr, assignment]
     try:
@@ -53,6 +55,10 @@ def _requiring_every_parameter(model: torch.nn.Module) -> Iterator[None]:
 
 
 def reload_weights(runner: Any, tensors: Iterator[tuple[str, Tensor]]) -> None:
+    """Load (Hugging Face name, whole tensor) pairs into the model of vLLM's model runner.
+
+    It is a `RunError` if they leave a parameter of an unquantized model unwritten.
+    """
     model = runner.get_model()
     # A quantized model has scales that no checkpoint holds.
     checking = nullcontext() if runner.model_config.quantization else _requiring_every_parameter(model)

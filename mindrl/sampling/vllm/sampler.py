@@ -33,6 +33,8 @@ _PASSES_PER_CALL = 16
 
 @dataclass
 class _Sequence:
+    """What vLLM has streamed so far for one sample of a request."""
+
     request: Request
     position: int
     ids: list[int] = field(default_factory=list)
@@ -56,6 +58,8 @@ def _lasting_folder(folder: str, rank: int, index: int) -> str:
 
 
 class VllmSampler(ServedSampler):
+    """An `LLMEngine` in this process, under vLLM's `external_launcher`. It runs only while `sample` steps it."""
+
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
         super().__init__(spec, device, on_progress)
         parallel = spec.role_config.parallel
@@ -64,6 +68,7 @@ class VllmSampler(ServedSampler):
         self.model = self.runner.get_model()
         self.platform.after_start(self.runner)
         self._apply_temperature()
+        # Whether this is the rank of its replica that returns the responses.
         self.answers = dist.get_rank() % (parallel.tp * parallel.pp) == 0
         self.sequences: dict[str, _Sequence] = {}
         self.adapter: Any = None
@@ -73,7 +78,9 @@ class VllmSampler(ServedSampler):
             self.sleep()
 
     def _start_engine(self) -> None:
-        parallel, rank, index = self.spec.role_config.parallel, dist.get_rank(), self.device.torch_device.index or 0
+        parallel = self.spec.role_config.parallel
+        rank = dist.get_rank()
+        index = self.device.torch_device.index or 0
         os.environ.update(vllm_environment(parallel, rank, index))
         try:
             from vllm import EngineArgs, LLMEngine
@@ -109,12 +116,16 @@ class VllmSampler(ServedSampler):
         """vLLM keeps a layer's tensors until it has them all, so it gets no other rank's experts, and no views."""
         from vllm.distributed import get_ep_group
 
-        experts, ep = self.spec.model.shape.experts, self.spec.role_config.parallel.ep
-        own = share(range(experts.count), get_ep_group().rank_in_group, ep) if experts and ep > 1 else None
+        experts = self.spec.model.shape.experts
+        ep = self.spec.role_config.parallel.ep
+        own = None
+        if experts and ep > 1:
+            own = share(range(experts.count), get_ep_group().rank_in_group, ep)
         for bucket in buckets:
             for name in list(bucket):
                 tensor = bucket.pop(name)
-                if not (own and (expert := re.search(r"\.experts\.(\d+)\.", name))):
+                expert = re.search(r"\.experts\.(\d+)\.", name) if own else None
+                if not own or not expert:
                     yield name, tensor
                 elif int(expert[1]) in own:
                     yield name, tensor.clone()
@@ -215,13 +226,17 @@ class VllmSampler(ServedSampler):
                     raise RunError(f"vLLM went idle without finishing {len(self.sequences)} sample(s)")
                 break
             for output in self.engine.step():
-                sequence, (news,) = self.sequences[output.request_id], output.outputs
-                sequence.ids += news.token_ids
-                sequence.logprobs += [by_id[t].logprob for t, by_id in zip(news.token_ids, news.logprobs, strict=False)]
-                if output.finished and news.finish_reason not in ("stop", "length"):
-                    raise RunError(f"vLLM ended a sample for the reason {news.finish_reason!r}")
-                if output.finished:
-                    responses.append(self._response(output.request_id, news.finish_reason, news.routed_experts))
+                sequence = self.sequences[output.request_id]
+                (delta,) = output.outputs
+                sequence.ids += delta.token_ids
+                sequence.logprobs += [
+                    by_id[token].logprob for token, by_id in zip(delta.token_ids, delta.logprobs, strict=False)
+                ]
+                if not output.finished:
+                    continue
+                if delta.finish_reason not in ("stop", "length"):
+                    raise RunError(f"vLLM ended a sample for the reason {delta.finish_reason!r}")
+                responses.append(self._response(output.request_id, delta.finish_reason, delta.routed_experts))
             self.on_progress()
         return responses if self.answers else []
 

@@ -25,7 +25,7 @@ _ALLOCATORS = {
 
 
 def _storages(objects: Iterable[Any]) -> dict[tuple[int, int], UntypedStorage]:
-    """Those of the tensors among `objects`, by address and size."""
+    """The storages of the tensors among `objects`, by address and size."""
     found = {}
     for one in objects:
         # By type, since `isinstance` would wake lazy modules and dead weak proxies.
@@ -44,7 +44,7 @@ def _all_objects() -> list[Any]:
 
 
 class SleepBackup:
-    """Made once the engine has started, after which nothing is allocated in its pools."""
+    """Finds those tensors, by pool. Make it once the engine has started, after which its pools get no more."""
 
     def __init__(self, runner: Any, platform: str) -> None:
         self.storages: dict[str, list[UntypedStorage]] = {}
@@ -53,7 +53,8 @@ class SleepBackup:
             return
         module, name = _ALLOCATORS[platform]
         allocations = getattr(importlib.import_module(module), name).get_instance().pointer_to_data
-        starts, model = sorted(allocations), runner.get_model()
+        starts = sorted(allocations)
+        model = runner.get_model()
         # The reload writes the parameters, vLLM restores the buffers, and the cache starts empty.
         handled = _storages([*model.parameters(), *model.buffers(), *tree_leaves(runner.kv_caches)])
         for (address, length), storage in _storages(_all_objects()).items():
@@ -66,9 +67,10 @@ class SleepBackup:
                 self.storages.setdefault(allocation.tag, []).append(storage)
 
     def save(self, pool: str) -> None:
+        """Before sleep: copy to the host what would be lost of a pool, `weights` or `kv_cache`."""
         self.copies[pool] = [UntypedStorage(one.nbytes()).copy_(one) for one in self.storages.get(pool, [])]
 
     def restore(self, pool: str) -> None:
-        """In place, since graphs hold the addresses."""
+        """After waking a pool: copy back what was saved. It does so in place, since graphs hold the addresses."""
         for storage, copy in zip(self.storages.get(pool, []), self.copies.pop(pool, []), strict=False):
             storage.copy_(copy)
