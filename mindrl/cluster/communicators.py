@@ -17,6 +17,7 @@ from patches.selftest.collectives import check_collectives
 
 
 def open_group(device: Device, group: dist.ProcessGroup | None) -> None:
+    """Connect a process group now, by one checked all-reduce, if the device would wait for its first use."""
     if device.connects_lazily and group and group.size() > 1:
         (finding,) = check_collectives(device, group, ["all_reduce"])
         if finding.status == "FAIL":
@@ -24,10 +25,18 @@ def open_group(device: Device, group: dist.ProcessGroup | None) -> None:
 
 
 def _open_links(device: Device, group: dist.ProcessGroup | None, is_ring: bool) -> None:
-    """A send that is not batched has a communicator for its two ranks alone. One message passes down the pipeline."""
+    """Connect neighbouring pipeline stages, by passing one message down the pipeline.
+
+    A send that is not batched has a communicator for its two ranks alone. In a ring, the last stage also sends to the
+    first. Without a `group`, the pipeline's own is used.
+    """
     stages = state.get_pipeline_model_parallel_group()
-    ranks, token = dist.get_process_group_ranks(stages), torch.zeros(1, device=device.torch_device)
-    for stage in range(len(ranks) - (not is_ring)) if device.connects_lazily else ():
+    ranks = dist.get_process_group_ranks(stages)
+    token = torch.zeros(1, device=device.torch_device)
+    if not device.connects_lazily:
+        return
+    links = len(ranks) if is_ring else len(ranks) - 1
+    for stage in range(links):
         sender, receiver = ranks[stage], ranks[(stage + 1) % len(ranks)]
         if dist.get_rank() == sender:
             dist.send(token, receiver, group or stages)
@@ -36,34 +45,40 @@ def _open_links(device: Device, group: dist.ProcessGroup | None, is_ring: bool) 
 
 
 def _training_groups(spec: EngineSpec) -> Iterator[dist.ProcessGroup | None]:
-    role, shape = spec.role_config, spec.model.shape
+    """The groups that an update all-reduces over. One that this rank is no member of may be None."""
+    role_config = spec.role_config
+    shape = spec.model.shape
     trains_experts = shape.experts and (not spec.adapters or any("experts" in name for name in spec.adapters.weights))
     if trains_experts:
         yield state.get_expert_data_parallel_group()
-    if role.backend != "megatron":
+    if role_config.backend != "megatron":
         return
     if spec.adapters or (shape.experts and shape.experts.sigmoid):  # their gradients; the router's bias
         yield state.get_tensor_and_data_parallel_group(with_context_parallel=True)
-    if shape.experts and role.moe.balance_loss_coef:
-        yield from (state.get_tensor_and_context_parallel_group(), state.get_data_parallel_group())
+    if shape.experts and role_config.moe.balance_loss_coef:
+        yield state.get_tensor_and_context_parallel_group()
+        yield state.get_data_parallel_group()
     if spec.adapters:
         return
     if shape.tied and not shape.scalar_head:
         yield state.get_embedding_group(check_initialized=False)
     # The gradient's norm.
-    if role.optimizer.distributed and state.get_data_parallel_world_size(with_context_parallel=True) > 1:
+    if role_config.optimizer.distributed and state.get_data_parallel_world_size(with_context_parallel=True) > 1:
         yield state.get_intra_distributed_optimizer_instance_group()
     else:
         yield state.get_model_parallel_group()
-        yield state.get_expert_tensor_model_pipeline_parallel_group() if shape.experts else None
+        if shape.experts:
+            yield state.get_expert_tensor_model_pipeline_parallel_group()
 
 
 def open_for_engine(device: Device, spec: EngineSpec) -> None:
+    """Connect what a training engine's passes and updates will use. All ranks of the role call it together."""
     parallel = spec.role_config.parallel
     if spec.model.shape.experts and spec.role_config.backend == "megatron":
         open_group(device, state.get_expert_tensor_and_model_parallel_group())  # the dispatcher's counts
-    for group in _training_groups(spec) if spec.trainable else ():
-        open_group(device, group)
+    if spec.trainable:
+        for group in _training_groups(spec):
+            open_group(device, group)
     if parallel.vpp > 1:
         _open_links(device, None, is_ring=True)
         if parallel.pp == 2:  # Megatron sends one way over the world's group
@@ -71,5 +86,6 @@ def open_for_engine(device: Device, spec: EngineSpec) -> None:
 
 
 def open_for_native_sampler(device: Device) -> None:
+    """Connect the group over which a replica broadcasts its drawn tokens, and the links of its pipeline."""
     open_group(device, state.get_model_parallel_group())
     _open_links(device, None, is_ring=False)

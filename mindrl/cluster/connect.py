@@ -1,3 +1,5 @@
+"""Chooses a run's cluster and device from its recipe, and checks that the roles fit them."""
+
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 
@@ -18,10 +20,14 @@ from patches.devices.registry import name_in_cluster
 
 
 def connect(recipe: Recipe, roles: Mapping[Role, RoleConfig], stack: ExitStack) -> tuple[Cluster, Device, list[Pool]]:
-    """The cluster that the recipe asks for, with no worker started yet. `stack` closes it."""
+    """Return the cluster that the recipe asks for, its kind of device, and the pools that the roles are placed in.
+
+    No worker is started yet, and `stack` closes the cluster. A layout that does not fit the devices is an `InputError`.
+    """
     # A kernel that the run does not use is not tested before it.
     unused = {} if recipe.samples_natively else dict.fromkeys(NATIVE_SAMPLER_SWITCHES, False)
-    settings, switches = recipe.cluster, Switches(**recipe.kernels.model_dump() | unused)
+    settings = recipe.cluster
+    switches = Switches(**(recipe.kernels.model_dump() | unused))
     if settings.address:
         resources = stack.enter_context(attach_to_ray(settings.address))
         name = name_in_cluster(resources) if settings.device == "auto" else settings.device
@@ -41,7 +47,8 @@ def connect(recipe: Recipe, roles: Mapping[Role, RoleConfig], stack: ExitStack) 
 
 def _cluster(recipe: Recipe, device: Device, pools: list[Pool]) -> Cluster:
     # vLLM changes its process for good, and only from outside can a crash or a hang in it be named.
-    if not recipe.cluster.address and sum(pool.devices for pool in pools) == 1 and recipe.rollout.engine != "vllm":
+    has_one_local_device = not recipe.cluster.address and sum(pool.devices for pool in pools) == 1
+    if has_one_local_device and recipe.rollout.engine != "vllm":
         return LocalCluster(device, WorkerLogs(recipe))
     if not recipe.cluster.address:
         prepare_private_ray()

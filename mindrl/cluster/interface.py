@@ -17,32 +17,39 @@ from mindrl.roles import Role
 def by_layout(pool: Pool) -> list[tuple[Parallel, list[Role]]]:
     """A pool's roles, grouped by layout. Megatron's parallel state is global, so only these can share processes."""
     groups: dict[tuple[int, ...], tuple[Parallel, list[Role]]] = {}
-    for name, role in pool.roles.items():
-        groups.setdefault(role.parallel.process_key, (role.parallel, []))[1].append(name)
+    for role, config in pool.roles.items():
+        _, roles = groups.setdefault(config.parallel.process_key, (config.parallel, []))
+        roles.append(role)
     return list(groups.values())
 
 
 def remove_tree(path: Path) -> None:
+    """Delete a folder with its contents, as far as that can be done. It need not exist."""
     shutil.rmtree(path, ignore_errors=True)
 
 
 def move_tree(source: Path, destination: Path) -> None:
+    """Move a file or a folder, if this file system has it, and make the destination's parent."""
     if os.path.lexists(source):
         destination.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(source, destination)
 
 
 class Cluster(ABC):
-    """The file methods act on every node. As written here, they suit nodes that share the driver's storage."""
+    """Starts a run's workers, and manages files on their nodes.
+
+    The file methods act on every node. As written here, they suit nodes that share the driver's storage.
+    """
 
     shares_storage = True
 
     @abstractmethod
     def start(self, pools: Sequence[Pool]) -> dict[Role, WorkerGroup]:
-        """Workers for each role, joined in their process groups."""
+        """Start the pools' workers, join them in their process groups, and return each role's group."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the workers, and give back whatever was started or reserved for them."""
 
     def keep_logs(self, folder: Path, claim: Callable[[Path], object] | None = None) -> None:  # noqa: B027
         """Say, before `start`, where the workers' logs belong. `claim` is called with each before it is written."""
@@ -52,6 +59,7 @@ class Cluster(ABC):
         return None
 
     def path_for_workers(self, path: Path) -> Path:
+        """`path` as the workers should be given it: absolute on shared storage, and otherwise unchanged."""
         return path.resolve() if self.shares_storage else path
 
     def on_every_node(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
@@ -59,13 +67,15 @@ class Cluster(ABC):
         return [function(*arguments)]
 
     def remove(self, path: Path) -> None:
+        """Delete a folder on every node."""
         self.on_every_node(remove_tree, path)
 
     def move(self, source: Path, destination: Path) -> None:
+        """Move a file or a folder on every node that has it."""
         self.on_every_node(move_tree, source, destination)
 
     def provide(self, folder: Path, workers: WorkerGroup, patterns: Sequence[str]) -> None:  # noqa: B027
         """Bring to each rank's node the files in `folder` that match that rank's pattern."""
 
     def gather(self, folder: Path, patterns: Sequence[str]) -> None:  # noqa: B027
-        """Bring to the driver the files in `folder` that match."""
+        """Bring to the driver, from any node, the files in `folder` that match one of the glob patterns."""

@@ -34,12 +34,15 @@ def _wait(done: Callable[[], bool], seconds: float, what: str) -> None:
 
 def _require_token() -> None:
     """Whoever reaches an open Ray cluster can run code on it."""
-    given = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys() or (Path.home() / ".ray/auth_token").exists()
-    if os.environ.setdefault("RAY_AUTH_MODE", "token") == "token" and not given:
+    in_environment = "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ
+    has_token = in_environment or (Path.home() / ".ray/auth_token").exists()
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    if os.environ["RAY_AUTH_MODE"] == "token" and not has_token:
         raise RunError("set RAY_AUTH_TOKEN to the same secret on every node, such as one from `openssl rand -hex 32`")
 
 
 def _lead(args: argparse.Namespace) -> int:
+    """On node 0: start Ray's head, wait for the other nodes, and run the command. Returns its exit code."""
     address = f"{args.host}:{args.port}"
     with ray_node(args.host, args.port, is_head=True, cpus=args.cpus, is_alone=args.nodes == 1):
         with attach_to_ray(address):
@@ -54,6 +57,7 @@ def _lead(args: argparse.Namespace) -> int:
 
 
 def _outlive(host: str, port: int) -> None:
+    """Return once the head has stopped answering."""
     misses = 0
     while misses < 3:
         misses = 0 if _answers(host, port) else misses + 1
@@ -81,6 +85,7 @@ def _stay_after_one_signal() -> None:
 
 
 def _follow(args: argparse.Namespace) -> int:
+    """On the other nodes: join the Ray cluster, and stay until its head has gone."""
     _wait(lambda: _answers(args.host, args.port), args.timeout, f"node 0 at {args.host}:{args.port}")
     joined = threading.Event()
     threading.Thread(target=_exit_if_abandoned, args=(args.host, args.port, joined), daemon=True).start()
@@ -92,6 +97,7 @@ def _follow(args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run this node's part of the launch, and return its exit code."""
     parser = argparse.ArgumentParser(prog="python -m mindrl.cluster.launch", description=__doc__)
     parser.add_argument("--nodes", type=int, required=True)
     parser.add_argument("--node-rank", type=int, required=True)

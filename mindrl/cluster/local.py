@@ -23,6 +23,8 @@ from patches import Device
 
 @dataclass
 class _Done:
+    """The `Pending` of a call that has already run."""
+
     value: Any
 
     def result(self) -> list[Any]:
@@ -30,10 +32,13 @@ class _Done:
 
 
 class LocalCluster(Cluster):
+    """A cluster of one rank, with no Ray. It is also that rank's `WorkerGroup`, whose calls run as they are sent."""
+
     size = 1
 
     def __init__(self, device: Device, logs: WorkerLogs) -> None:
-        self.device, self.logs, self.cleanup = device, logs, ExitStack()
+        self.device, self.logs = device, logs
+        self.cleanup = ExitStack()
         self.cleanup.callback(logs.close)
         device.prepare_process()
         self.worker: Worker | None = None
@@ -42,11 +47,12 @@ class LocalCluster(Cluster):
         self.logs.folder, self.logs.claim = folder, claim
 
     def start(self, pools: Sequence[Pool]) -> dict[Role, WorkerGroup]:
-        self.roles, folder = list(pools[0].roles), self.cleanup.enter_context(spool())
+        self.roles = list(pools[0].roles)
+        folder = self.cleanup.enter_context(spool())
         rank = LoggedRank(self.roles, 0, socket.gethostname(), os.getpid())
         self.cleanup.enter_context(self.logs.following(SpoolReader(self.logs.recipe, [folder]), {folder: rank}))
         self.worker = Worker()
-        self.worker.join(0, 1, None, self.device, 0, Parallel())
+        self.worker.join(rank=0, size=1, rendezvous=None, device=self.device, index=0, parallel=Parallel())
         return dict.fromkeys(self.roles, self)
 
     def submit(self, engine: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> _Done:

@@ -24,12 +24,16 @@ _MOST_LAST_READS = 64
 class Reader(Protocol):
     """A node's `SpoolReader`, or a handle on it."""
 
-    def read(self, to_the_end: bool) -> list[tuple[Path, str, str]]: ...
+    def read(self, to_the_end: bool) -> list[tuple[Path, str, str]]:
+        """The output since the last read, as (spool, name of the log, text). `to_the_end` includes unfinished lines."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Remove the spools."""
 
 
 class LoggedRank(NamedTuple):
+    """The rank that writes a spool. Its roles and rank name its log, and the rest go in the log's heading."""
+
     roles: Sequence[str]
     rank: int
     host: str
@@ -37,14 +41,18 @@ class LoggedRank(NamedTuple):
 
 
 class WorkerLogs:
-    """Until `folder` is set they go to a temporary one, which stays only if a failure's message has named it."""
+    """Writes a log for each rank, with the recipe's secrets hidden.
+
+    Until `folder` is set the logs go to a temporary one, which stays only if a failure's message has named it.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.secrets = recipe, Secrets(recipe)
         self.folder: Path | None = None
         self.claim: Callable[[Path], object] | None = None
         self.temporary: Path | None = None
-        self.is_named = self.has_warned = False
+        self.is_named = False
+        self.has_warned = False
         self.begun: set[Path] = set()
 
     def _folder(self) -> Path:
@@ -57,7 +65,7 @@ class WorkerLogs:
         return self._folder() / "+".join(roles) / f"rank_{rank}{suffix}"
 
     def for_failure(self, roles: Sequence[str], rank: int, name: str | None = None) -> Path:
-        """The log of a rank, or of the engine of that name which it launched."""
+        """The path of a rank's log, or of the log of the server `name` that it launched, for an error's message."""
         self.is_named = True
         return self._path(roles, rank, name or OWN_OUTPUT)
 
@@ -95,7 +103,8 @@ class WorkerLogs:
             while not ended.wait(_SECONDS_BETWEEN_READS):
                 copy(False)
 
-        (thread := threading.Thread(target=follow, name="worker logs", daemon=True)).start()
+        thread = threading.Thread(target=follow, name="worker logs", daemon=True)
+        thread.start()
         with closing(reader):
             try:
                 yield
@@ -107,9 +116,10 @@ class WorkerLogs:
                         break
 
     def begin(self, source: LoggedRank) -> None:
-        """So that the log exists even if the rank dies without a word."""
+        """Write the heading of a rank's log, so that the log exists even if the rank dies without a word."""
         self._append(source, OWN_OUTPUT, "")
 
     def close(self) -> None:
+        """Remove the temporary folder, unless an error has pointed the user to it."""
         if self.temporary and not self.is_named:
             remove_tree(self.temporary)

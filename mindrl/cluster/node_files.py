@@ -16,6 +16,7 @@ DRIVER = "driver"
 
 
 def _list(folder: Path) -> dict[str, int]:
+    """The size of each whole file under `folder`, by its relative path."""
     files = (path for path in folder.rglob("*") if path.is_file() and ".incoming" not in path.name)
     return {str(path.relative_to(folder)): path.stat().st_size for path in files}
 
@@ -27,6 +28,7 @@ def _read(path: Path, offset: int) -> bytes:
 
 
 def _append(path: Path, node: str, offset: int, size: int, data: bytes) -> None:
+    """Write one part of a file of `size` bytes. The file takes its real name with its last part."""
     incoming = path.with_name(f"{path.name}.incoming-{node}")
     incoming.parent.mkdir(parents=True, exist_ok=True)
     with naming(path), open(incoming, "ab" if offset else "wb") as file:
@@ -38,6 +40,7 @@ def _append(path: Path, node: str, offset: int, size: int, data: bytes) -> None:
 
 
 def _on(node: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function on a Ray node, or here for `DRIVER`, and return a Ray reference to its result."""
     if node == DRIVER:
         return ray.put(function(*(ray.get(item) if isinstance(item, ray.ObjectRef) else item for item in arguments)))
     placed = NodeAffinitySchedulingStrategy(node, soft=False)
@@ -49,38 +52,31 @@ def _all_nodes() -> list[str]:
 
 
 def on_every_node(function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Call a module's function in the driver and on each live Ray node, and return the results in that order."""
     # The driver first: its folder may be a node's too.
     return ray.get([_on(node, function, *arguments) for node in _all_nodes()])
 
 
 def copy_missing(folder: Path, wanted: Mapping[str, Sequence[str]]) -> None:
-    """Give each node the files in `folder`, from whichever node has them, that match its patterns."""
+    """Give each node the files in `folder` that match its glob patterns, from whichever node has them.
+
+    The keys of `wanted` are Ray's node ids, or `DRIVER`.
+    """
     nodes = _all_nodes()
     held = dict(zip(nodes, ray.get([_on(node, _list, folder) for node in nodes]), strict=True))
     owners = {name: node for node in nodes for name in held[node]}
-    parts = {
-        node: [
-            (name, owner, offset)
-            for name, owner in owners.items()
-            if name not in held[node] and any(fnmatchcase(name, pattern) for pattern in patterns)
-            for offset in range(0, held[owner][name] or 1, _PART)
-        ]
-        for node, patterns in wanted.items()
-    }
+    # For each node, the (file name, owner, offset) of every part that it lacks.
+    parts: dict[str, list[tuple[str, str, int]]] = {node: [] for node in wanted}
+    for node, patterns in wanted.items():
+        for name, owner in owners.items():
+            if name not in held[node] and any(fnmatchcase(name, pattern) for pattern in patterns):
+                size = max(held[owner][name], 1)  # an empty file has one part too
+                parts[node] += [(name, owner, offset) for offset in range(0, size, _PART)]
+
+    def start_copy(node: str, name: str, owner: str, offset: int) -> Any:
+        data = _on(owner, _read, folder / name, offset)
+        return _on(node, _append, folder / name, node, offset, held[owner][name], data)
+
     # One part at a time for each node, and all nodes at once.
     for turn in range(max(map(len, parts.values()))):
-        ray.get(
-            [
-                _on(
-                    node,
-                    _append,
-                    folder / name,
-                    node,
-                    offset,
-                    held[owner][name],
-                    _on(owner, _read, folder / name, offset),
-                )
-                for node, queue in parts.items()
-                for name, owner, offset in queue[turn : turn + 1]
-            ]
-        )
+        ray.get([start_copy(node, *queue[turn]) for node, queue in parts.items() if turn < len(queue)])

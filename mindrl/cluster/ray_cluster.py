@@ -30,6 +30,8 @@ from patches import Device
 
 
 class RayCluster(Cluster):
+    """Runs each rank as a Ray actor, on the cluster at `cluster.address` or on a private one on this machine."""
+
     def __init__(self, settings: schema.Cluster, device: Device, logs: WorkerLogs) -> None:
         self.settings, self.device, self.logs = settings, device, logs
         self.shares_storage = not (settings.address and settings.no_shared_storage)
@@ -42,6 +44,7 @@ class RayCluster(Cluster):
         self.logs.folder, self.logs.claim = folder, claim
 
     def _environment(self, slot: Slot, devices: int) -> dict[str, str]:
+        """The environment variables of the worker in `slot`. `devices` counts those of all pools."""
         environment = {}
         if not self.settings.address:
             environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(usable_cores() // devices, 1)))
@@ -60,7 +63,8 @@ class RayCluster(Cluster):
         if not self.settings.address:
             self.cleanup.enter_context(private_ray(devices, self.device.ray_resource))
         # Entered first, so that the logs are read once more after the workers have ended.
-        followers, joining = self.cleanup.enter_context(ExitStack()), []
+        followers = self.cleanup.enter_context(ExitStack())
+        joining = []
         for pool in pools:
             placement, slots = reserve(pool, self.settings, self.device.ray_resource)
             self.cleanup.callback(ray.util.remove_placement_group, placement)
@@ -81,22 +85,27 @@ class RayCluster(Cluster):
             self.cleanup.enter_context(ending_with_us(map(psutil.Process, process_ids)))  # a stuck one ignores Ray
         calls = []
         for group, slots, parallel in joining:
-            rendezvous = self.rendezvous_of_groups[id(group)] = self._rendezvous(group, slots)
-            arguments = [(rank, len(slots), rendezvous, self.device, s.index, parallel) for rank, s in enumerate(slots)]
+            rendezvous = self._rendezvous(group, slots)
+            self.rendezvous_of_groups[id(group)] = rendezvous
+            arguments = [
+                (rank, len(slots), rendezvous, self.device, slot.index, parallel) for rank, slot in enumerate(slots)
+            ]
             calls.append(on_workers(group).call_each(WorkerInterface.join, arguments))
         wait_for_all(calls)
         return {role: group for group in self.groups for role in group.roles}
 
     def _follow_logs(self, followers: ExitStack) -> list[int]:
-        """And return the workers' process ids."""
+        """Copy the workers' output to their logs until `followers` closes. Returns the workers' process ids."""
         by_node: dict[str, dict[Path, LoggedRank]] = defaultdict(dict)
         for group in self.groups:
-            for rank, (spool, host, process_id) in enumerate(ray.get([a.start_log.remote() for a in group.actors])):
-                source = by_node[group.nodes[rank]][spool] = LoggedRank(group.roles, rank, host, process_id)
+            started = ray.get([actor.start_log.remote() for actor in group.actors])
+            for rank, (spool, host, process_id) in enumerate(started):
+                source = LoggedRank(group.roles, rank, host, process_id)
+                by_node[group.nodes[rank]][spool] = source
                 self.logs.begin(source)
         for node, ranks in by_node.items():
-            arguments = self.logs.recipe, list(ranks)
-            reader = RemoteReader(node, *arguments) if self.settings.address else SpoolReader(*arguments)
+            recipe, spools = self.logs.recipe, list(ranks)
+            reader = RemoteReader(node, recipe, spools) if self.settings.address else SpoolReader(recipe, spools)
             followers.enter_context(self.logs.following(reader, ranks))
         return [source.process_id for ranks in by_node.values() for source in ranks.values()]
 
@@ -110,11 +119,14 @@ class RayCluster(Cluster):
         return os.path.join(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mindrl-")), "store")
 
     def rendezvous(self, workers: WorkerGroup) -> Rendezvous:
-        return own if isinstance(own := self.rendezvous_of_groups[id(workers)], tuple) else self._new_file()
+        own = self.rendezvous_of_groups[id(workers)]
+        # A TCP store can serve further groups, and a file only one.
+        return own if isinstance(own, tuple) else self._new_file()
 
     def close(self) -> None:
         method = WorkerInterface.close_sampler.__name__
-        if closing := [actor.call.remote(None, method) for group in self.groups for actor in group.actors]:
+        closing = [actor.call.remote(None, method) for group in self.groups for actor in group.actors]
+        if closing:
             ray.wait(closing, num_returns=len(closing), timeout=3)  # a rank may be dead or stuck
         self.cleanup.close()
 

@@ -14,6 +14,8 @@ _PATIENCE_SECONDS = 20
 
 
 class RemoteReader:
+    """The `Reader` of the spools on a Ray node. A slow or lost node gives no text, and no error."""
+
     def __init__(self, node: str, recipe: Recipe, spools: list[Path]) -> None:
         placed = NodeAffinitySchedulingStrategy(node, soft=False)
         self.actor: Any = ray.remote(SpoolReader).options(num_cpus=0, scheduling_strategy=placed).remote(recipe, spools)

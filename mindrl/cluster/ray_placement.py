@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from mindrl.cluster.ray_runtime import check_addresses
+from mindrl.cluster.ray_runtime import check_addresses, device_options
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Cluster
 from mindrl.errors import InputError, RunError
@@ -28,8 +28,11 @@ class Slot:
 
 
 def bundle_sizes(pool: Pool, settings: Cluster, resource: str | None, nodes: list[dict[str, float]]) -> list[int]:
-    """Whole TP groups, so that each shares a node."""
-    tp = math.lcm(*(role.parallel.tp for role in pool.roles.values()))
+    """The number of devices in each of a pool's bundles. `nodes` holds each node's Ray resources.
+
+    A bundle is made of whole TP groups, so that each of those lies on one node.
+    """
+    tp = math.lcm(*(config.parallel.tp for config in pool.roles.values()))
     if settings.devices_per_node != "auto":
         size = settings.devices_per_node
     elif resource:
@@ -45,21 +48,29 @@ def bundle_sizes(pool: Pool, settings: Cluster, resource: str | None, nodes: lis
 
 
 def _describe(resource: str | None) -> tuple[str, str, list[str]]:
+    """As a Ray task: its node's id and address, and the ids of the devices that it was given."""
     context = ray.get_runtime_context()
     return context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids().get(resource or "", [])
 
 
 def ascending(device_ids: list[str]) -> list[str]:
-    """Ray gives them in a set's order, and CANN finds no device unless they ascend. A GPU's may be a UUID."""
+    """Sort device ids by number, with any UUIDs last.
+
+    Ray gives them in a set's order, and CANN finds no device unless they ascend.
+    """
     return sorted(device_ids, key=lambda name: (int(name) if name.strip().isdecimal() else math.inf, name))
 
 
 def reserve(pool: Pool, settings: Cluster, resource: str | None) -> tuple[Any, list[Slot]]:
-    """A placement group, and a slot for each of the pool's ranks. `resource` is None on CPU."""
+    """Reserve a pool's devices, and return Ray's placement group with a slot for each rank.
+
+    `resource` is Ray's name for the kind of device, or None on CPU.
+    """
     alive = [node for node in ray.nodes() if node["Alive"]]
     check_addresses([node["NodeManagerAddress"] for node in alive])
     nodes = [node["Resources"] for node in alive]
-    sizes, kind = bundle_sizes(pool, settings, resource, nodes), resource or "CPU"
+    sizes = bundle_sizes(pool, settings, resource, nodes)
+    kind = resource or "CPU"
     spread = bool(settings.address) and settings.devices_per_node != "auto"
     if pool.devices > sum(node.get(kind, 0) for node in nodes) or (spread and len(sizes) > len(nodes)):
         raise InputError(
@@ -73,15 +84,12 @@ def reserve(pool: Pool, settings: Cluster, resource: str | None) -> tuple[Any, l
     # Workers ask for no resources, since roles with different layouts share devices. A task that asks
     # for the whole bundle learns which devices it is.
     strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(len(sizes))]
-    asks = [
-        {"num_gpus": size} if resource == "GPU" else {"resources": {resource: size}} if resource else {}
-        for size in sizes
-    ]
+    asks = [device_options(resource, size) for size in sizes]
     probe = ray.remote(_describe)
     found = ray.get(
         [
-            probe.options(num_cpus=0, scheduling_strategy=s, **ask).remote(resource)
-            for s, ask in zip(strategies, asks, strict=True)
+            probe.options(num_cpus=0, scheduling_strategy=strategy, **ask).remote(resource)
+            for strategy, ask in zip(strategies, asks, strict=True)
         ]
     )
     slots = [

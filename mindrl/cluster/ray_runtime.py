@@ -25,11 +25,12 @@ from mindrl.host import children_deaf_to_sigterm, ending_with_us, kill_process
 
 
 def is_loopback(host: str) -> bool:
+    """Whether a host is `localhost` or in 127.0.0.0/8, as it is written. No name is looked up."""
     return host == "localhost" or host.startswith("127.")
 
 
 def check_addresses(hosts: Collection[str]) -> None:
-    """Of a cluster's nodes."""
+    """Refuse a cluster in which some nodes have loopback addresses and others do not."""
     local = [host for host in hosts if is_loopback(host)]
     if 0 < len(local) < len(hosts):
         raise RunError(
@@ -39,7 +40,10 @@ def check_addresses(hosts: Collection[str]) -> None:
 
 
 def head_address(host: str, is_alone: bool) -> str:
-    """Debian and Ubuntu map a machine's own name to 127.0.1.1, and Ray would give the other nodes that address."""
+    """The IP address of the first node's name. It must not turn out to be loopback, unless that node is alone.
+
+    Debian and Ubuntu map a machine's own name to 127.0.1.1, and Ray would give the other nodes that address.
+    """
     address = socket.gethostbyname(host)
     if is_loopback(address) and not is_loopback(host) and not is_alone:
         raise RunError(
@@ -49,7 +53,17 @@ def head_address(host: str, is_alone: bool) -> str:
     return address
 
 
+def device_options(resource: str | None, count: int) -> dict[str, Any]:
+    """The arguments by which `ray.init` offers `count` devices, or a task asks for them. On CPU there are none."""
+    if resource == "GPU":
+        return {"num_gpus": count}
+    if resource:
+        return {"resources": {resource: count}}
+    return {}
+
+
 def import_ray(loopback: bool) -> ModuleType:
+    """Import and return Ray, with its usage statistics off. With `loopback`, its processes bind to 127.0.0.1."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     if loopback:
@@ -111,9 +125,10 @@ def _killing_at_once(parents: Sequence[psutil.Process]) -> Iterator[None]:
 
 @contextmanager
 def private_ray(devices: int, resource: str | None) -> Iterator[None]:
+    """Run a Ray cluster on this machine for the length of the block, with `devices` of the Ray `resource`."""
     # Ray finds NPUs and Intel GPUs only with further packages, so it is told.
     options: dict[str, Any] = {"num_cpus": devices, "include_dashboard": False}
-    options |= {"num_gpus": devices} if resource == "GPU" else {"resources": {resource: devices}} if resource else {}
+    options |= device_options(resource, devices)
     earlier = psutil.Process().children()
     ray = prepare_private_ray()
     # The watch outlives the session: Ray ends a node whose agents die, and leaves them when its driver is killed.
@@ -146,6 +161,7 @@ def attach_to_ray(address: str) -> Iterator[dict[str, float]]:
 
 
 def count_nodes() -> int:
+    """The number of live nodes in the Ray cluster that this process has joined."""
     import ray
 
     return sum(node["Alive"] for node in ray.nodes())
@@ -153,15 +169,18 @@ def count_nodes() -> int:
 
 @contextmanager
 def ray_node(head_host: str, port: int, is_head: bool, cpus: int | None, is_alone: bool = False) -> Iterator[None]:
-    """This machine as a node. `ray start` would run the dashboard process, and cannot join on loopback."""
+    """Make this machine the head or a further node of a Ray cluster, for the length of the block.
+
+    `ray start` would run the dashboard process, and cannot join on loopback.
+    """
     head_ip = head_address(head_host, is_alone)
     import_ray(is_loopback(head_host))
     from ray._private import node, parameter, services
 
     address = f"{head_ip}:{port}"
-    role = {"gcs_server_port": port, "no_monitor": True} if is_head else {"gcs_address": address}
+    gcs_options = {"gcs_server_port": port, "no_monitor": True} if is_head else {"gcs_address": address}
     own_ip = head_ip if is_head else services.get_node_ip_address(address)
-    settings = parameter.RayParams(node_ip_address=own_ip, num_cpus=cpus, include_dashboard=False, **role)
+    settings = parameter.RayParams(node_ip_address=own_ip, num_cpus=cpus, include_dashboard=False, **gcs_options)
     with _without_dashboard(), children_deaf_to_sigterm():
         started = node.Node(settings, head=is_head, shutdown_at_exit=False, spawn_reaper=True)
     try:

@@ -28,10 +28,16 @@ _GRACE_SECONDS = 3.0
 
 
 class _Failure(Exception):
-    """(time, summary, traceback, whether the input was at fault, the engine whose server was)"""
+    """A rank's exception, in a form that always survives pickling.
+
+    Its `args` are the time, a summary, the traceback, whether the input was at fault, and the name of the inference
+    server that was at fault or None.
+    """
 
 
 class _Status(NamedTuple):
+    """What the hang watchdog learns of a rank: a counter that rises as it works, and where in the code it is."""
+
     progress: int
     location: str
     waits_for_peers: bool
@@ -39,9 +45,13 @@ class _Status(NamedTuple):
 
 @ray.remote(num_cpus=0, concurrency_groups={"watch": 1})
 class RayWorker:
+    """The Ray actor around a `Worker`. A second thread answers the watchdog while a call runs."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         os.environ.update(environment)
-        self.worker, self.thread = Worker(), 0
+        self.worker = Worker()
+        # The id of the thread that runs the driver's calls.
+        self.thread = 0
         self.for_life = ExitStack()
 
     def start_log(self) -> tuple[Path, str, int]:
@@ -51,26 +61,30 @@ class RayWorker:
         return folder, socket.gethostname(), os.getpid()
 
     def call(self, engine: str | None, method: str, *arguments: Any) -> Any:
+        """Run a method of an engine, or of the worker. An exception is logged here, and leaves as a `_Failure`."""
         self.thread = threading.get_ident()
         try:
             return self.worker.call(engine, method, *arguments)
         except Exception as error:
             bad_input = isinstance(error, InputError | CheckpointError)
-            summary = (
-                str(error)
-                if bad_input or isinstance(error, RunError)
-                else f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            )
-            when, details = time.time(), traceback.format_exc()
+            if bad_input or isinstance(error, RunError):
+                summary = str(error)
+            else:
+                first_line = str(error).strip().partition("\n")[0]
+                summary = f"{type(error).__name__}: {first_line}"
+            when = time.time()
+            details = traceback.format_exc()
             print(f"{method} failed:\n{details}", file=sys.stderr, flush=True)
             server = error.server if isinstance(error, WorkerError) else None
             raise _Failure(when, summary, details, bad_input, server) from None
 
     @ray.method(concurrency_group="watch")
     def status(self) -> _Status:
+        """How far the rank has got, where it is, and whether it seems to be waiting in a collective."""
         # While the native sampler's loop runs, calls only wait for it.
         sampler = self.worker.engines.get(NATIVE_SAMPLER)
-        frame = sys._current_frames().get(sampler.thread.ident if sampler and sampler.is_looping else self.thread)
+        thread = sampler.thread.ident if sampler and sampler.is_looping else self.thread
+        frame = sys._current_frames().get(thread)
         top = traceback.extract_stack(frame, 1)[0] if frame else traceback.FrameSummary("", 0, "")
         waits = (
             f"torch{os.sep}distributed" in top.filename or ".wait()" in (top.line or "") or "run_backward" in top.name
@@ -81,12 +95,15 @@ class RayWorker:
 
     @ray.method(concurrency_group="watch")
     def log_stacks(self) -> None:
+        """Write the stack of every thread to the rank's log."""
         print("the workers have hung; this one's threads are here:", file=sys.stderr, flush=True)
         faulthandler.dump_traceback(2)
 
 
 @dataclass
 class RayGroup:
+    """The `WorkerGroup` of the roles that share a pool and a layout, with one actor for each rank."""
+
     roles: list[Role]
     actors: list[Any]
     # The Ray node of each rank.
@@ -113,9 +130,11 @@ class RayGroup:
             actor.call.remote(engine, method, *map(once, own))
             for actor, own in zip(self.actors, arguments, strict=True)
         ]
-        return RayCall(self, f"{engine or ' and '.join(self.roles)} rank {{}}", method, references)
+        name = engine or " and ".join(self.roles)
+        return RayCall(self, name + " rank {}", method, references)
 
     def statuses(self, patience: float) -> list[_Status | None]:
+        """Each rank's status, or None for a rank that is dead or gives none within `patience` seconds."""
         asked = [actor.status.remote() for actor in self.actors]
         answered = set(ray.wait(asked, num_returns=len(asked), timeout=patience)[0])
         found = (_outcome(reference) if reference in answered else None for reference in asked)
@@ -123,6 +142,7 @@ class RayGroup:
 
 
 def _outcome(reference: Any) -> Any:
+    """A call's result, or the error that Ray would raise for it."""
     try:
         return ray.get(reference)
     except ray.exceptions.RayError as error:
@@ -131,13 +151,19 @@ def _outcome(reference: Any) -> Any:
 
 @dataclass
 class RayCall:
+    """The `Pending` of a call on a `RayGroup`."""
+
     group: RayGroup
-    # Names a rank.
+    # A format string that names a rank in messages, given its number.
     label: str
     method: str
     references: list[Any]
 
     def result(self) -> list[Any]:
+        """Wait for all ranks, and return their results in order.
+
+        It raises if a rank fails or dies, or if no rank of the whole run makes progress for `cluster.hang_timeout`.
+        """
         poll = min(self.group.hang_timeout / 4, 2.0)
         results: dict[Any, Any] = {}
         progress: dict[tuple[int, int], int] = {}
@@ -150,7 +176,9 @@ class RayCall:
             if late:
                 before = dict(progress)
                 for index, group in enumerate(self.group.peers):
-                    progress.update({(index, rank): s.progress for rank, s in enumerate(group.statuses(poll)) if s})
+                    for rank, status in enumerate(group.statuses(poll)):
+                        if status:
+                            progress[index, rank] = status.progress
                 if progress != before:
                     deadline = time.monotonic() + self.group.hang_timeout
                 elif time.monotonic() > deadline:
@@ -158,11 +186,13 @@ class RayCall:
         return [results[reference] for reference in self.references]
 
     def _first_cause(self) -> Exception:
+        """The error to report of several: a rank's death, or else the earliest that is not a broken collective."""
         ready, _ = ray.wait(self.references, num_returns=len(self.references), timeout=_GRACE_SECONDS)
         outcomes = {self.references.index(reference): _outcome(reference) for reference in ready}
         failures = []
         for rank, outcome in sorted(outcomes.items()):
-            if isinstance(cause := getattr(outcome, "cause", None), _Failure):
+            cause = getattr(outcome, "cause", None)
+            if isinstance(cause, _Failure):
                 when, summary, details, bad_input, server = cause.args
                 is_consequence = "Connection" in summary or "CCL" in summary
                 failures.append((is_consequence, when, rank, summary, details, bad_input, server))
@@ -179,11 +209,21 @@ class RayCall:
         return error
 
     def _hang(self, late: list[int]) -> WorkerError:
+        """Log every rank's stacks, and blame the likeliest of the `late` ranks."""
         stacks = [actor.log_stacks.remote() for group in self.group.peers for actor in group.actors]
         ray.wait(stacks, num_returns=len(stacks), timeout=_GRACE_SECONDS)
         statuses = self.group.statuses(_GRACE_SECONDS)
-        rank = min(late, key=lambda rank: 0 if (status := statuses[rank]) is None else 1 + status.waits_for_peers)
-        where = f"is in {status.location}" if (status := statuses[rank]) else "does not answer"
+
+        def innocence(rank: int) -> int:
+            """Lowest for a rank that does not answer, and highest for one that only waits for the others."""
+            status = statuses[rank]
+            if status is None:
+                return 0
+            return 2 if status.waits_for_peers else 1
+
+        rank = min(late, key=innocence)
+        status = statuses[rank]
+        where = f"is in {status.location}" if status else "does not answer"
         return self._error(
             rank,
             f"hung during {self.method}: it {where}, and no rank has made progress "

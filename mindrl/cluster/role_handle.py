@@ -17,14 +17,15 @@ from mindrl.roles import Role
 
 
 class RoleHandle:
-    """It cuts samples into micro-batches, deals them to the data parallel replicas, and puts the results in order.
+    """Scores samples and makes updates with one role's model, across all of its ranks.
 
-    Ranks are in Megatron's order: TP varies fastest, then CP, DP and PP.
+    It cuts samples into micro-batches, deals them to the data parallel replicas, and puts the results in order. Ranks
+    are in Megatron's order: TP varies fastest, then CP, DP and PP.
     """
 
     # Whether it scores with its adapters off, as the reference.
     is_base = False
-    # Of the KV cache of a native sampler that borrows its model.
+    # The tokens that fit the KV cache, if a native sampler borrows its model.
     cache_tokens: int | None = None
 
     def __init__(self, role: Role, spec: EngineSpec, workers: WorkerGroup) -> None:
@@ -51,11 +52,13 @@ class RoleHandle:
         """The folder that holds each rank's weights."""
         if self.spec.role_config.backend == "fsdp2":
             return [block_folder_name(rank) for rank in range(self.workers.size)]
-        layout, stage_size = self.parallel.layout, self.workers.size // self.parallel.pp
-        return [
-            rank_folder_name(layout, Rank(rank % layout.tp, rank // stage_size, rank // layout.etp % layout.ep))
-            for rank in range(self.workers.size)
-        ]
+        layout = self.parallel.layout
+        stage_size = self.workers.size // self.parallel.pp
+        folders = []
+        for rank in range(self.workers.size):
+            place = Rank(tp=rank % layout.tp, pp=rank // stage_size, ep=rank // layout.etp % layout.ep)
+            folders.append(rank_folder_name(layout, place))
+        return folders
 
     def _deal(self, samples: Sequence[Sample]) -> tuple[list[MicroBatches], list[int]]:
         """Each rank's micro-batches, and the indices of the samples in the order in which their outputs will come."""
@@ -68,7 +71,10 @@ class RoleHandle:
         by_replica = [[[samples[index] for index in batch] for batch in batches] for batches in plan]
         stage_size = self.workers.size // self.parallel.pp
         replicas = [rank % stage_size * self.dp // stage_size for rank in range(self.workers.size)]
-        order = [index for batches in plan for batch in batches for index in batch]
+        order: list[int] = []
+        for batches in plan:
+            for batch in batches:
+                order += batch
         return [by_replica[replica] for replica in replicas], order
 
     def start_scoring(self, samples: Sequence[Sample]) -> Callable[[], list[Outputs]]:
@@ -102,6 +108,7 @@ class RoleHandle:
 
 
 def _in_order(order: list[int], by_replica: list[list[Outputs]]) -> list[Outputs]:
+    """Put the replicas' outputs back in the samples' order. `order` has the sample's index for each output."""
     found = dict(zip(order, (outputs for replica in by_replica for outputs in replica), strict=True))
     return [found[index] for index in range(len(order))]
 

@@ -1,7 +1,7 @@
 """The device's self-test on every rank of a worker group."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,10 @@ log = logging.getLogger("mindrl")
 
 
 def _collectives_in_use(device: Device) -> Iterator[Finding]:
-    """Each on the groups that use it: on others, it would open connections that hold memory for the whole run."""
+    """Test each collective only on the groups that use it.
+
+    On others, it would open connections that hold memory for the whole run.
+    """
     from megatron.core import parallel_state as state
 
     for group, names in (
@@ -35,32 +38,38 @@ def _collectives_in_use(device: Device) -> Iterator[Finding]:
 
 
 def check_rank(device: Device, dtype: str, quick: bool, on_progress: Callable[[], None]) -> list[Finding]:
+    """On a rank: test the collectives and then the kernels against known answers, and return a finding for each.
+
+    `quick` tests the collectives that the run's layout uses, and times no kernel. All ranks call it together.
+    """
     from megatron.core import parallel_state
 
-    group, findings = parallel_state.get_tensor_model_parallel_group(), []
-    for checks in (
-        _collectives_in_use(device) if quick else check_collectives(device, group),
-        check_kernels(device, getattr(torch, dtype), group, timed=not quick),
-    ):
+    group = parallel_state.get_tensor_model_parallel_group()
+    collectives = _collectives_in_use(device) if quick else check_collectives(device, group)
+    kernels = check_kernels(device, getattr(torch, dtype), group, timed=not quick)
+    findings = []
+    for checks in (collectives, kernels):
         for finding in checks:
             findings.append(finding)
             on_progress()
     return findings
 
 
+def _first_failure(by_rank: Sequence[Finding]) -> Finding:
+    for rank, finding in enumerate(by_rank):
+        if finding.status == "FAIL":
+            return finding._replace(name=f"{finding.name} on rank {rank}")
+    return by_rank[0]
+
+
 def self_test(workers: WorkerGroup, dtype: str, quick: bool) -> list[Finding]:
-    """Rank 0's findings, each replaced by the first rank's that failed."""
+    """Run the self-test on all ranks. For each check, return the first failing rank's finding, or else rank 0's."""
     by_rank = on_workers(workers).call(WorkerInterface.self_test, dtype, quick).result()
-    return [
-        next(
-            (one._replace(name=f"{one.name} on rank {r}") for r, one in enumerate(same) if one.status == "FAIL"),
-            same[0],
-        )
-        for same in zip(*by_rank, strict=True)
-    ]
+    return [_first_failure(of_one_check) for of_one_check in zip(*by_rank, strict=True)]
 
 
 def prove_device(groups: Iterable[WorkerGroup], device: Device, dtype: str) -> None:
+    """Run the quick self-test on each worker group, and raise a `RunError` that lists any failures."""
     distinct = {id(workers): workers for workers in groups}.values()
     findings = [finding for workers in distinct for finding in self_test(workers, dtype, quick=True)]
     if failed := [f"\n  {finding.name}: {finding.detail}" for finding in findings if finding.status == "FAIL"]:

@@ -36,6 +36,7 @@ _COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 def _own_address(rendezvous: Rendezvous) -> str:
+    """This node's IP address on the route to rank 0."""
     if not isinstance(rendezvous, tuple):
         return "127.0.0.1"
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
@@ -51,8 +52,11 @@ def _keep_to_one_network(rendezvous: Rendezvous, backend_variable: str | None) -
     """Bind gloo to the interface that reaches rank 0. On one machine, bind the device's own backend to it too."""
     address = _own_address(rendezvous)
     # Left to itself, gloo takes the address of the host's name, which on Debian and Ubuntu is 127.0.1.1.
-    for variable in ("GLOO_SOCKET_IFNAME", None if isinstance(rendezvous, tuple) else backend_variable):
-        if variable and variable not in os.environ:
+    variables = ["GLOO_SOCKET_IFNAME"]
+    if backend_variable and not isinstance(rendezvous, tuple):
+        variables.append(backend_variable)
+    for variable in variables:
+        if variable not in os.environ:
             os.environ[variable] = _interface_of(address)
     # And vLLM finds its address by routing towards a public DNS server.
     os.environ.setdefault("VLLM_HOST_IP", address)
@@ -67,7 +71,7 @@ def _store(rendezvous: Rendezvous, size: int) -> Any:
 
 
 class Worker(WorkerInterface):
-    """`WorkerInterface` describes the methods that the driver calls."""
+    """The state of one worker process. `WorkerInterface` describes the methods that the driver calls."""
 
     def __init__(self) -> None:
         # It rises for as long as the rank gets on. The driver watches it for hangs.
@@ -82,7 +86,8 @@ class Worker(WorkerInterface):
         """Run a call that has arrived from the driver, on one of the engines or on the worker itself."""
         self._advance()
         try:
-            return getattr(self.engines[engine] if engine else self, method)(*arguments)
+            target = self.engines[engine] if engine else self
+            return getattr(target, method)(*arguments)
         finally:
             self._advance()
 
@@ -164,10 +169,12 @@ class Worker(WorkerInterface):
     def add_engine(self, role: Role, spec: EngineSpec) -> None:
         from mindrl.cluster.communicators import open_for_engine
 
-        if not spec.rollout:
+        if spec.rollout:
+            backend: str = spec.rollout.engine
+        else:
             open_for_engine(self.device, spec)
-        kind = engine_class(spec.rollout.engine if spec.rollout else spec.role_config.backend)
-        self.engines[role] = kind(spec, self.device, self._advance)
+            backend = spec.role_config.backend
+        self.engines[role] = engine_class(backend)(spec, self.device, self._advance)
 
     def add_native_sampler(self, role: Role, spec: NativeSamplerSpec) -> None:
         from mindrl.cluster.communicators import open_for_native_sampler
@@ -211,10 +218,12 @@ class Worker(WorkerInterface):
                 pass
 
     def close_sampler(self) -> None:
-        if sampler := self.engines.pop(Role.SAMPLER, None):
+        sampler = self.engines.pop(Role.SAMPLER, None)
+        if sampler:
             sampler.close()
 
     def close(self) -> None:
+        """Close the engines, destroy the process groups and undo the patches, so that the process can run again."""
         import torch.distributed as dist
         from megatron.core import parallel_state
 
