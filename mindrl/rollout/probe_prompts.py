@@ -1,4 +1,7 @@
-"""What the probe asks each replica, so that it takes the paths that real steps take."""
+"""The prompts of the probe that compares the sampler's log-probs with the trainer's.
+
+They are chosen so that each replica takes the code paths that real steps take.
+"""
 
 from dataclasses import dataclass
 from math import ceil
@@ -17,16 +20,20 @@ _MOST_PROMPTS_JOINED = 256
 
 @dataclass(frozen=True)
 class ProbeRound:
+    """What each replica is asked in one round. The prompts are [tokens] ids, all of one length."""
+
     prompts: list[np.ndarray]
     samples_per_prompt: int
     new_tokens: int
 
     def __str__(self) -> str:
         count, length = len(self.prompts), len(self.prompts[0])
-        return f"{'a prompt' if count == 1 else f'{count} prompts'} of {length} tokens"
+        prompts = "a prompt" if count == 1 else f"{count} prompts"
+        return f"{prompts} of {length} tokens"
 
 
 def _known_prompts(inputs: Inputs) -> list[np.ndarray]:
+    """The ids of the prompts that are already tokenized: those for training, or else those for evaluation."""
     assert inputs.prompts
     train = inputs.prompts.train
     if isinstance(train, LazyPrompts):
@@ -36,7 +43,11 @@ def _known_prompts(inputs: Inputs) -> list[np.ndarray]:
 
 
 def _longest_sample(engine: RolloutEngine, inputs: Inputs, prompts: list[np.ndarray]) -> int:
-    """With unbounded prompts, `max_model_len` is the model's whole context, which no step may come near."""
+    """The most tokens that a step's prompt and response can have together.
+
+    It is not simply `max_model_len`. With unbounded prompts that is the model's whole context, which no step may come
+    near.
+    """
     recipe = inputs.recipe
     prompt = max(recipe.data.max_prompt_tokens or 0, *map(len, prompts))
     # The trainer never scores an evaluation's samples, and may have no room for them.
@@ -53,7 +64,10 @@ def _small_batch_limit(engine: RolloutEngine) -> int:
 
 
 def _long_prompt(prompts: list[np.ndarray], length: int, number: int, vocab_size: int) -> np.ndarray:
-    """Real prompts end to end. In random tokens, rounding would matter more than it does in a step."""
+    """The `number`th prompt of `length` tokens, made of real prompts end to end.
+
+    In random tokens, rounding would matter more than it does in a step.
+    """
     order = np.random.default_rng(number).permutation(len(prompts))[:_MOST_PROMPTS_JOINED]
     text = np.concatenate([prompts[index] for index in order])
     ids = np.tile(text, ceil(length / len(text)))[-length:]
@@ -63,14 +77,17 @@ def _long_prompt(prompts: list[np.ndarray], length: int, number: int, vocab_size
 
 
 def short_round(inputs: Inputs) -> ProbeRound:
-    """A few tokens after one real prompt."""
+    """A round that draws a few tokens after one real prompt."""
     assert inputs.prompts
     new_tokens = min(_NEW_TOKENS, inputs.max_model_len - 1)
     return ProbeRound([inputs.prompts.example.ids[: inputs.max_model_len - new_tokens]], _SHORT_SAMPLES, new_tokens)
 
 
 def long_round(engine: RolloutEngine, inputs: Inputs) -> ProbeRound:
-    """It ends at the last position of a step's longest sample, and its prefill is above the small-batch limit."""
+    """A round that ends at the last position of a step's longest sample.
+
+    It has enough prompts for their prefill to be above the engine's small-batch limit.
+    """
     known = _known_prompts(inputs)
     longest = _longest_sample(engine, inputs, known)
     new_tokens = min(_NEW_TOKENS, longest // 2)

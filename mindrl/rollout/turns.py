@@ -19,7 +19,11 @@ _SHOWN_CHARACTERS = 400
 
 
 class Turns:
-    """`hide` takes secrets out of what a failing environment says."""
+    """The environments of multi-turn rollouts. Each episode gets its own, from `kind(**config.options)`.
+
+    `reset` and `step` return at once, and `answered` collects their results. `hide` takes secrets out of what a failing
+    environment says.
+    """
 
     def __init__(
         self,
@@ -36,6 +40,7 @@ class Turns:
 
     @property
     def busy(self) -> bool:
+        """Whether some call has not been collected by `answered` yet."""
         return bool(self.calls)
 
     def _call(self, episode: Episode, function: Callable[[], Any]) -> None:
@@ -49,6 +54,7 @@ class Turns:
         self.calls[self.threads.submit(timed)] = episode
 
     def reset(self, episode: Episode) -> None:
+        """Start making the episode's environment and calling its `reset`, which may reword the prompt."""
         # An environment may change what it is given. Only its own episode's verifiers are to see that.
         episode.prompt = replace(
             episode.prompt, row=deepcopy(episode.prompt.row), answer=deepcopy(episode.prompt.answer)
@@ -61,6 +67,7 @@ class Turns:
         self._call(episode, begin)
 
     def step(self, episode: Episode) -> None:
+        """Start the environment's `step` on the text of the turn that the policy has just ended."""
         text = self.tokenizer.decode(episode.last_turn)
         self._call(episode, lambda: episode.environment.step(text))
 
@@ -69,20 +76,28 @@ class Turns:
         return RunError(f"the environment {self.config.name}, on {episode.prompt.origin}, {problem}")
 
     def answered(self, patient: bool) -> list[Episode]:
-        """The episodes that have ended or can go on. If `patient`, it waits a little for one."""
+        """Write the finished calls' results into their episodes, and return those. Each has ended or can go on.
+
+        If `patient`, it waits a little for one. A call that raised, or that ran past its timeout, is a `RunError`.
+        """
         done = wait(self.calls, 0.05 if patient else 0, FIRST_COMPLETED).done
         for episode, deadline in dict(self.deadlines).items():
             if time.monotonic() > deadline:
                 raise self._error(episode, f"took over {self.config.timeout:g} s (rollout.environment.timeout)")
         episodes = []
         for future in done:
-            episodes.append(episode := self.calls.pop(future))
+            episode = self.calls.pop(future)
             if error := future.exception():
                 raise self._error(episode, f"raised {type(error).__name__}: {error}") from error
-            (self._feed_back if episode.ids else self._begin)(episode, future.result())
+            if episode.ids:
+                self._feed_back(episode, future.result())
+            else:
+                self._begin(episode, future.result())
+            episodes.append(episode)
         return episodes
 
     def _begin(self, episode: Episode, text: Any) -> None:
+        """Take what the environment's `reset` returned: a new text for the prompt, or None."""
         if not isinstance(text, str | None):
             raise self._error(episode, f"must return text or None from reset, but returned {text!r}")
         if text is not None:
@@ -93,8 +108,10 @@ class Turns:
             )
 
     def _feed_back(self, episode: Episode, feedback: Any) -> None:
+        """Take what the environment's `step` returned: add its reward, then end the episode or begin a turn."""
         is_valid = isinstance(feedback, Feedback) and isinstance(feedback.observation, str | None)
-        if not is_valid or (reward := finite_number(feedback.reward)) is None:
+        reward = finite_number(feedback.reward) if is_valid else None
+        if reward is None:
             raise self._error(
                 episode, f"must return a Feedback of text and a finite reward from step, not {feedback!r}"
             )
