@@ -44,6 +44,8 @@ class Platform:
 
 
 class _Cpu(Platform):
+    """vLLM's CPU backend, which runs eagerly and cannot sleep."""
+
     def default_options(self, spec: EngineSpec, options: Options) -> Options:
         # Without a size for the cache, every rank would take its fraction of the whole machine's memory.
         blocks_per_sequence = -(-options["max_model_len"] // _CPU_BLOCK)
@@ -62,6 +64,8 @@ class _Cpu(Platform):
 
 
 class _Ascend(Platform):
+    """The vllm-ascend plug-in."""
+
     def final_options(self, options: Options) -> Options:
         # Binding would pin the trainer's threads too, and as root it stops the machine's irqbalance.
         additional = with_defaults(options, "additional_config", {"enable_cpu_binding": False})
