@@ -23,7 +23,7 @@ def with_defaults(options: Options, key: str, defaults: Options) -> Options:
 
 
 class Platform:
-    """One that needs nothing of its own, such as CUDA."""
+    """The hooks of a vLLM platform. As they stand, they suit one that needs nothing of its own, such as CUDA."""
 
     def default_options(self, spec: EngineSpec, options: Options) -> Options:
         """Changes to the common `options`, which `rollout.engine_options` may override."""
@@ -44,6 +44,8 @@ class Platform:
 
 
 class _Cpu(Platform):
+    """vLLM's CPU backend, which runs eagerly and cannot sleep."""
+
     def default_options(self, spec: EngineSpec, options: Options) -> Options:
         # Without a size for the cache, every rank would take its fraction of the whole machine's memory.
         blocks_per_sequence = -(-options["max_model_len"] // _CPU_BLOCK)
@@ -62,6 +64,8 @@ class _Cpu(Platform):
 
 
 class _Ascend(Platform):
+    """The vllm-ascend plug-in."""
+
     def final_options(self, options: Options) -> Options:
         # Binding would pin the trainer's threads too, and as root it stops the machine's irqbalance.
         additional = with_defaults(options, "additional_config", {"enable_cpu_binding": False})
@@ -84,5 +88,5 @@ _PLATFORMS = {"cpu": _Cpu(), "npu": _Ascend()}
 
 
 def platform_for(device_type: str) -> Platform:
-    """`device_type` is that of vLLM's `current_platform`."""
+    """The hooks for the `device_type` of vLLM's `current_platform`."""
     return _PLATFORMS.get(device_type, Platform())
