@@ -1,4 +1,7 @@
-"""Rules between a recipe's keys, and the settings that a recipe makes idle."""
+"""Rules between a recipe's keys, and the settings that have no effect given the others.
+
+Each `*_rules` function yields pairs of (truthy if the recipe breaks the rule, its message).
+"""
 
 import math
 from collections.abc import Iterator
@@ -22,6 +25,7 @@ _SGLANG = ("rollout.urls", "rollout.python", "rollout.retries")
 
 
 def recipe_problems(recipe: Recipe, training: bool) -> list[str]:
+    """A message for each rule between keys that the recipe breaks, in a run that trains or only evaluates."""
     rules = [
         *_common_rules(recipe),
         *engine_rules(recipe),
@@ -32,7 +36,8 @@ def recipe_problems(recipe: Recipe, training: bool) -> list[str]:
 
 
 def _common_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
-    template, names = recipe.data.prompt_template, [verifier.name for verifier in recipe.reward.verifiers]
+    template = recipe.data.prompt_template
+    names = [verifier.name for verifier in recipe.reward.verifiers]
     yield template is not None and "{prompt}" not in template, "data.prompt_template must contain {prompt}"
     yield (
         recipe.eval_sets
@@ -96,22 +101,27 @@ def _training_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
         rollout.max_new_tokens and (reward.overlong_buffer or 0) > (rollout.max_new_tokens or 0),
         "reward.overlong_buffer must not exceed rollout.max_new_tokens",
     )
-    for name in TRAINED:
-        optimizer = recipe.config_of(name).optimizer
-        yield optimizer.min_lr > optimizer.lr, f"{name}.optimizer.min_lr must not exceed lr"
+    for role in TRAINED:
+        optimizer = recipe.config_of(role).optimizer
+        yield optimizer.min_lr > optimizer.lr, f"{role}.optimizer.min_lr must not exceed lr"
         yield (
             optimizer.schedule != "constant"
             and optimizer.warmup_steps >= (optimizer.decay_steps or recipe.run.steps or 1),
-            f"{name}.optimizer.warmup_steps must be below decay_steps (unset, run.steps)",
+            f"{role}.optimizer.warmup_steps must be below decay_steps (unset, run.steps)",
         )
 
 
 def _idle_settings(
     recipe: Recipe, device: str, devices: int, nodes: int
 ) -> Iterator[tuple[object, tuple[str, ...], str]]:
-    """(when, patterns of keys, why they then have no effect)"""
-    algorithm, rollout, roles = recipe.algorithm, recipe.rollout, recipe.roles()
-    traits, no_rollouts = traits_of(device), not recipe.generates_rollouts
+    """Yield (a condition, glob patterns of the keys that have no effect if it is truthy, the reason).
+
+    Where several entries match a key, the first one's reason is reported.
+    """
+    algorithm, rollout = recipe.algorithm, recipe.rollout
+    roles = recipe.roles()
+    traits = traits_of(device)
+    no_rollouts = not recipe.generates_rollouts
     why_none = "rollouts and their rewards are replayed" if recipe.replays else f"{recipe.stage} makes no rollouts"
     shaping = ("reward.truncated_reward", "reward.overlong_*", "reward.missing_eos_penalty")
     sampling = (*(f"rollout.{key}" for key in _SAMPLING), "algorithm.dynamic_*")
@@ -160,11 +170,11 @@ def _idle_settings(
     native = ("rollout.kv_cache_tokens", *(f"kernels.{switch}" for switch in NATIVE_SAMPLER_SWITCHES))
     yield rollout.uses_server, native, f"the engine is {rollout.engine}"
     yield not recipe.generates, native, why_none
-    splits = any(role.parallel.tp > 1 and role.parallel.sequence_parallel for role in roles.values())
+    splits = any(config.parallel.tp > 1 and config.parallel.sequence_parallel for config in roles.values())
     yield not splits, ("kernels.use_mc2",), "no role is sequence parallel"
     yield not algorithm.kl_coef, ("reference.*", "algorithm.kl_*"), "algorithm.kl_coef is 0"
     yield recipe.reference_is_base, ("reference.*",), "the actor is the reference, with its adapters off"
-    only_fsdp = all(role.backend == "fsdp2" for name, role in roles.items() if name is not Role.SAMPLER)
+    only_fsdp = all(config.backend == "fsdp2" for role, config in roles.items() if role is not Role.SAMPLER)
     layers = (
         "kernels.use_fused_rmsnorm",
         "kernels.use_fused_swiglu",
@@ -203,36 +213,44 @@ def _idle_settings(
         watching,
         "one device runs in the driver's own process",
     )
-    for name in TRAINED:
-        role = recipe.config_of(name)
-        decay = (f"{name}.optimizer.decay_steps", f"{name}.optimizer.min_lr")
-        yield not role.lora.is_on, (f"{name}.lora.*",), "its rank is 0"
-        own = tuple(f"{name}.lora.{key}" for key in ("rank", "alpha", "targets"))
-        yield role.lora.path, own, "the adapter of lora.path has its own"
-        yield role.lora.is_on, (f"{name}.freeze",), "only the adapters are trained"
-        buffers = (f"{name}.optimizer.distributed", f"{name}.offload.gradients")
-        yield role.lora.is_on or role.backend == "fsdp2", buffers, "it is about Megatron's gradient buffers"
-        yield role.optimizer.schedule == "constant", decay, "the schedule is constant"
-        yield recipe.model.dtype != "float16", (f"{name}.optimizer.initial_loss_scale",), "only float16 scales the loss"
-        whole_layers = (f"{name}.recompute.method", f"{name}.recompute.layers")
-        yield role.recompute.granularity != "full", whole_layers, "the granularity is not full"
-        yield role.recompute.granularity != "selective", (f"{name}.recompute.modules",), "it is not selective"
+    for role in TRAINED:
+        config = recipe.config_of(role)
+        decay = (f"{role}.optimizer.decay_steps", f"{role}.optimizer.min_lr")
+        yield not config.lora.is_on, (f"{role}.lora.*",), "its rank is 0"
+        own = tuple(f"{role}.lora.{key}" for key in ("rank", "alpha", "targets"))
+        yield config.lora.path, own, "the adapter of lora.path has its own"
+        yield config.lora.is_on, (f"{role}.freeze",), "only the adapters are trained"
+        buffers = (f"{role}.optimizer.distributed", f"{role}.offload.gradients")
+        yield config.lora.is_on or config.backend == "fsdp2", buffers, "it is about Megatron's gradient buffers"
+        yield config.optimizer.schedule == "constant", decay, "the schedule is constant"
+        yield recipe.model.dtype != "float16", (f"{role}.optimizer.initial_loss_scale",), "only float16 scales the loss"
+        whole_layers = (f"{role}.recompute.method", f"{role}.recompute.layers")
+        yield config.recompute.granularity != "full", whole_layers, "the granularity is not full"
+        yield config.recompute.granularity != "selective", (f"{role}.recompute.modules",), "it is not selective"
 
 
 def no_effect(recipe: Recipe, device: str, devices: int, nodes: int = 1) -> dict[str, str]:
-    """Keys that were changed from their defaults in vain, with the reason. In a dialect, all the file's idle keys."""
-    idle = [
-        (pattern, reason)
-        for when, patterns, reason in _idle_settings(recipe, device, devices, nodes)
-        if when
-        for pattern in patterns
-    ]
-    reasons = {key: why for key in schema_keys() for pattern, why in reversed(idle) if fnmatchcase(key, pattern)}
+    """The keys that were changed from their defaults but have no effect, each with the reason.
+
+    `device` is the kind of device, such as `cuda`. For another project's recipe, the keys are the file's own.
+    """
+    idle: list[tuple[str, str]] = []
+    for applies, patterns, reason in _idle_settings(recipe, device, devices, nodes):
+        if applies:
+            idle += [(pattern, reason) for pattern in patterns]
+    reasons = {}
+    for key in schema_keys():
+        for pattern, reason in idle:
+            if fnmatchcase(key, pattern):
+                reasons[key] = reason
+                break
     return {**recipe.provenance.no_effect, **recipe.provenance.in_file_keys(reasons, changed_keys(recipe))}
 
 
 def recipe_warnings(recipe: Recipe) -> list[str]:
-    algorithm, rollout, found = recipe.algorithm, recipe.rollout, list(recipe.provenance.warnings)
+    """Messages about settings that are allowed but probably not meant, after those from reading the file."""
+    algorithm, rollout = recipe.algorithm, recipe.rollout
+    found = list(recipe.provenance.warnings)
     if algorithm.kl_coef and algorithm.kl_estimator == "k1" and not recipe.kl_in_reward:
         found.append("kl_estimator k1 as a loss term has zero expected gradient; k2 and k3 pull towards the reference")
     by_group = recipe.estimator in ("grpo", "dr_grpo", "rloo")
@@ -241,7 +259,8 @@ def recipe_warnings(recipe: Recipe) -> list[str]:
     data = recipe.data
     if data.eval == "builtin:sums-eval" and recipe.generates_rollouts and data.train not in (None, "builtin:sums"):
         found.append("data.eval is still the built-in sums; name your own, or set data.eval=null data.split=9,1")
-    prompt, response, limit = recipe.data.max_prompt_tokens or 0, rollout.max_new_tokens or 0, rollout.max_model_len
+    prompt, response = recipe.data.max_prompt_tokens or 0, rollout.max_new_tokens or 0
+    limit = rollout.max_model_len
     if rollout.uses_server and limit and prompt + response > limit:
         found.append(
             f"{prompt} prompt + {response} response tokens exceed max_model_len ({limit}) by "

@@ -39,7 +39,8 @@ def _is_url(text: str) -> bool:
 
 
 def _layout_rules(rollout: Rollout) -> Iterator[tuple[object, str]]:
-    parallel, name = rollout.parallel, f"rollout.parallel: {rollout.engine}"
+    parallel = rollout.parallel
+    name = f"rollout.parallel: {rollout.engine}"
     yield parallel.cp > 1 or parallel.vpp > 1 or parallel.layers, f"{name} takes no cp, vpp or layers"
     if rollout.engine == "vllm":
         whole = parallel.ep % parallel.tp == 0 and parallel.etp == 1
@@ -51,7 +52,7 @@ def _layout_rules(rollout: Rollout) -> Iterator[tuple[object, str]]:
 
 
 def engine_rules(recipe: Recipe) -> Iterator[tuple[object, str]]:
-    """(whether it is broken, the message)"""
+    """Yield each rule about the rollout engine as (truthy if the recipe breaks it, its message)."""
     rollout = recipe.rollout
     yield (
         rollout.max_staleness

@@ -1,3 +1,5 @@
+"""Which tensors a role's `freeze` patterns keep out of training."""
+
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
@@ -9,6 +11,7 @@ from checkpoint_convert.weights import EMBEDDING
 
 
 def name_is_frozen(names: Iterable[str], patterns: Sequence[str]) -> bool:
+    """Whether any glob pattern matches any of a tensor's names, whole or as a run of its dotted parts."""
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names for pattern in patterns)
 
 
@@ -23,17 +26,20 @@ def is_frozen(shard: Shard, patterns: Sequence[str]) -> bool:
 
 
 def listed_freeze_problems(key: str, patterns: Sequence[str], model: ModelConfig) -> list[str]:
-    """For a backend that knows Hugging Face's names only."""
+    """Do what `freeze_problems` does for FSDP2, which knows a tensor by its Hugging Face name only."""
     names = list(model.tensor_shapes)
     found = [
         f"{key}: {one!r} matches no tensor; names look like {names[2]}"
         for one in patterns
         if not name_is_frozen(names, [one])
     ]
-    return found + [f"{key} leaves nothing to train"] * all(name_is_frozen([name], patterns) for name in names)
+    if all(name_is_frozen([name], patterns) for name in names):
+        found.append(f"{key} leaves nothing to train")
+    return found
 
 
 def freeze_problems(key: str, patterns: Sequence[str], model: ModelConfig) -> list[str]:
+    """Messages, under the recipe's `key`, for each pattern that matches no tensor, or if all are frozen."""
     shards = stage_shards(model, Layout(), Rank(), 0, Dialect()) if patterns else []
     found = [
         f"{key}: {pattern!r} matches no tensor; names look like {shards[3].name} or {shards[3].blocks[0].name}"

@@ -19,6 +19,7 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
 
 @cache
 def schema_keys() -> dict[str, FieldInfo]:
+    """The pydantic field of every recipe key, by its dotted name such as `actor.optimizer.lr`, in order."""
     return dict(_walk(Recipe, ""))
 
 
@@ -48,17 +49,26 @@ def overridden(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
 
 
 def changed_keys(recipe: Recipe) -> list[str]:
-    """Keys that are not at their default. A role takes the actor's backend and, on its devices, its whole layout."""
+    """The dotted keys that are not at their defaults.
+
+    Another role's default is the actor's backend and, if it is colocated with the actor, the actor's whole layout.
+    """
     defaults = flatten(Recipe(model=Model(path="-")).model_dump())
     changed = []
     for key, value in flatten(recipe.model_dump()).items():
-        name, _, rest = key.partition(".")
-        role = getattr(recipe, name)
-        if name != "actor" and rest.startswith("parallel.") and isinstance(role, RoleConfig) and not role.devices:
-            differs = role.parallel != recipe.actor.parallel and (value != defaults[key] or rest == "parallel.tp")
-        elif name != "actor" and rest == "backend":
+        section_name, _, rest = key.partition(".")
+        section = getattr(recipe, section_name)
+        if (
+            section_name != "actor"
+            and rest.startswith("parallel.")
+            and isinstance(section, RoleConfig)
+            and not section.devices
+        ):
+            differs = section.parallel != recipe.actor.parallel and (value != defaults[key] or rest == "parallel.tp")
+        elif section_name != "actor" and rest == "backend":
             differs = value != recipe.actor.backend
         else:
             differs = value != defaults[key]
-        changed += [key] * differs
+        if differs:
+            changed.append(key)
     return changed

@@ -27,6 +27,7 @@ BUNDLED = Path(__file__).parents[1] / "recipes"
 
 
 def find_recipe(name: str) -> Path:
+    """The file of a recipe that is given as a path or as a bundled recipe's name."""
     bundled = {path.stem: path for path in sorted(BUNDLED.rglob("*.yaml"))}
     path = Path(name).expanduser()
     if path.is_file():
@@ -43,6 +44,7 @@ def _takes_text(annotation: Any) -> bool:
 
 
 def _parse_value(key: str, text: str) -> Any:
+    """An override's value: the text itself if it is quoted or the key takes text, or else what it means in YAML."""
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]:
         return text[1:-1]
     field = schema_keys().get(key)
@@ -59,7 +61,10 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
-    """`key=value` arguments. Hydra's `+` and `++` prefixes are accepted, and never needed; its `~key` unsets."""
+    """Turn `key=value` arguments into values by dotted key.
+
+    Hydra's `+` and `++` prefixes are accepted, and never needed. Its `~key` unsets a key.
+    """
     overrides: dict[str, Any] = {}
     for argument in arguments:
         if argument.startswith("~"):
@@ -107,6 +112,7 @@ def _nearest_key(key: str) -> str:
 
 
 def _explain(error: ValidationError) -> list[str]:
+    """Turn pydantic's errors into one message for each recipe key."""
     problems: dict[str, str] = {}
     for item in error.errors():
         key = ".".join(map(str, item["loc"]))
@@ -121,22 +127,28 @@ def _explain(error: ValidationError) -> list[str]:
         else:
             # A value that fits no side of a union gets one error for each, under a suffix.
             key = next((known for known in schema_keys() if f"{key}.".startswith(f"{known}.")), key)
-            wanted = (
-                "should be a mapping of keys" if item["type"] == "model_type" else item["msg"].removeprefix("Input ")
-            )
-            problems[key] = (
-                f"{problems[key]}, or {wanted}" if key in problems else f"{key} is {item['input']!r}, but {wanted}"
-            )
+            if item["type"] == "model_type":
+                wanted = "should be a mapping of keys"
+            else:
+                wanted = item["msg"].removeprefix("Input ")
+            if key in problems:
+                problems[key] += f", or {wanted}"
+            else:
+                problems[key] = f"{key} is {item['input']!r}, but {wanted}"
     return list(problems.values())
 
 
 def refuse(origin: object, problems: Sequence[str]) -> None:
+    """If there are any problems, raise one InputError that lists them all after `origin`, such as a file's name."""
     if problems:
         raise InputError(f"{origin}: " + ("\n  " if len(problems) > 1 else "") + "\n  ".join(problems))
 
 
 def _resolved(config: DictConfig, overrides: Mapping[str, Any], unset: dict[str, str] | None) -> dict[str, Any]:
-    """Given `unset`, a missing environment variable stands for itself, and is noted there."""
+    """Apply the overrides to `config`, and return it as plain values with every `${...}` resolved.
+
+    Unless `unset` is None, a missing environment variable resolves to `$NAME`, and is added to `unset`.
+    """
     for key, value in overrides.items():
         OmegaConf.update(config, key, _literal(value), merge=key not in schema_keys(), force_add=True)
     while True:
@@ -151,27 +163,32 @@ def _resolved(config: DictConfig, overrides: Mapping[str, Any], unset: dict[str,
 
 
 def _is_ours(key: str) -> bool:
+    """Whether a dotted key is a key of our schema, a section of it, or something inside a key's value."""
     return any(f"{known}.".startswith(f"{key}.") or key.startswith(f"{known}.") for known in schema_keys())
 
 
 def _translated(
     dialect: Dialect, config: DictConfig, overrides: Mapping[str, Any], unset: dict[str, str] | None, folder: Path
 ) -> tuple[dict[str, Any], Provenance]:
-    """An override names one of the file's keys or one of ours. Where both have the name, it is the file's."""
-    theirs = {
-        key: value
-        for key, value in overrides.items()
-        if not _is_ours(key)
-        or (
-            not isinstance(value, Mapping)
-            and OmegaConf.select(config, key, throw_on_resolution_failure=False) is not None
-        )
-    }
+    """Translate another project's recipe into values of our schema, and say where each came from.
+
+    An override names one of the file's keys or one of ours. Where both have the name, it is the file's.
+    """
+
+    def is_the_files(key: str, value: Any) -> bool:
+        if not _is_ours(key):
+            return True
+        if isinstance(value, Mapping):
+            return False
+        return OmegaConf.select(config, key, throw_on_resolution_failure=False) is not None
+
+    theirs = {key: value for key, value in overrides.items() if is_the_files(key, value)}
     ours = {key: value for key, value in overrides.items() if key not in theirs}
     reader = dialect.translate(_resolved(config, theirs, unset), folder)
     provenance = reader.provenance
-    for key in (key for key in list(provenance.origins) if any(f"{key}.".startswith(f"{own}.") for own in ours)):
-        del provenance.origins[key]
+    for key in list(provenance.origins):
+        if any(f"{key}.".startswith(f"{own}.") for own in ours):
+            del provenance.origins[key]
     translated = OmegaConf.create()
     for key, value in reader.values.items():
         OmegaConf.update(translated, key, _literal(value), force_add=True)
@@ -186,7 +203,10 @@ def _dotted_keys(overrides: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _drop_public_evaluation(recipe: Recipe) -> None:
-    """A library recipe's evaluation set goes with its training set. Other data has other fields, and needs no Hub."""
+    """Drop a library recipe's evaluation dataset if only its training dataset was overridden.
+
+    The user's data has other fields, and needs no Hub.
+    """
     given = recipe.provenance.overridden
     if "data.train" in given and "data.eval" not in given:
         recipe.data.eval = recipe.run.eval_interval = None
@@ -194,26 +214,33 @@ def _drop_public_evaluation(recipe: Recipe) -> None:
 
 
 def load_recipe(path: Path, overrides: Mapping[str, Any], needs_environment: bool = True) -> Recipe:
-    """Without `needs_environment`, as for a plan, the recipe's environment variables may be unset."""
+    """Read a recipe in any dialect, apply the overrides, and validate each key against the schema.
+
+    Rules between keys are left to `mindrl.planning.checks`. Without `needs_environment`, as for a plan, the recipe's
+    environment variables may be unset.
+    """
     # `model=qwen25_7b` chooses another file of a Hydra config group.
     groups = {key for key, value in overrides.items() if isinstance(value, str | list) and (path.parent / key).is_dir()}
     notes: list[str] = []
     config = read_recipe_file(path, [f"{key}={overrides[key]}" for key in groups], notes.append)
     overrides = {key: value for key, value in overrides.items() if key not in groups}
-    dialect, unset = recognise(set(map(str, config))), None if needs_environment else dict[str, str]()
+    dialect = recognise(set(map(str, config)))
+    unset: dict[str, str] | None = None if needs_environment else {}
     try:
-        values, provenance = (
-            _translated(dialect, config, overrides, unset, path.parent)
-            if dialect
-            else (_resolved(config, overrides, unset), Provenance())
-        )
+        if dialect:
+            values, provenance = _translated(dialect, config, overrides, unset, path.parent)
+        else:
+            values = _resolved(config, overrides, unset)
+            provenance = Provenance()
     except (OmegaConfBaseException, ValueError, TypeError) as error:
-        where = getattr(error, "full_key", None)
-        raise InputError(f"{path}: {f'{where}: ' if where else ''}{str(error).splitlines()[0]}") from None
-    provenance.name, provenance.overridden = path.stem, frozenset(_dotted_keys(overrides))
-    provenance.warnings += [*dict.fromkeys(notes)] + [
-        f"the environment variable {name} is unset" for name in unset or ()
-    ]
+        full_key = getattr(error, "full_key", None)
+        where = f"{path}: {full_key}" if full_key else path
+        raise InputError(f"{where}: {str(error).splitlines()[0]}") from None
+    provenance.name = path.stem
+    provenance.overridden = frozenset(_dotted_keys(overrides))
+    provenance.warnings += dict.fromkeys(notes)
+    if unset:
+        provenance.warnings += [f"the environment variable {name} is unset" for name in unset]
     try:
         recipe = Recipe.model_validate({"model": {}, **_without_blanks(values)})
     except ValidationError as error:
@@ -236,11 +263,12 @@ def literal_yaml(values: Mapping[str, Any]) -> str:
 
 
 def recipe_yaml(recipe: Recipe, whole: bool = True) -> str:
-    """Unless `whole`, only the keys that are not at their defaults."""
+    """The recipe as YAML, with its secrets hidden. Unless `whole`, keys at their defaults are left out."""
     secrets = Secrets(recipe)
     if whole:
         return OmegaConf.to_yaml(secrets.hidden(_literal(recipe.model_dump())))
-    short, values = OmegaConf.create(), flatten(recipe.model_dump())
+    values = flatten(recipe.model_dump())
+    short = OmegaConf.create()
     for key in changed_keys(recipe):
         OmegaConf.update(short, key, secrets.hidden(_literal(values[key])), force_add=True)
     return OmegaConf.to_yaml(short)

@@ -27,6 +27,7 @@ _TOKENIZER_FIELDS = ("vocab_size", "bos_token_id", "eos_token_id")
 
 
 def model_location(recipe: Recipe, role: Role) -> str:
+    """The folder or Hub name of a role's model: its own `path`, or else `model.path`."""
     return recipe.own_path(role) or recipe.model.path
 
 
@@ -37,11 +38,15 @@ def stated_fields(recipe: Recipe, role: Role) -> dict[str, Any] | None:
     beside_tokenizer = Path(recipe.model.tokenizer or recipe.model.path).expanduser() / "config.json"
     if not fields or not beside_tokenizer.is_file():
         return fields
-    return {**{key: value for key, value in read_json(beside_tokenizer).items() if key in _TOKENIZER_FIELDS}, **fields}
+    tokenizer_fields = {key: value for key, value in read_json(beside_tokenizer).items() if key in _TOKENIZER_FIELDS}
+    return {**tokenizer_fields, **fields}
 
 
 def _as_transformers_reads(recipe: Recipe, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Checkpoints and exports get these fields too, so that an engine serves the model that was trained."""
+    """A config's fields without the rope fields that transformers ignores, each of which adds a warning.
+
+    Checkpoints and exports get the result too, so that an engine serves the model that was trained.
+    """
     kept, removed = without_engines_fields(fields)
     for name in removed:
         warning = (
@@ -54,11 +59,16 @@ def _as_transformers_reads(recipe: Recipe, fields: Mapping[str, Any]) -> dict[st
 
 
 def parse_role_model(recipe: Recipe, role: Role, fields: Mapping[str, Any], origin: object) -> ModelConfig:
+    """A role's model from the fields of its config.json, with `model.rope_scaling` where that applies.
+
+    Under FSDP2, a model that has no family here is described by transformers. Errors begin with `origin`.
+    """
     follows_policy = role is Role.REFERENCE or model_location(recipe, role) == recipe.model.path
     scaling = recipe.model.rope_scaling if follows_policy else None
-    origin = f"{origin}{' with model.rope_scaling' if scaling else ''}"
     fields = _as_transformers_reads(recipe, fields)
-    scaling = scaling and _as_transformers_reads(recipe, {"rope_scaling": scaling})["rope_scaling"]
+    if scaling:
+        origin = f"{origin} with model.rope_scaling"
+        scaling = _as_transformers_reads(recipe, {"rope_scaling": scaling})["rope_scaling"]
     try:
         return scaled_model_config(fields, scaling)
     except CheckpointError as error:
@@ -78,6 +88,7 @@ def parse_role_model(recipe: Recipe, role: Role, fields: Mapping[str, Any], orig
 
 
 def with_head(model: ModelConfig, scalar: bool) -> ModelConfig:
+    """The same model with a scalar head, as a critic or reward model has, or else with a language model's head."""
     fields = {**model.fields, **head_fields(model.family, scalar)}
     if model.has_family:
         return parse_model_config(fields)
@@ -87,11 +98,12 @@ def with_head(model: ModelConfig, scalar: bool) -> ModelConfig:
 
 
 def as_saved(model: ModelConfig, folder: Path) -> ModelConfig:
-    """With the config.json that a checkpoint of it holds."""
+    """The model's config as the checkpoint in `folder` stores it in its config.json."""
     return read_model_config(folder) if model.has_family else replace(model, fields=read_json(folder / "config.json"))
 
 
 def role_adapters(recipe: Recipe, role: Role, model: ModelConfig) -> "AdapterSpec | None":
+    """The LoRA adapters that a role trains, from its `lora` keys or a PEFT folder. None if it has none."""
     lora = recipe.config_of(role).lora if role.is_trained else None
     if not (lora and lora.is_on):
         return None

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Provenance:
+    """A recipe's file and dialect, which of the file's keys gave each of ours, and what reading them found."""
+
     # The file's name, without its suffix.
     name: str = "recipe"
     dialect: str = "mindrl"
@@ -25,11 +27,18 @@ class Provenance:
     warnings: list[str] = field(default_factory=list)
 
     def in_file_keys(self, reasons: Mapping[str, str], changed: Collection[str]) -> dict[str, str]:
-        """`reasons` is about our keys. A file's key is reported when all the keys that it feeds have a reason."""
+        """Restate why keys of ours have no effect, in the keys that the user wrote.
+
+        A file's key is reported when all the keys that it feeds have a reason. One of ours that was not translated is
+        reported if it is among the `changed`.
+        """
         live = {source for key, sources in self.origins.items() if key not in reasons for source in sources}
         found = {}
         for key, reason in reasons.items():
-            for source in self.origins.get(key, [key] * (key in changed)):
+            sources = self.origins.get(key)
+            if sources is None:  # the user wrote our key itself, if anything
+                sources = [key] if key in changed else []
+            for source in sources:
                 if source not in live:
                     found[source] = reason
         return found

@@ -26,21 +26,23 @@ def _is_listed_elsewhere(key: str) -> bool:
 
 
 def _row(key: str, field: Any) -> str:
-    default = (
-        "required" if field.is_required() else f"`{json.dumps(to_jsonable_python(field.default, exclude_none=True))}`"
-    )
+    if field.is_required():
+        default = "required"
+    else:
+        default = f"`{json.dumps(to_jsonable_python(field.default, exclude_none=True))}`"
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-    return f"| `{key}` | {default} | {field.description}{listed} |\n"
+    meaning = field.description.replace("\n", " ")
+    return f"| `{key}` | {default} | {meaning}{listed} |\n"
 
 
 def reference_page() -> str:
+    """The Markdown of docs/recipe.md: for each section, a table of its keys, defaults and docstrings."""
     page = _INTRODUCTION
     fields = ((key, field) for key, field in schema_keys().items() if not _is_listed_elsewhere(key))
     for section, members in groupby(fields, lambda item: item[0].partition(".")[0]):
-        page += f"\n## {section}\n\n| key | default | meaning |\n|---|---|---|\n" + "".join(
-            _row(*item) for item in members
-        )
+        page += f"\n## {section}\n\n| key | default | meaning |\n|---|---|---|\n"
+        page += "".join(_row(key, field) for key, field in members)
     return page
 
 

@@ -30,7 +30,7 @@ _NOT_WORTH_SAYING = ("run.resume", "run.dir", "cluster.address")
 
 
 def changes(saved: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
-    """Each changed key, with `old -> new`."""
+    """The keys that differ between a checkpoint's `saved` recipe and this one, each with the text `old -> new`."""
     before, after = flatten(as_stored_now(saved, recipe)), flatten(stored_values(recipe))
     return {
         key: f"{old!r} -> {after[key]!r}"
@@ -40,6 +40,7 @@ def changes(saved: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
 
 
 def unsound_changes(saved: Mapping[str, Any], recipe: Recipe) -> list[str]:
+    """A message for each change from a checkpoint's `saved` recipe that rules out resuming from it."""
     switches_replay = (saved["rollout"].get("engine") == "replay") != recipe.replays
     return [
         f"{key} changed ({change}), but {_UNSOUND[key]}"

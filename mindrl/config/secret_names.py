@@ -46,11 +46,12 @@ def _words(name: str) -> list[str]:
 
 
 def is_about_a_secret(name: str) -> bool:
-    """Such as the `user` and `type` that stand beside a password."""
+    """Whether a name is of a fact about a secret, such as the `user` and `type` that stand beside a password."""
     return bool(set(_words(name)) & (_ABOUT | {"user", "username", "host", "region", "scope", "scheme", "method"}))
 
 
 def surely_names_a_secret(name: str) -> bool:
+    """Whether a name, such as `api_key` or `PGPASSWORD`, marks a credential whatever its value looks like."""
     words = _words(name)
     if not words or "webhook" in words:
         return bool(words)
@@ -80,8 +81,9 @@ def is_secret(name: str, value: str, is_variable: bool = False) -> bool:
 
 
 def without_scheme(value: str) -> str:
-    """The token of `Bearer TOKEN`."""
-    return value[found.end() :] if (found := _SCHEME.match(value)) else value
+    """The token of a value like `Bearer TOKEN`. Any other value comes back as it is."""
+    found = _SCHEME.match(value)
+    return value[found.end() :] if found else value
 
 
 def found_in_text(text: str) -> Iterator[tuple[str, int, int]]:

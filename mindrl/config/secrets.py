@@ -39,7 +39,7 @@ def _named_values(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _free_sections(values: Mapping[str, Any]) -> list[Any]:
-    """Those of a dumped recipe whose keys the user names."""
+    """The mappings of a dumped recipe whose keys the user chooses, such as `rollout.engine_options`."""
     rollout = values.get("rollout", {})
     sections = [values.get("run", {}).get("wandb"), rollout.get("engine_options")]
     holders = [rollout.get("environment", {}), *values.get("reward", {}).get("verifiers", [])]
@@ -47,7 +47,7 @@ def _free_sections(values: Mapping[str, Any]) -> list[Any]:
 
 
 def _spellings(secret: str) -> set[str]:
-    """As a URL, JSON or a traceback would write it, and each line of a key file."""
+    """The forms that a secret takes in a URL, in JSON or in a traceback, and each line of a key file."""
     escaped = {
         quote(secret, safe=""),
         quote_plus(secret),
@@ -94,9 +94,10 @@ class Secrets:
             self._add_parts(value)
 
     def _add(self, name: str, value: str) -> None:
-        """A secret that no variable holds is stored under its key, with a number if that has another value."""
+        """Record a secret under the variable that holds it, or else under `name`, numbered if that is taken."""
         if value not in self.names:
-            variable, taken = _variable_for(name), {*self.names.values(), *self._variables.values(), *os.environ}
+            variable = _variable_for(name)
+            taken = {*self.names.values(), *self._variables.values(), *os.environ}
             free = (f"{variable}_{number}" if number > 1 else variable for number in count(1))
             self.names[value] = self._variables.get(value) or next(one for one in free if one not in taken)
 
@@ -115,9 +116,10 @@ class Secrets:
         if secret_names.is_secret(name, value, is_variable=True):
             self.names.setdefault(value, name)
             self._add_whole(name, value)
-            for one in value.split(",") if "," in value else ():  # several keys in one variable
-                if len(one.strip()) >= 2 * _SHORTEST:
-                    self._add(name, one.strip())
+            if "," in value:  # several keys in one variable
+                for one in value.split(","):
+                    if len(one.strip()) >= 2 * _SHORTEST:
+                        self._add(name, one.strip())
         elif assigned or any(secret_names.found_in_text(value)):
             self.names.setdefault(value, name)
         for inner_name, inner in assigned:
@@ -127,10 +129,12 @@ class Secrets:
     def _hidden_text(self, text: str) -> str:
         text = self.pattern.sub(lambda found: f"${{oc.env:{self._in_text[found[0]]}}}", text)
         # Also those that only the user's code knows, such as the key in a URL that its exception quotes.
-        parts, done = [], 0
+        parts = []
+        done = 0
         for name, start, end in sorted(secret_names.found_in_text(text), key=lambda found: found[1]):
             if start >= done:
-                parts += [text[done:start], f"${{oc.env:{self._variables.get(text[start:end], _variable_for(name))}}}"]
+                variable = self._variables.get(text[start:end], _variable_for(name))
+                parts += [text[done:start], f"${{oc.env:{variable}}}"]
                 done = end
         return "".join(parts) + text[done:]
 

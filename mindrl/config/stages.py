@@ -23,6 +23,8 @@ class Batches:
 
 @dataclass(frozen=True)
 class Stage:
+    """A training algorithm's declaration: the roles that it loads, where its samples come from, and its step."""
+
     # The reference is loaded only if `algorithm.kl_coef` is above 0, and the reward model only if it has a path.
     roles: tuple[Role, ...]
     batches: Batches

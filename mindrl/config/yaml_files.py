@@ -21,34 +21,46 @@ _MISREAD = re.compile(r"[-+]?(0\d+|\d+(:\d+)+)")
 
 
 def checked_yaml(text: str, origin: object) -> str:
-    """Refuses what is beyond the limits before anything is built, and quotes what only looks like a number."""
-    # By anchor, and for each collection that is open: (values, levels).
+    """Return the YAML text with quotes around what only looks like a number, such as 010 or 12:30.
+
+    Text with too many values or levels, aliases included, is refused before anything is built from it.
+    """
+    # By anchor, the values and the levels of nesting that an alias of it stands for.
     anchors: dict[str, tuple[int, int]] = {}
+    # For each collection that is open, its anchor and the count of values before it.
     opened: list[tuple[str | None, int]] = []
-    depths, values, spans = [0], 0, []
+    # For the document and each open collection, the most levels of anything inside it so far.
+    depths = [0]
+    values = 0
+    spans = []
     for event in yaml.parse(text, yaml.SafeLoader):
         start, end = cast(Any, (event.start_mark, event.end_mark))
-        where, size, anchor = f"{origin}:{start.line + 1}", (0, 0), getattr(event, "anchor", None)
+        where = f"{origin}:{start.line + 1}"
+        anchor = getattr(event, "anchor", None)
+        new_values = levels = 0
         if isinstance(event, yaml.AliasEvent):
             if anchor in (name for name, _ in opened):
                 raise InputError(f"{where}: the alias *{anchor} is inside its own anchor")
-            size = anchors.get(anchor or "", size)
+            new_values, levels = anchors.get(anchor or "", (0, 0))
         elif isinstance(event, yaml.ScalarEvent):
             # A long text counts for more, since each alias of it is written out again.
-            size = anchors[anchor or ""] = 1 + len(event.value) // 1024, 0
+            new_values = 1 + len(event.value) // 1024
+            anchors[anchor or ""] = new_values, 0
             if event.implicit[0] and not anchor and _MISREAD.fullmatch(event.value):
                 spans.append((start.index, end.index))
         elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((anchor, values))
             depths.append(0)
-            size = 1, 0
+            new_values = 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), levels = opened.pop(), depths.pop() + 1
-            anchors[anchor or ""], size = (values - before, levels), (0, levels)
-        values, depths[-1] = values + size[0], max(depths[-1], size[1])
+            anchor, before = opened.pop()
+            levels = depths.pop() + 1
+            anchors[anchor or ""] = values - before, levels
+        values += new_values
+        depths[-1] = max(depths[-1], levels)
         if values > _MOST_VALUES:
             raise InputError(f"{where}: with its aliases written out, it exceeds the limit of {_MOST_VALUES} values")
-        if len(opened) + size[1] > _MOST_LEVELS:
+        if len(opened) + levels > _MOST_LEVELS:
             raise InputError(f"{where} is nested more deeply than the limit of {_MOST_LEVELS} levels")
     for start, stop in reversed(spans):
         text = f"{text[:start]}'{text[start:stop]}'{text[stop:]}"
@@ -74,7 +86,8 @@ def _compose(path: Path, choices: Sequence[str], warn: Callable[[str], None]) ->
 
     def load(source: Any, config_path: str) -> ConfigResult:
         """In place of Hydra's own, which knows neither limits nor encodings."""
-        text = read_text(file := Path(source.path, source._normalize_file_name(config_path)), _MOST_MIB, warn)
+        file = Path(source.path, source._normalize_file_name(config_path))
+        text = read_text(file, _MOST_MIB, warn)
         return ConfigResult(
             source.provider, f"file://{source.path}", _parse(text, file), source._get_header_dict(text[:512])
         )
@@ -97,7 +110,10 @@ def _compose(path: Path, choices: Sequence[str], warn: Callable[[str], None]) ->
 
 
 def read_recipe_file(path: Path, choices: Sequence[str], warn: Callable[[str], None]) -> DictConfig:
-    """`choices` pick other files of Hydra's config groups."""
+    """Read a recipe's YAML, composed with the files of its Hydra `defaults`, and with nothing resolved yet.
+
+    `choices`, as `group=name`, pick other files of Hydra's config groups. `warn` hears of a guessed encoding.
+    """
     config = _parse(read_text(path, _MOST_MIB, warn), path)
     if not isinstance(config, DictConfig):
         raise InputError(f"{path} must hold a mapping of keys to values")

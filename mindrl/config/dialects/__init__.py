@@ -9,6 +9,8 @@ from mindrl.config.dialects.reader import Reader
 
 
 class Dialect(NamedTuple):
+    """Another project's recipe format: how to recognise it, how to read it, and the hardware that it is for."""
+
     name: str
     # Top-level keys that only this dialect has.
     marks: tuple[str, ...]
@@ -16,8 +18,10 @@ class Dialect(NamedTuple):
     hardware: str
 
     def translate(self, values: Mapping[str, Any], folder: Path | None = None) -> Reader:
+        """Read a file's values, and return the reader that holds their translation. `folder` holds the file."""
         reader = Reader(values, folder)
-        reader.provenance.dialect, reader.provenance.hardware = self.name, self.hardware
+        reader.provenance.dialect = self.name
+        reader.provenance.hardware = self.hardware
         self.read(reader)
         reader.finish()
         return reader
@@ -32,4 +36,5 @@ DIALECTS = (
 
 
 def recognise(top_level_keys: set[str]) -> Dialect | None:
+    """The dialect of a recipe with these top-level keys, or None for one of our own."""
     return next((dialect for dialect in DIALECTS if top_level_keys & set(dialect.marks)), None)

@@ -94,18 +94,26 @@ _ONLY = {
 
 
 def role_arguments(reader: Reader, role: str, shared: str) -> Section:
-    """A role's key beats the shared section's, which beats the model file's."""
+    """A role's Megatron arguments. The `role` section beats the `shared` one, which beats the model's file."""
     name = reader.section(role, shared).get("model")
-    if name.keys and not reader.section(f"model.{name.value}").exists():
+    if not name.keys:
+        return reader.section(role, shared)
+    if not reader.section(f"model.{name.value}").exists():
         reader.problem(f"{name.keys[0]} is {name.value!r}, but `defaults` brings in no model of that name")
-    return reader.section(role, shared, *[f"model.{name.value}"] * bool(name.keys))
+    return reader.section(role, shared, f"model.{name.value}")
 
 
 def _read_pipeline(arguments: Section, role: str) -> int:
-    """Returns the number of no-op layers. They count when layers are dealt to stages, and are then left out."""
-    reader, pp = arguments.reader, arguments.count("pipeline_model_parallel_size", 1)
-    listed, noop = arguments.numbers("num_layer_list"), arguments.numbers("noop_layers")
-    per_chunk, empty = arguments.count("num_layers_per_virtual_pipeline_stage"), set(noop.value or ())
+    """Translate a role's pipeline stages, and return the number of its no-op layers.
+
+    Those count when layers are dealt to stages, and are then left out.
+    """
+    reader = arguments.reader
+    pp = arguments.count("pipeline_model_parallel_size", 1)
+    listed = arguments.numbers("num_layer_list")
+    noop = arguments.numbers("noop_layers")
+    per_chunk = arguments.count("num_layers_per_virtual_pipeline_stage")
+    empty = set(noop.value or ())
     reader.put(f"{role}.parallel.pp", pp)
     reader.put(f"{role}.parallel.layers", listed)
     if not (empty or per_chunk.value):
@@ -131,10 +139,12 @@ def _read_pipeline(arguments: Section, role: str) -> int:
 
 
 def _read_tensor_layout(arguments: Section, role: str) -> None:
-    reader, tp = arguments.reader, arguments.count("tensor_model_parallel_size", 1)
+    reader = arguments.reader
+    tp = arguments.count("tensor_model_parallel_size", 1)
     reader.put(f"{role}.parallel.tp", tp)
     arguments.copy({"context_parallel_size": "cp", "sequence_parallel": "sequence_parallel"}, f"{role}.parallel.")
-    ep, extended = arguments.count("expert_model_parallel_size", 1), arguments.switch("moe_tp_extend_ep")
+    ep = arguments.count("expert_model_parallel_size", 1)
+    extended = arguments.switch("moe_tp_extend_ep")
     etp = arguments.count("expert_tensor_parallel_size", tp.value)
     if arguments.peek("num_experts") or ep.value > 1:
         reader.set(f"{role}.parallel.ep", ep.value * (tp.value if extended.value else 1), ep, extended)
@@ -158,13 +168,15 @@ def _read_training(arguments: Section, role: str) -> None:
 
 
 def read_role(arguments: Section, role: str) -> None:
-    """A role's model, layout and optimizer."""
-    reader, holder = arguments.reader, "model" if role == "actor" else role
+    """Translate a role's model, layout and optimizer into our section named `role`."""
+    reader = arguments.reader
+    holder = "model" if role == "actor" else role
     if role == "actor" or arguments.peek("load") != reader.values.get("model.path"):
         reader.put(f"{holder}.path", arguments.get("load"))
     else:
         arguments.get("load")  # the same as the actor's, which is the default
-    reader.put(f"{holder}.config", model_fields(arguments, _read_pipeline(arguments, role)))
+    noop_layers = _read_pipeline(arguments, role)
+    reader.put(f"{holder}.config", model_fields(arguments, noop_layers))
     _read_tensor_layout(arguments, role)
     if role in ("actor", "critic"):
         _read_training(arguments, role)
@@ -179,23 +191,33 @@ def read_role(arguments: Section, role: str) -> None:
 
 
 def read_run(actor: Section, bf16_by_default: bool) -> None:
+    """Translate the actor's arguments that hold for the whole run, such as its steps, dataset, dtype and kernels."""
     reader = actor.reader
     actor.copy(_RUN)
     bf16, fp16 = actor.switch("bf16", bf16_by_default), actor.switch("fp16")
-    reader.set("model.dtype", "float16" if fp16.value else "bfloat16" if bf16.value else "float32", bf16, fp16)
+    if fp16.value:
+        dtype = "float16"
+    elif bf16.value:
+        dtype = "bfloat16"
+    else:
+        dtype = "float32"
+    reader.set("model.dtype", dtype, bf16, fp16)
     reader.put("data.shuffle", actor.choice("no_shuffle", {True: False, False: True}))
     reader.put("data.split", actor.get("split"))
 
 
 def read_micro_batch(role: str, samples: Value, reader: Reader) -> None:
-    """A micro-batch of so many samples may take the memory of so many of the longest."""
+    """Translate a role's micro-batch size from samples to tokens, counting every sample at its longest."""
     longest = reader.values.get("data.max_prompt_tokens", 0) + reader.values.get("rollout.max_new_tokens", 0)
     if samples.value:
         reader.set(f"{role}.max_tokens_per_micro_batch", samples.value * longest, samples)
 
 
 def read_verifiers(section: Section, default: str) -> None:
-    reader, names, weights = section.reader, section.get("verifier_function", [default]), section.get("verifier_weight")
+    """Translate `verifier_function` and `verifier_weight`. `default` is the verifier of a file that names none."""
+    reader = section.reader
+    names = section.get("verifier_function", [default])
+    weights = section.get("verifier_weight")
     if not isinstance(names.value, list) or (
         weights.keys and not (isinstance(weights.value, list) and len(weights.value) == len(names.value))
     ):
@@ -205,6 +227,7 @@ def read_verifiers(section: Section, default: str) -> None:
 
 
 def ignore_other_models(reader: Reader) -> None:
+    """Mark as having no effect the keys of each model file that `defaults` brings in and no role names."""
     used = {key.split(".")[1] for key in reader.known if key.startswith("model.")}
     for key in reader.given:
         if key.startswith("model.") and key.split(".")[1] not in used:

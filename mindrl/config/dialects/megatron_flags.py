@@ -7,8 +7,10 @@ SECTION = "megatron_flags"
 
 
 def read(reader: Reader) -> None:
+    """Translate the script's flags, which `mindrl.megatron_hook` has put in one section."""
     flags = reader.section(SECTION)
-    reader.put("stage", stage := flags.get("stage"))
+    stage = flags.get("stage")
+    reader.put("stage", stage)
     if flags.peek("tokenizer_type") == "HuggingFaceTokenizer":
         reader.given[f"{SECTION}.tokenizer_type"] = "PretrainedFromHF"  # MindSpeed's name for it
     megatron.read_run(flags, bf16_by_default=False)

@@ -67,29 +67,42 @@ _NO_FAMILY = "no supported model family has this"
 
 
 class _Fields(dict[str, Any]):
+    """The fields of a config.json as they are gathered, with the arguments that they came from."""
+
     def __init__(self, arguments: Section) -> None:
-        self.arguments, self.sources = arguments, list[Value]()
+        self.arguments = arguments
+        self.sources: list[Value] = []
 
     def take(self, found: Value) -> Any:
+        """Note an argument as a source of the config, and return its value."""
         self.sources.append(found)
         return found.value
 
     def copied(self, table: dict[str, Any]) -> dict[str, Any]:
-        pairs = ((name, *(target if isinstance(target, tuple) else (target, None))) for name, target in table.items())
-        values = ((field, self.take(self.arguments.get(name, default))) for name, field, default in pairs)
-        return {field: value for field, value in values if value is not None}
+        """The fields that a table's arguments give, without those that are unset and have no default."""
+        fields = {}
+        for name, target in table.items():
+            field, default = target if isinstance(target, tuple) else (target, None)
+            value = self.take(self.arguments.get(name, default))
+            if value is not None:
+                fields[field] = value
+        return fields
 
 
 def _family(fields: _Fields) -> str:
+    """The Hugging Face `model_type` that the arguments describe."""
     arguments = fields.arguments
     latent = any(fields.take(arguments.switch(n)) for n in ("multi_latent_attention", "multi_head_latent_attention"))
-    norm, bias = fields.take(arguments.switch("qk_layernorm")), arguments.switch("add_qkv_bias")
+    norm = fields.take(arguments.switch("qk_layernorm"))
+    bias = arguments.switch("add_qkv_bias")
     if latent:
         family = "deepseek_v3"
     elif arguments.peek("num_experts"):
         family = "qwen3_moe" if norm else "mixtral"
+    elif norm:
+        family = "qwen3"
     else:
-        family = "qwen3" if norm else "qwen2" if bias.value else "llama"
+        family = "qwen2" if bias.value else "llama"
     if bias.value and family != "qwen2":
         arguments.reader.refuse(bias, _NO_FAMILY)
     return family
@@ -97,7 +110,9 @@ def _family(fields: _Fields) -> str:
 
 def _check_architecture(arguments: Section, family: str) -> None:
     sigmoid = family == "deepseek_v3"
-    stated = {**_STATED, **({"moe_router_score_function": "sigmoid", "qk_layernorm": True} if sigmoid else {})}
+    stated = dict(_STATED)
+    if sigmoid:
+        stated.update(moe_router_score_function="sigmoid", qk_layernorm=True)
     if not arguments.get("use_rotary_position_embeddings").value:
         stated["position_embedding_type"] = "rope"
     for name, value in stated.items():
@@ -118,7 +133,10 @@ def _check_architecture(arguments: Section, family: str) -> None:
 
 
 def model_fields(arguments: Section, noop_layers: int) -> Value:
-    """None if the recipe does not describe the model, which then needs its own config.json."""
+    """The config.json that a role's Megatron arguments amount to, without its `noop_layers` empty layers.
+
+    Its value is None if the recipe does not describe the model, which then needs its own config.json.
+    """
     if arguments.peek("hidden_size") is None:
         return Value(None)
     fields = _Fields(arguments)
@@ -140,5 +158,6 @@ def model_fields(arguments: Section, noop_layers: int) -> Value:
         arguments.ignore({"group_query_attention is off": "num_query_groups"})
     if table := fields.take(arguments.choice("rope_scaling_type", _ROPE)):
         fields["rope_scaling"] = {"rope_type": arguments.peek("rope_scaling_type"), **fields.copied(table)}
-    arguments.ignore({"this rope_scaling_type does not use it": " ".join(n for t in _ROPE.values() for n in t)})
+    rope_arguments = " ".join(name for names in _ROPE.values() for name in names)
+    arguments.ignore({"this rope_scaling_type does not use it": rope_arguments})
     return Value(dict(fields), tuple(key for source in fields.sources for key in source.keys))

@@ -25,11 +25,14 @@ _OTHER_ROLES = {
 
 
 def _read_sampling(actor: Section) -> int:
-    """Returns the samples in a step."""
-    reader, prompts, count = actor.reader, actor.required("global_batch_size"), actor.count("n_samples_per_prompt", 1)
+    """Translate the batch size, the lengths and the sampling parameters, and return the samples in a step."""
+    reader = actor.reader
+    prompts = actor.required("global_batch_size")
+    count = actor.count("n_samples_per_prompt", 1)
     reader.put("rollout.prompts_per_step", prompts)
     reader.put("rollout.samples_per_prompt", count)
-    total, prompt = actor.required("seq_length"), actor.count("max_prompt_length", 512)
+    total = actor.required("seq_length")
+    prompt = actor.count("max_prompt_length", 512)
     reader.put("data.max_prompt_tokens", prompt)
     reader.set("data.overlong_prompts", "truncate")
     if total.value <= prompt.value:
@@ -45,10 +48,12 @@ def _read_sampling(actor: Section) -> int:
 
 
 def _read_updates(arguments: Section, name: str, role: str, samples: int) -> None:
-    """A mini-batch counts the samples of one data parallel rank."""
-    reader, size = arguments.reader, arguments.count(name)
+    """Translate the mini-batch size `name`, in samples of one data parallel rank, into updates in a step."""
+    reader = arguments.reader
+    size = arguments.count(name)
     tp, pp, cp = (reader.values.get(f"{role}.parallel.{kind}", 1) for kind in ("tp", "pp", "cp"))
-    dp = max(reader.values.get(f"{role}.devices", 1) // (tp * pp * (cp if type(cp) is int else 1)), 1)
+    replica_size = tp * pp * (cp if type(cp) is int else 1)
+    dp = max(reader.values.get(f"{role}.devices", 1) // replica_size, 1)
     if size.keys:
         key = f"{'algorithm' if role == 'actor' else role}.updates_per_step"
         reader.set(key, reader.ratio(samples, size.value * dp, size), size)
@@ -86,9 +91,11 @@ def _read_algorithm(algorithm: Section, is_ppo: bool) -> None:
 
 
 def read(reader: Reader) -> None:
+    """Translate a MindSpeed-LLM recipe."""
     actor = megatron.role_arguments(reader, "actor_rollout_ref.actor_rollout", "training")
     pools, algorithm = reader.section("resource_pool"), reader.section("algorithm")
-    reader.put("stage", stage := actor.choice("stage", {"ray_ppo": "ray_ppo", "ray_grpo": "ray_grpo"}, "ray_ppo"))
+    stage = actor.choice("stage", {"ray_ppo": "ray_ppo", "ray_grpo": "ray_grpo"}, "ray_ppo")
+    reader.put("stage", stage)
     megatron.read_run(actor, bf16_by_default=False)
     megatron.read_role(actor, "actor")
     actor.copy(_ACTOR)
@@ -102,7 +109,8 @@ def read(reader: Reader) -> None:
     _read_algorithm(algorithm, stage.value == "ray_ppo")
 
     for role, (name, pool_name) in _OTHER_ROLES.items():
-        pool, section = pools.numbers(pool_name), reader.section(name)
+        pool = pools.numbers(pool_name)
+        section = reader.section(name)
         if role == "reward_model" and not pool.value:
             section.ignore_all("resource_pool gives the reward model no devices")
         elif section.exists():

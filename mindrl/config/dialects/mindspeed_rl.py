@@ -114,11 +114,14 @@ def _read_generation(generate: Section) -> None:
 
 
 def _read_batches(rl: Section, actor: Section) -> None:
-    """Batch sizes count prompts."""
-    reader, count, mini = rl.reader, rl.count("n_samples_per_prompt", 1), rl.count("mini_batch_size", 1)
+    """Translate the batch sizes, which count prompts, with dynamic sampling, prompt length and partial rollout."""
+    reader = rl.reader
+    count = rl.count("n_samples_per_prompt", 1)
+    mini = rl.count("mini_batch_size", 1)
     prompts = drawn = actor.required("global_batch_size")
     if (filters := rl.switch("filter_groups_enable")).value:
-        prompts, limit = rl.count("filter_groups_train_batch_size", 1), rl.count("filter_groups_max_batches", 1, -1)
+        prompts = rl.count("filter_groups_train_batch_size", 1)
+        limit = rl.count("filter_groups_max_batches", 1, least=-1)
         rounds = -(-limit.value * drawn.value // prompts.value) if limit.value > 0 else _UNBOUNDED_ROUNDS
         reader.set("algorithm.dynamic_sampling_rounds", rounds, filters, limit, drawn)
         if limit.value <= 0:
@@ -137,7 +140,8 @@ def _read_batches(rl: Section, actor: Section) -> None:
 
 
 def _read_micro_batches(rl: Section, roles: dict[str, Section]) -> None:
-    reader, dynamic = rl.reader, rl.switch("use_dynamic_bsz")
+    reader = rl.reader
+    dynamic = rl.switch("use_dynamic_bsz")
     for role, arguments in roles.items():
         if dynamic.value:
             own = "ref_max_packing_token_size" if role == "reference" else "update_max_packing_token_size"
@@ -151,7 +155,8 @@ def _read_micro_batches(rl: Section, roles: dict[str, Section]) -> None:
 
 
 def _read_loss(rl: Section, stage: str) -> None:
-    reader, higher = rl.reader, rl.switch("clip_higher_enable")
+    reader = rl.reader
+    higher = rl.switch("clip_higher_enable")
     reader.put("algorithm.advantage_estimator", rl.choice("adv_estimator", megatron.ESTIMATORS))
     for bound in ("low", "high"):
         clip = rl.get(f"clip_ratio_{bound}", 0.1) if higher.value else rl.get("clip_ratio")
@@ -182,8 +187,11 @@ def _read_reward(rl: Section) -> None:
 
 
 def _read_roles(rl: Section, actor: Section, is_ppo: bool) -> dict[str, Section]:
-    reader, integrated = rl.reader, rl.switch("use_integrated_worker", True).value
-    roles, devices = {"actor": actor, "reference": actor}, rl.required("actor_resource.num_npus")
+    """Translate the other roles and everyone's devices, and return each role's Megatron arguments."""
+    reader = rl.reader
+    integrated = rl.switch("use_integrated_worker", True).value
+    roles = {"actor": actor, "reference": actor}
+    devices = rl.required("actor_resource.num_npus")
     total = [devices]
     for role, name, resource in (
         ("reference", "ref_config", "reference_resource.num_npus"),
@@ -193,9 +201,12 @@ def _read_roles(rl: Section, actor: Section, is_ppo: bool) -> dict[str, Section]
         if reader.section(name).exists():
             roles[role] = megatron.role_arguments(reader, name, "megatron_training")
             megatron.read_role(roles[role], role)
-        if (own := rl.count(resource)).value and not (integrated and own.value == devices.value):
+        own = rl.count(resource)
+        is_colocated = integrated and own.value == devices.value
+        if own.value and not is_colocated:
             reader.put(f"{role}.devices", own)
-            total += [own] * (role != "critic" or is_ppo)
+            if role != "critic" or is_ppo:
+                total.append(own)
     if "reward_model" in roles:
         reader.put("reward_model.path", roles["reward_model"].get("load"))
     if integrated:
@@ -212,7 +223,9 @@ def _read_trackers(rl: Section) -> None:
 
 
 def read(reader: Reader) -> None:
-    actor, rl = megatron.role_arguments(reader, "actor_config", "megatron_training"), reader.section("rl_config")
+    """Translate a MindSpeed-RL recipe."""
+    actor = megatron.role_arguments(reader, "actor_config", "megatron_training")
+    rl = reader.section("rl_config")
     stage = actor.choice("stage", {name: name for name in ("ray_grpo", "ray_dapo", "ray_ppo")}, "ray_grpo")
     reader.set("stage", "ray_ppo" if stage.value == "ray_ppo" else "ray_grpo", stage)
     megatron.read_run(actor, bf16_by_default=True)
@@ -221,7 +234,8 @@ def read(reader: Reader) -> None:
     _read_generation(reader.section("generate_config"))
     read_environment(rl)
     _read_batches(rl, actor)
-    _read_micro_batches(rl, _read_roles(rl, actor, stage.value == "ray_ppo"))
+    roles = _read_roles(rl, actor, stage.value == "ray_ppo")
+    _read_micro_batches(rl, roles)
     _read_loss(rl, stage.value)
     _read_reward(rl)
     _read_trackers(rl)

@@ -17,25 +17,35 @@ _IDLE = {
 
 
 def _pass_on(variables: dict[str, str], name_of_file: str, reader: Reader) -> None:
-    no_effect, idle = reader.provenance.no_effect, dict(_IDLE)
+    no_effect = reader.provenance.no_effect
+    idle = dict(_IDLE)
     if str(variables.get("TASK_QUEUE_ENABLE")) == "2" and not reader.values["rollout.eager"]:
         idle["TASK_QUEUE_ENABLE"] = "2 forbids graphs, and enforce_eager is off"
     for name, value in variables.items():
         if name in idle:
             no_effect[f"{name_of_file}: {name}"] = idle[name]
             continue
-        if name == _ALLOCATOR and _EXPANDABLE in (options := "".join(str(value).split()).split(",")):
+        options = "".join(str(value).split()).split(",") if name == _ALLOCATOR else []
+        if _EXPANDABLE in options:
             no_effect[f"{name_of_file}: {_EXPANDABLE}"] = "vllm-ascend cannot sleep with it"
-            if not (value := ",".join(option for option in options if option != _EXPANDABLE)):
+            value = ",".join(option for option in options if option != _EXPANDABLE)
+            if not value:
                 continue
         reader.values[f"cluster.env.{name}"] = value
 
 
 def read_environment(rl: Section) -> None:
-    """The path counts from the working directory, or else from the checkout whose `configs` holds the recipe."""
-    reader, stated = rl.reader, rl.get("runtime_env_path", _DEFAULT_PATH)
-    roots = [Path(), *([reader.folder.absolute().parent] if reader.folder else [])]
-    path = next((path for root in roots if (path := root / str(stated.value)).exists()), None)
+    """Put the variables of the file that `runtime_env_path` names into `cluster.env`.
+
+    The path counts from the working directory, or else from the checkout whose `configs` holds the recipe.
+    """
+    reader = rl.reader
+    stated = rl.get("runtime_env_path", _DEFAULT_PATH)
+    roots = [Path()]
+    if reader.folder:
+        roots.append(reader.folder.absolute().parent)
+    candidates = [root / str(stated.value) for root in roots]
+    path = next((candidate for candidate in candidates if candidate.exists()), None)
     if path is None:
         # The default is missing wherever a recipe has been copied out of the checkout.
         return reader.refuse(stated, f"the file {stated.value} does not exist")

@@ -9,6 +9,8 @@ from mindrl.config.provenance import Provenance
 
 
 class Value(NamedTuple):
+    """A value that was read from the file, or a default, with its origin."""
+
     value: Any
     # The file's keys that it came from; none for a default.
     keys: tuple[str, ...] = ()
@@ -24,10 +26,17 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 class Reader:
+    """One translation of a file into our keys. Each of the file's keys ends up used, idle or unsupported.
+
+    An idle key is known, and has no effect here. Faults are gathered in `provenance`, and not raised.
+    """
+
     def __init__(self, values: Mapping[str, Any], folder: Path | None = None) -> None:
+        # The file's values, by its own dotted keys.
         self.given = dict(_flatten(values))
-        # Of the recipe's file.
+        # The folder of the recipe's file.
         self.folder = folder
+        # The translation, by our dotted keys.
         self.values: dict[str, Any] = {}
         self.provenance = Provenance()
         # Every key that a table asked for, whether or not the file has it.
@@ -37,28 +46,33 @@ class Reader:
 
     def section(self, *prefixes: str) -> "Section":
         """Keys under several prefixes, of which an earlier one beats a later. "" is the top level."""
-        return Section(self, [prefix and f"{prefix}." for prefix in prefixes])
+        return Section(self, [f"{prefix}." if prefix else "" for prefix in prefixes])
 
     def set(self, key: str, value: Any, *sources: Value) -> None:
+        """Give one of our keys a value that was worked out from `sources`. None leaves the key as it is."""
         if value is not None:
             self.values[key] = value
             self.provenance.origins[key] = [name for source in sources for name in source.keys]
 
     def put(self, key: str, source: Value) -> None:
+        """Give one of our keys a value of the file, unchanged."""
         self.set(key, source.value, source)
 
     def use(self, key: str) -> Value:
+        """The value of one of the file's keys, which now counts as honoured."""
         self._used.add(key)
         return Value(self.given[key], (key,))
 
     def idle(self, key: str, reason: str) -> None:
-        """Unless something else uses the key."""
+        """Record why one of the file's keys has no effect. It is reported unless something else uses the key."""
         self._idle.setdefault(key, reason)
 
     def refuse(self, source: Value, reason: str) -> None:
+        """Mark the file's keys behind `source` as unsupported, which a plan lists and a run refuses."""
         self.provenance.unsupported.update(dict.fromkeys(source.keys, reason))
 
     def problem(self, message: str) -> None:
+        """Record, once, something that is wrong with the file."""
         if message not in self.provenance.problems:
             self.provenance.problems.append(message)
 
@@ -70,7 +84,10 @@ class Reader:
         return max(total // unit, 1)
 
     def finish(self) -> None:
-        for key in (key for key in self.given if key not in self._used):
+        """Report each of the file's keys that nothing used: as having no effect if it is idle, or else as unknown."""
+        for key in self.given:
+            if key in self._used:
+                continue
             if key in self._idle:
                 self.provenance.no_effect[key] = self._idle[key]
             else:
@@ -80,6 +97,11 @@ class Reader:
 
 
 class Section:
+    """A view of the file's keys under some prefixes. A name is looked up under each, and the first one wins.
+
+    Reading a name marks its key as used. A value of the wrong type is recorded as a problem, and gives the default.
+    """
+
     def __init__(self, reader: Reader, prefixes: list[str]) -> None:
         self.reader, self.prefixes = reader, prefixes
 
@@ -89,13 +111,15 @@ class Section:
         return [key for key in keys if key in self.reader.given]
 
     def exists(self) -> bool:
+        """Whether the file has any key under the first prefix."""
         return any(key.startswith(self.prefixes[0]) for key in self.reader.given)
 
     def peek(self, name: str, default: Any = None) -> Any:
-        """A value, without counting it as honoured."""
+        """Look at a name's value, without counting its key as used."""
         return next((self.reader.given[key] for key in self._present(name)), default)
 
     def get(self, name: str, default: Any = None) -> Value:
+        """Read a name of any type. The same name under later prefixes becomes idle."""
         keys = self._present(name)
         for beaten in keys[1:]:
             self.reader.idle(beaten, f"{keys[0]} takes its place")
@@ -109,13 +133,16 @@ class Section:
         return found
 
     def count(self, name: str, default: int | None = None, least: int = 1) -> Value:
+        """Read a whole number that is `least` or more."""
         value = self.peek(name)
         return self._typed(name, default, type(value) is int and value >= least, f"a whole number from {least}")
 
     def number(self, name: str, default: float | None = None) -> Value:
+        """Read an integer or a float."""
         return self._typed(name, default, type(self.peek(name)) in (int, float), "a number")
 
     def switch(self, name: str, default: bool = False) -> Value:
+        """Read a boolean."""
         return self._typed(name, default, type(self.peek(name)) is bool, "true or false")
 
     def numbers(self, name: str) -> Value:
@@ -141,7 +168,8 @@ class Section:
 
     def mapping(self, name: str) -> Value:
         """The keys below `name` that nothing has read yet, passed on as they are."""
-        prefix, result = f"{self.prefixes[0]}{name}.", dict[str, Any]()
+        prefix = f"{self.prefixes[0]}{name}."
+        result: dict[str, Any] = {}
         keys = [key for key in self.reader.given if key.startswith(prefix) and key not in self.reader.known]
         for key in keys:
             *parents, last = key.removeprefix(prefix).split(".")
@@ -152,24 +180,27 @@ class Section:
         return Value(result or None, tuple(keys))
 
     def copy(self, table: Mapping[str, Any], prefix: str = "") -> None:
-        """Each name maps to our key, or to (our key, the dialect's default)."""
+        """Pass values on unchanged. The table maps a name to our key under `prefix`, or to (that, its default)."""
         for name, target in table.items():
             key, default = target if isinstance(target, tuple) else (target, None)
             self.reader.put(prefix + key, self.get(name, default))
 
     def ignore(self, table: Mapping[str, str]) -> None:
-        """Each reason maps to the names that have no effect for it."""
+        """Mark keys as idle. The table maps each reason to its names, with spaces between them."""
         for reason, names in table.items():
-            for key in (key for name in names.split() for key in self._present(name)):
-                self.reader.idle(key, reason)
+            for name in names.split():
+                for key in self._present(name):
+                    self.reader.idle(key, reason)
 
     def ignore_all(self, reason: str) -> None:
+        """Mark every key under the first prefix as idle."""
         for key in self.reader.given:
             if key.startswith(self.prefixes[0]):
                 self.reader.idle(key, reason)
 
     def only(self, table: Mapping[str, tuple[Any, str]]) -> None:
-        """Each name maps to the one value that is implemented, and the reason for refusing another."""
+        """Refuse all values but one. The table maps a name to (the value that is implemented, why others are not)."""
         for name, (allowed, reason) in table.items():
-            if (found := self.get(name, allowed)).value != allowed:
+            found = self.get(name, allowed)
+            if found.value != allowed:
                 self.reader.refuse(found, reason)

@@ -119,11 +119,12 @@ def _read_labels(top: Section) -> None:
 
 
 def _read_backend(top: Section) -> None:
-    reader, fsdp = top.reader, top.reader.section("backend.fsdp_cfg")
-    precision = "param_dtype" if fsdp.switch("mixed_precision", True).value else None
-    dtype = (
-        fsdp.choice(precision, _DTYPES, "bf16") if precision else top.choice("bundle.config.model_precision", _DTYPES)
-    )
+    reader = top.reader
+    fsdp = reader.section("backend.fsdp_cfg")
+    if fsdp.switch("mixed_precision", True).value:
+        dtype = fsdp.choice("param_dtype", _DTYPES, "bf16")
+    else:
+        dtype = top.choice("bundle.config.model_precision", _DTYPES)
     reader.put("model.dtype", dtype)
     switches = fsdp.switch("activation_checkpointing"), top.switch("bundle.config.use_gradient_checkpointing")
     reader.set("actor.recompute.granularity", "full" if any(on.value for on in switches) else "none", *switches)
@@ -132,8 +133,10 @@ def _read_backend(top: Section) -> None:
     first, second = top.get("backend.optimizer_cfg.adam_beta1", 0.9), top.get("backend.optimizer_cfg.adam_beta2", 0.999)
     reader.set("actor.optimizer.betas", [first.value, second.value], first, second)
 
-    scheduler, updates = reader.section("backend.scheduler_cfg"), top.count("stack.num_updates_per_batch", 1).value
-    reader.put("actor.optimizer.schedule", schedule := scheduler.get("type", "constant"))
+    scheduler = reader.section("backend.scheduler_cfg")
+    updates = top.count("stack.num_updates_per_batch", 1).value
+    schedule = scheduler.get("type", "constant")
+    reader.put("actor.optimizer.schedule", schedule)
     for name, key in (("warmup_steps", "warmup_steps"), ("total_steps", "decay_steps")):
         # UniRL's schedule counts updates.
         if schedule.value != "constant" and (count := scheduler.count(name, least=0)).keys:
@@ -145,7 +148,8 @@ def _read_backend(top: Section) -> None:
 
 
 def _read_sampling(top: Section) -> None:
-    reader, longest = top.reader, top.count("sampling.max_new_tokens", 512)
+    reader = top.reader
+    longest = top.count("sampling.max_new_tokens", 512)
     reader.put("rollout.max_new_tokens", longest)
     if (samples := top.count("stack.micro_batch_size")).keys:
         reader.set("actor.max_tokens_per_micro_batch", samples.value * longest.value, samples)
@@ -164,6 +168,7 @@ def _unless_zero(found: Value) -> Value:
 
 
 def read(reader: Reader) -> None:
+    """Translate a UniRL recipe."""
     top = reader.section("")
     _read_labels(top)
     top.copy(_KEYS)

@@ -15,17 +15,21 @@ from mindrl.config.schema.base import (
 
 
 class Importance(Section):
+    """`algorithm.importance`: importance sampling, for samples that the sampler drew off-policy."""
+
     correction: Literal["auto", "none", "truncate", "mask"] = "auto"
-    """Weights the policy loss by trainer / sampler probability, clamped or masked. `auto` clamps if sampling lags."""
+    """Off-policy importance sampling, with weights clamped (TIS) or masked. `auto` clamps if the sampler lags."""
     level: Literal["token", "sequence"] = "token"
-    """One ratio per token, or their product over the response."""
+    """A weight is trainer / sampler probability: one per token, or their product over the response."""
     low: NonNegative = 0.0
-    """The ratio's lower bound."""
+    """The importance weight's lower bound."""
     high: Positive = 2.0
-    """The ratio's upper bound."""
+    """The importance weight's upper bound."""
 
 
 class Algorithm(Section):
+    """`algorithm`: the advantage estimator, the policy loss, KL, and a step's mini-batches."""
+
     advantage_estimator: Text = "auto"
     """`grpo`, `dr_grpo`, `rloo`, `reinforce++`, `gae`, or your own. `auto` is `gae` in `ray_ppo`, else `grpo`."""
     policy_loss: Text = "ppo"
@@ -41,15 +45,15 @@ class Algorithm(Section):
     clip_low: NonNegative = 0.2
     """The ratio is clipped below at 1 - `clip_low`."""
     clip_high: NonNegative = 0.2
-    """The ratio is clipped above at 1 + `clip_high`."""
+    """The ratio is clipped above at 1 + `clip_high`. DAPO's clip-higher sets it above `clip_low`."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
-    """For `ppo`: bounds the ratio of tokens with a negative advantage."""
+    """Dual-clip PPO: bounds the ratio of tokens with a negative advantage. For `ppo` only."""
     kl_coef: NonNegative = 0.0
-    """At 0 no reference model is loaded."""
+    """The weight of the KL penalty. At 0 no reference model is loaded."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     """How KL to the reference is estimated from each token."""
     kl_in: Literal["auto", "loss", "reward"] = "auto"
-    """`auto` is `reward` in `ray_ppo` and for `reinforce++`, else `loss`."""
+    """Where the KL penalty goes. `auto` is `reward` in `ray_ppo` and for `reinforce++`, else `loss`."""
     kl_target: Positive | None = None
     """Makes `kl_coef` adaptive, steering the mean KL per token to this."""
     kl_horizon: Count = 10000
@@ -63,10 +67,10 @@ class Algorithm(Section):
     horizon: Count | None = None
     """The length that `seq-mean-token-sum-norm` divides by. Unset, `rollout.max_new_tokens`."""
     updates_per_step: Count = 1
-    """Disjoint mini-batches in a step. Logged losses average the updates."""
+    """Disjoint mini-batches in a step, each one optimizer update. Logged losses average the updates."""
     epochs: Count = 1
-    """Passes over them."""
+    """PPO epochs: passes over a step's mini-batches."""
     dynamic_sampling_rounds: Count = 1
-    """Above 1, groups of equal rewards are replaced by new prompts, in at most this many rounds of sampling."""
+    """DAPO's dynamic sampling: above 1, new prompts replace groups of equal rewards, in at most this many rounds."""
     importance: Importance = Importance()
     """Correction for a sampler that disagrees with the trainer."""

@@ -24,18 +24,21 @@ def _known_encoding(name: str) -> str:
 
 
 class Data(Section):
+    """`data`: the datasets of prompts, their fields, and the chat template."""
+
     train: Names | None = None
-    """Files, globs, folders, Hub names, `.bin` and `.idx` prefixes, or `builtin:sums`. Required, except to replay."""
+    """The training dataset: files, globs, folders, Hub names, `.bin` and `.idx` prefixes, or `builtin:sums`.
+    Required, except to replay."""
     split: Annotated[Annotated[list[NonNegative], Field(max_length=3)] | None, BeforeValidator(number_list)] = None
     """Shares of `train`, in order, for training, evaluation and neither: `98,2,0`. `eval` replaces the second."""
     eval: Names | dict[str, Names] | None = None
-    """As `train`, or several sets by name: `{gsm8k: a.jsonl, aime: b.csv}`."""
+    """The validation dataset, as `train`; or several by name: `{gsm8k: a.jsonl, aime: b.csv}`."""
     encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
-    """Of text files with no byte-order mark, such as `big5`. Unset: UTF-8, or else GB18030 or cp1252."""
+    """The encoding of text files with no byte-order mark, such as `big5`. Unset: UTF-8, or else GB18030 or cp1252."""
     prompt_key: Text = "auto"
     """The field with text or messages. `auto` tries the usual names, from prompt, question and problem on."""
     answer_key: Text = "auto"
-    """The field with the key. `auto` tries the usual names, from answer and ground_truth on. The log names it."""
+    """The field with the ground truth. `auto` tries the usual names, such as answer, and the log names its choice."""
     missing_answers: Literal["refuse", "drop"] = "refuse"
     """What happens to a row with no answer, where a verifier needs one. The log counts those that are dropped."""
     system_prompt: str | None = None
@@ -51,4 +54,4 @@ class Data(Section):
     overlong_prompts: Literal["refuse", "drop", "truncate"] = "refuse"
     """What happens to a longer prompt. `truncate` keeps its end, where the chat template opens the response."""
     shuffle: bool = True
-    """A new order in each epoch, from `run.seed`."""
+    """Shuffles the dataset anew in each epoch, from `run.seed`."""

@@ -17,6 +17,8 @@ from mindrl.roles import Role
 
 
 class Recipe(Section):
+    """The whole configuration of a run. `mindrl.config.loading.load_recipe` makes one from a YAML file."""
+
     stage: StageName = "ray_grpo"
     """The training loop. `ray_ppo` has a critic."""
     model: Model
@@ -36,11 +38,12 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _fill_in(self) -> "Recipe":
-        for role in (self.reference, self.critic, self.reward_model):
-            if role.devices is None and "parallel" not in role.model_fields_set:
-                role.parallel = self.actor.parallel
-            if "backend" not in role.model_fields_set:
-                role.backend = self.actor.backend
+        """Unless they set their own, other roles take the actor's backend, and colocated ones its layout too."""
+        for config in (self.reference, self.critic, self.reward_model):
+            if config.devices is None and "parallel" not in config.model_fields_set:
+                config.parallel = self.actor.parallel
+            if "backend" not in config.model_fields_set:
+                config.backend = self.actor.backend
         return self
 
     @property
@@ -62,6 +65,7 @@ class Recipe(Section):
 
     @property
     def sampler(self) -> RoleConfig:
+        """The sampler's devices and layout, from the `rollout` section, in the form that the other roles have."""
         backend = "megatron" if self.rollout.uses_server else self.actor.backend
         return RoleConfig(backend=backend, devices=self.rollout.devices, parallel=self.rollout.parallel)
 
@@ -108,13 +112,18 @@ class Recipe(Section):
 
     @property
     def eval_sets(self) -> dict[str, str | list[str]]:
-        """By name; a lone set has the empty name."""
-        if self.data.eval is None and self.data.train and any((self.data.split or [])[1:2]):
-            return {"": self.data.train}
-        return {"": self.data.eval} if isinstance(self.data.eval, str | list) else self.data.eval or {}
+        """The evaluation datasets by name. A lone one, or the share that `data.split` holds out, has the empty name."""
+        data = self.data
+        eval_share = data.split[1] if data.split and len(data.split) > 1 else 0
+        if data.eval is None and data.train and eval_share:
+            return {"": data.train}
+        if isinstance(data.eval, str | list):
+            return {"": data.eval}
+        return data.eval or {}
 
     @property
     def samples_natively(self) -> bool:
+        """Whether the run generates, and does so with the native sampler and not with vLLM or SGLang."""
         return self.generates and not self.rollout.uses_server
 
     def config_of(self, role: Role) -> RoleConfig:

@@ -19,18 +19,20 @@ from mindrl.config.schema.base import (
 
 
 class Parallel(Section):
+    """A role's layout: the size of each kind of model parallelism. Data parallelism takes the rest of its pool."""
+
     tp: Count = 1
     """Tensor parallel size. It may exceed the KV head count."""
     pp: Count = 1
     """Pipeline parallel size."""
     cp: Count = 1
-    """Context parallel size."""
+    """Context parallel size, by Ulysses: an all-to-all trades tokens for attention heads."""
     ep: Count = 1
-    """Shards of the experts. With `etp`, they reuse the ranks of a pipeline stage."""
+    """Expert parallel size. With `etp`, it reuses the ranks of a pipeline stage."""
     etp: Count = 1
     """Tensor parallel size within an expert. It divides `tp`."""
     vpp: Count = 1
-    """Virtual stages on each pipeline rank."""
+    """Virtual pipeline stages on each pipeline rank, for the interleaved schedule."""
     layers: Annotated[list[Count] | None, BeforeValidator(number_list)] = None
     """Layers in each of the `pp` x `vpp` stages. Unset, as even as they go."""
     sequence_parallel: bool = True
@@ -38,15 +40,18 @@ class Parallel(Section):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.tp, self.pp, self.ep, self.etp, self.vpp, (self.layers and tuple(self.layers)) or None)
+        """The sizes that decide how the weights are cut, which `cp` does not."""
+        layers = tuple(self.layers) if self.layers else None
+        return Layout(self.tp, self.pp, self.ep, self.etp, self.vpp, layers)
 
     @property
     def process_key(self) -> tuple[int, ...]:
-        """Roles share processes only where this is equal: Megatron's parallel state is global to a process."""
+        """The sizes that must be equal for roles to share processes, since Megatron's parallel state is global."""
         return self.tp, self.pp, self.cp, self.ep, self.etp, self.vpp
 
     @property
     def replica_size(self) -> int:
+        """The devices of one data parallel replica."""
         return self.tp * self.pp * self.cp
 
     @property
@@ -56,6 +61,8 @@ class Parallel(Section):
 
 
 class Optimizer(Section):
+    """A trained role's AdamW, its learning rate schedule, and where its state lives."""
+
     lr: NonNegative = 1e-6
     """AdamW's peak learning rate."""
     betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
@@ -67,7 +74,7 @@ class Optimizer(Section):
     clip_grad: NonNegative = 1.0
     """The largest gradient norm. 0 is off."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after warm-up. It changes with every update."""
+    """How the learning rate falls after warm-up. It changes with every update."""
     warmup_steps: Whole = 0
     """Steps over which the rate rises to `lr`."""
     decay_steps: Count | None = None
@@ -75,7 +82,7 @@ class Optimizer(Section):
     min_lr: NonNegative = 0.0
     """Where a falling schedule ends."""
     distributed: bool = True
-    """Shards master weights and Adam state over the data parallel ranks."""
+    """Megatron's distributed optimizer (ZeRO-1): shards master weights and Adam state over data parallel ranks."""
     swap_optimizer: bool = False
     """Keeps the optimizer's state on the host; Adam's moments visit the device one tensor at a time."""
     initial_loss_scale: Positive = 4096.0
@@ -83,17 +90,21 @@ class Optimizer(Section):
 
 
 class Recompute(Section):
+    """Activation checkpointing: what the backward pass computes again so that it need not be kept."""
+
     granularity: Literal["none", "full", "selective"] = "none"
-    """Recomputes whole layers, or the `modules` of each, in the backward pass."""
+    """Activation (gradient) checkpointing, of whole layers or of the `modules` of each."""
     method: Literal["uniform", "block"] = "uniform"
     """For `full`: every run of `layers` layers, or only the first `layers` layers of each stage."""
     layers: Count = 1
-    """See `method`."""
+    """For `full`: the number of layers that `method` speaks of."""
     modules: list[Literal["core_attn", "mlp", "moe"]] = ["core_attn"]
-    """For `selective`."""
+    """For `selective`: the parts of a layer that are recomputed."""
 
 
 class Offload(Section):
+    """What leaves the device while a role is idle, to make room for the roles that are colocated with it."""
+
     parameters: bool = False
     """Keeps the weights on the host while the role is idle."""
     gradients: bool = False
@@ -103,15 +114,19 @@ class Offload(Section):
 
 
 class Moe(Section):
+    """Load balancing of the experts of a mixture-of-experts model."""
+
     balance_loss_coef: NonNegative = 0.0
-    """Weight of the load-balancing loss. It depends on the micro-batch, and so on the layout."""
+    """Weight of the auxiliary load-balancing loss. It depends on the micro-batch, and so on the layout."""
     bias_update_rate: NonNegative = 0.0
     """Moves a sigmoid router's bias towards even load after each update. 0 freezes it."""
 
 
 class Lora(Section):
+    """LoRA: low-rank adapters that are trained in place of the weights."""
+
     rank: Whole = 0
-    """Above 0, only low-rank adapters are trained."""
+    """Above 0, only LoRA adapters of this rank are trained."""
     alpha: Positive = 16.0
     """An adapter's output is scaled by `alpha / rank`."""
     targets: Annotated[list[Text], BeforeValidator(as_list)] = []
@@ -125,14 +140,17 @@ class Lora(Section):
 
 
 class RoleConfig(Section):
+    """The `actor` section, whose keys every role has: a backend, devices, a layout and an optimizer."""
+
     backend: Literal["megatron", "fsdp2"] = "megatron"
-    """`fsdp2` takes any causal model of transformers. Other roles follow the actor unless they set it."""
+    """`fsdp2` (as ZeRO-3) takes any causal model of transformers. Other roles follow the actor unless they set it."""
     devices: Count | None = None
-    """A pool of its own, out of `cluster.devices`. Unset, the actor takes the rest and other roles share it."""
+    """A pool of its own, out of `cluster.devices`. Unset, the actor takes the rest and other roles colocate there."""
     parallel: Parallel = Parallel()
     """A role that shares the actor's pool takes the actor's layout unless it has this section."""
     max_tokens_per_micro_batch: Count | Auto = "auto"
-    """Over all TP and CP ranks, with a shared prefix once. A longer sample goes alone. `auto` follows memory."""
+    """The size of a micro-batch after sequence packing, which sets gradient accumulation. Lower it after an OOM.
+    It counts over all TP and CP ranks, with a shared prefix once. A longer sample goes alone. `auto` follows memory."""
     optimizer: Optimizer = Optimizer()
     """AdamW and its schedule."""
     recompute: Recompute = Recompute()
@@ -148,6 +166,8 @@ class RoleConfig(Section):
 
 
 class OtherRoleConfig(RoleConfig):
+    """The section of a role other than the actor, which may name a model of its own."""
+
     path: Text | None = None
     """The role's model. Unset: the reference is `model.path`, the critic is that with a new head, no reward model."""
     config: dict[str, Any] | None = None
@@ -155,11 +175,13 @@ class OtherRoleConfig(RoleConfig):
 
 
 class Critic(OtherRoleConfig):
+    """`critic`: PPO's value model."""
+
     value_clip: Positive | None = 0.2
     """The value loss is clipped at this distance from the old value. Unset is off."""
     warmup_steps: Whole = 0
     """First steps in which only the critic learns."""
     updates_per_step: Count | None = None
-    """Unset, as the actor."""
+    """The critic's mini-batches in a step. Unset, `algorithm.updates_per_step`."""
     epochs: Count | None = None
-    """Unset, as the actor."""
+    """The critic's passes over them. Unset, `algorithm.epochs`."""

@@ -1,4 +1,4 @@
-"""Sampling."""
+"""The `rollout` section: the sampler, its weight sync, async RL and multi-turn environments."""
 
 from typing import Annotated, Any, Literal
 
@@ -22,8 +22,10 @@ from patches.devices.traits import Traits
 
 
 class Sync(Section):
+    """`rollout.sync`: how the actor's weights reach a sampler that has its own copy."""
+
     interval: Count = 1
-    """Steps between syncs."""
+    """Steps between weight syncs. Above 1, the samples of the steps in between are off-policy."""
     bucket_mb: Positive = 256.0
     """The most MiB of weights in one transfer, unless one layer is larger."""
     transport: Literal["device", "host"] = "device"
@@ -33,10 +35,12 @@ class Sync(Section):
 
 
 class Agreement(Section):
+    """`rollout.agreement`: limits on the mismatch between the sampler's and the trainer's log-probs."""
+
     warn: Positive | None = 1.05
-    """Warns when a step's `token_mult_prob_error` is above this."""
+    """Warns when a step's `token_mult_prob_error`, the training-inference mismatch, is above this."""
     stop: Positive | None = 10.0
-    """Stops the run when it is above this."""
+    """Stops the run when a step's `token_mult_prob_error` is above this."""
     probe_interval: Count | None = None
     """Probes the engine at every so many syncs. It is always probed after the first."""
     probe_tolerance: Positive | Auto = "auto"
@@ -44,8 +48,10 @@ class Agreement(Section):
 
 
 class EnvironmentSettings(Section):
+    """`rollout.environment`: the code that answers the model's turns in a multi-turn episode."""
+
     name: Text | None = None
-    """`calculator`, `module:Class` or `file.py:Class`. Unset, a response is one turn."""
+    """For multi-turn tasks and tools: `calculator`, `module:Class` or `file.py:Class`. Unset, there is one turn."""
     options: dict[str, Any] = {}
     """Keyword arguments of the class."""
     max_turns: Count = 8
@@ -57,14 +63,16 @@ class EnvironmentSettings(Section):
 
 
 class Rollout(Section):
+    """`rollout`: the engine that generates responses, where it runs, and its sampling parameters."""
+
     engine: Literal["native", "vllm", "sglang", "replay"] = "native"
     """`native` samples from the trainer's weights; `replay` trains on saved rollouts."""
     path: Text | None = None
     """For `replay`: a file or folder of saved rollouts."""
     prompts_per_step: Count = 4
-    """Groups in a step."""
+    """The batch size in prompts. Each prompt gives one group."""
     samples_per_prompt: Count = 8
-    """Responses in a group."""
+    """The group size: responses to each prompt."""
     max_new_tokens: Count | None = None
     """The longest response. Required; `replay` needs it only as a horizon."""
     temperature: NonNegative = 1.0
@@ -82,19 +90,19 @@ class Rollout(Section):
     kv_cache_tokens: Count | Auto = "auto"
     """For `native`: the most tokens in a replica's KV cache. `auto` follows free memory, and a resumed run keeps it."""
     devices: Count | None = None
-    """Gives sampling a pool of this many devices, with a copy of the weights. Unset, it runs in the actor."""
+    """Gives sampling a pool of this many devices and a copy of the weights. Unset, it is colocated with the actor."""
     parallel: Parallel = Parallel()
-    """The layout of that pool, or of a vLLM or SGLang replica on the actor's devices."""
+    """The layout of that pool, or of a vLLM or SGLang replica that is colocated with the actor."""
     dtype: Dtype = "auto"
     """For vLLM and SGLang. `auto` is `model.dtype`."""
     memory_fraction: TopP = 0.6
-    """For vLLM and SGLang: the share of a device's memory for weights and KV cache."""
+    """For vLLM (`gpu_memory_utilization`) and SGLang: the share of a device's memory for weights and KV cache."""
     max_model_len: Count | None = None
     """For vLLM and SGLang: the longest prompt with its response. Unset, as long as the data needs."""
     max_batched_tokens: Count | None = None
     """For vLLM and SGLang: tokens in one pass. Unset, the engine's default for offline inference."""
     eager: bool = False
-    """Decodes without graphs."""
+    """Decodes without CUDA graphs, or their like on other devices."""
     prefix_caching: bool = True
     """For vLLM and SGLang: computes a shared prefix once. The cache is reset at every sync."""
     engine_options: dict[str, Any] = {}
@@ -108,7 +116,7 @@ class Rollout(Section):
     retries: Whole = 2
     """For SGLang: further tries of a sample whose request failed or came back empty."""
     replay_routes: bool = False
-    """Trains with the experts that vLLM or SGLang chose, or that saved rollouts hold."""
+    """Routing replay: trains with the experts that vLLM or SGLang chose, or that saved rollouts hold."""
     sync: Sync = Sync()
     """How weights reach the sampler."""
     agreement: Agreement = Agreement()
@@ -116,9 +124,9 @@ class Rollout(Section):
     environment: EnvironmentSettings = EnvironmentSettings()
     """What answers the model's turns."""
     max_staleness: Whole = 0
-    """The steps by which sampling may run ahead of training."""
+    """Above 0, async RL: the steps by which sampling may run ahead of training, and so be off-policy."""
     partial: bool = False
-    """Lets an unfinished response pause for a sync, and go on under the new weights."""
+    """Partial rollout: lets an unfinished response pause for a weight sync, and go on under the new weights."""
 
     def sequences_at_a_time(self, traits: Traits) -> int:
         """`max_sequences`, with `auto` settled for a device."""
@@ -126,19 +134,21 @@ class Rollout(Section):
 
     @property
     def uses_server(self) -> bool:
+        """Whether vLLM or SGLang generates."""
         return self.engine in ("vllm", "sglang")
 
     @property
     def shares_devices(self) -> bool:
-        """Whether an engine takes turns with the actor, and so must sleep."""
+        """Whether vLLM or SGLang is colocated with the actor, and so must sleep while that trains."""
         return self.uses_server and not (self.devices or self.urls)
 
     @property
     def keeps_weights_asleep(self) -> bool:
+        """Whether a sleeping engine must keep its weights, because it may wake without being sent all of them."""
         return self.sync.interval > 1 or not self.sync.merge_lora
 
     @property
     def lags(self) -> bool:
-        """Whether a sample may come from older weights than those that it trains."""
+        """Whether samples may be off-policy: drawn from older weights than those that they train."""
         has_copy = self.uses_server or bool(self.devices)
         return self.engine != "replay" and has_copy and (self.max_staleness > 0 or self.sync.interval > 1)

@@ -19,43 +19,47 @@ NATIVE_SAMPLER_SWITCHES = ("use_fused_add_rmsnorm", "use_fused_kv_write", "use_p
 
 
 class Kernels(Section):
+    """`kernels`: a switch for each fused kernel, and for each overlap of communication with computation."""
+
     use_fused_rmsnorm: bool = True
-    """The accelerator's own kernel. False takes the portable operator, which gives the same result."""
+    """The accelerator's own RMSNorm. With any kernel off, a portable operator gives the same result."""
     use_fused_swiglu: bool = True
-    """Likewise."""
+    """The kernel for SwiGLU."""
     use_fused_rotary_pos_emb: bool = True
-    """Likewise."""
+    """The kernel for the rotary embedding (RoPE)."""
     use_flash_attn: bool = True
-    """Likewise, for attention over the packed stream."""
+    """Flash attention over the packed sequences."""
     use_fused_experts: bool = True
-    """Likewise, for the experts' grouped products."""
+    """The kernel for the experts' grouped GEMM."""
     use_fused_moe_permute: bool = True
-    """Likewise, for sorting tokens by expert, on Ascend."""
+    """The kernel that sorts tokens by expert, on Ascend."""
     use_fused_logprobs: bool = True
-    """Likewise, for the output layer, log-probs and entropy."""
+    """The kernel for the output layer, log-probs and entropy."""
     use_fused_wgrad: bool = True
-    """Likewise, for accumulating weight gradients in fp32 inside the matmul."""
+    """Gradient accumulation fusion: adds weight gradients up in fp32 inside the matmul."""
     use_fused_add_rmsnorm: bool = True
-    """Likewise, for the native sampler's residual add with the norm after it."""
+    """The native sampler's kernel for a residual add with the norm after it."""
     use_fused_kv_write: bool = True
-    """Likewise, for its QK-norm, rotary embedding and write to the KV cache."""
+    """The native sampler's kernel for QK-norm, rotary embedding and the write to the KV cache."""
     use_paged_attention: bool = True
-    """Likewise, for its decoding attention. Graphs need it."""
+    """The native sampler's kernel for attention in decoding. CUDA graphs need it."""
     use_fused_sampling: bool = True
-    """Likewise, for its drawing of tokens, on CUDA."""
+    """The native sampler's kernel that draws tokens, on CUDA."""
     use_mc2: bool = False
-    """On Ascend, fuses the products of sequence parallel layers with their collectives."""
+    """On Ascend, fuses the matmuls of sequence parallel layers with their collectives."""
     overlap_grad_reduce: bool = True
-    """Sums gradients over data parallel ranks while the backward pass goes on."""
+    """Overlaps the gradients' all-reduce or reduce-scatter over data parallel ranks with the backward pass."""
     overlap_expert_all_to_all: bool = True
-    """In training, experts work on half of the tokens while the other half travels."""
+    """In training, experts work on half of the tokens while the other half is in the all-to-all."""
 
 
 class Cluster(Section):
+    """`cluster`: the devices and nodes of a run, and its workers' environment."""
+
     device: Text = "auto"
     """`cpu`, `cuda`, `npu`, `xpu`, or a plug-in's name. `auto` prefers an accelerator."""
     devices: Count | Auto = "auto"
-    """For all pools. `auto` is every visible accelerator; on CPU, 1 process beside the roles' own pools."""
+    """Devices in all pools. `auto` is every visible accelerator; on CPU, 1 process beside the roles' own pools."""
     devices_per_node: Count | Auto = "auto"
     """Puts this many of a pool's ranks on each node."""
     hardware: Annotated[Text | None, BeforeValidator(as_text)] = None
@@ -73,28 +77,30 @@ class Cluster(Section):
     cpu_gemm: Literal["auto", "onednn", "packed", "default"] = "auto"
     """Matrix multiplication on CPU. `packed` is oneDNN for sampling only. A resumed run keeps `auto`'s choice."""
     peak_tflops: Positive | Auto = "auto"
-    """Of one device, for `perf/mfu`. `auto` is the measured rate of a large product, not the data sheet's."""
+    """One device's peak, for `perf/mfu`. `auto` is the measured rate of a large matmul, not the data sheet's."""
 
 
 class Run(Section):
+    """`run`: a run's length, folder, checkpoints and trackers."""
+
     dir: Text | None = None
     """The run's folder. Unset, `runs/<recipe name>`."""
     resume: Text = "auto"
     """`auto` (this folder's last checkpoint), `never`, or the path of a checkpoint or run."""
     steps: Count | None = None
-    """Required. Raising it continues a finished run."""
+    """The training steps. Required. Raising it continues a finished run."""
     seed: Whole = 0
-    """Of the data order and of sampling."""
+    """The seed of the data order and of sampling."""
     save_interval: Count | None = None
-    """In steps. Unset, every 30 minutes. Always at the end."""
+    """Steps between checkpoints. Unset, one is saved every 30 minutes. One is always saved at the end."""
     keep_checkpoints: Count = 2
-    """The newest to keep."""
+    """How many of the newest checkpoints to keep."""
     best_metric: Text | None = None
     """Also keeps the checkpoint at which this metric was best."""
     best_mode: Literal["max", "min"] = "max"
-    """Which way is best."""
+    """Whether the best value of `best_metric` is its highest or its lowest."""
     eval_interval: Count | None = None
-    """In steps. With `data.eval`, step 0 and the last step are always evaluated."""
+    """Steps between evaluations. With `data.eval`, step 0 and the last step are always evaluated."""
     save_rollouts: bool = False
     """Writes each step's samples to `rollouts/`."""
     profile: Annotated[list[Count], BeforeValidator(as_list)] = []

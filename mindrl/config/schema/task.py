@@ -20,6 +20,8 @@ from mindrl.config.schema.base import (
 
 
 class Model(Section):
+    """`model`: the policy's starting weights, its tokenizer and its precision."""
+
     path: Text
     """A Hugging Face name or folder, or an mcore checkpoint of any layout."""
     config: dict[str, Any] | None = None
@@ -33,7 +35,7 @@ class Model(Section):
     family: Text | None = None
     """A Python file whose `FAMILY` teaches the Megatron backend a further architecture."""
     trust_remote_code: bool = False
-    """Lets the tokenizer run code that came with the model."""
+    """Lets the tokenizer, and the `fsdp2` backend, run code that came with the model."""
 
 
 def _named_verifiers(value: Any) -> Any:
@@ -41,6 +43,8 @@ def _named_verifiers(value: Any) -> Any:
 
 
 class Verifier(Section):
+    """An entry of `reward.verifiers`: a reward function, and the rows that it scores."""
+
     name: Text
     """A built-in name, `module:function` or `file.py:function`."""
     weight: float = 1.0
@@ -54,8 +58,10 @@ class Verifier(Section):
 
 
 class Reward(Section):
+    """`reward`: the verifiers, the length penalties, and the limits on the processes that run verifiers."""
+
     verifiers: Annotated[list[Verifier], BeforeValidator(_named_verifiers)] = [Verifier(name="math")]
-    """Names, or mappings with `name`, `weight`, `sources` and `options`."""
+    """The reward functions: names, or mappings with `name`, `weight`, `sources` and `options`."""
     model_weight: float = 1.0
     """The factor of `reward_model`'s score."""
     truncated_reward: Literal["keep", "zero", "soft"] = "keep"
@@ -79,19 +85,21 @@ class Reward(Section):
 
 
 class Evaluation(Section):
+    """`eval`: how responses to the prompts of `data.eval` are generated."""
+
     max_prompts: Count | None = None
-    """Evaluates only this many first prompts of each set."""
+    """Evaluates only this many first prompts of each dataset."""
     max_prompt_tokens: Count | None = None
-    """Unset, `data.max_prompt_tokens`."""
+    """The longest prompt in evaluation. Unset, `data.max_prompt_tokens`."""
     max_new_tokens: Count | None = None
-    """Unset, `rollout.max_new_tokens`."""
+    """The longest response in evaluation. Unset, `rollout.max_new_tokens`."""
     samples_per_prompt: Whole = 0
     """Above 0, also draws this many samples, k, for mean@k and pass@k."""
     temperature: Positive = 1.0
-    """Of those samples."""
+    """The temperature of those k samples."""
     top_k: Annotated[int, Field(ge=-1)] = 0
-    """Of those samples."""
+    """As `rollout.top_k`, for those k samples."""
     top_p: TopP = 1.0
-    """Of those samples."""
+    """As `rollout.top_p`, for those k samples."""
     min_p: Fraction = 0.0
-    """Of those samples."""
+    """As `rollout.min_p`, for those k samples."""
