@@ -16,20 +16,24 @@ from patches.devices.traits import traits_of
 
 
 def planned_pools(recipe: Recipe, on_cpu: bool, training: bool = True) -> list[Pool]:
-    """Where the recipe takes every visible accelerator, the fewest that its layouts allow stand in."""
+    """The recipe's pools, without counting this machine's devices.
+
+    Where the recipe takes every visible accelerator, the fewest that its layouts allow stand in.
+    """
     roles = recipe.roles(training)
     if on_cpu or recipe.cluster.devices != "auto":
         return plan_pools(recipe, roles, None)
-    sharing = [role.parallel for name, role in roles.items() if name is Role.ACTOR or not role.devices]
-    sharing += [recipe.rollout.parallel] * recipe.rollout.shares_devices
-    fewest = math.lcm(*(size for parallel in sharing for size in (parallel.replica_size, parallel.expert_span)))
-    return plan_pools(
-        recipe, roles, fewest + sum(role.devices or 0 for name, role in roles.items() if name is not Role.ACTOR)
-    )
+    colocated = [config.parallel for role, config in roles.items() if role is Role.ACTOR or not config.devices]
+    if recipe.rollout.shares_devices:
+        colocated.append(recipe.rollout.parallel)
+    fewest = math.lcm(*(size for parallel in colocated for size in (parallel.replica_size, parallel.expert_span)))
+    in_own_pools = sum(config.devices or 0 for role, config in roles.items() if role is not Role.ACTOR)
+    return plan_pools(recipe, roles, fewest + in_own_pools)
 
 
 def _length_problems(recipe: Recipe, context: int) -> list[str]:
-    rollout, found = recipe.rollout, []
+    rollout = recipe.rollout
+    found = []
     limits = {"rollout": (recipe.data.max_prompt_tokens, rollout.max_new_tokens)} if recipe.generates_rollouts else {}
     if recipe.eval_sets and (recipe.eval.max_prompt_tokens or recipe.eval.max_new_tokens):
         prompt = recipe.eval.max_prompt_tokens or recipe.data.max_prompt_tokens
@@ -58,15 +62,20 @@ def _adapter_problems(recipe: Recipe, role: Role, model: ModelConfig) -> list[st
 
 
 def fit_problems(recipe: Recipe, models: Mapping[Role, ModelConfig], training: bool = True) -> list[str]:
-    """Between the recipe and those of its models that are known."""
+    """Messages for layouts, `freeze` patterns, adapters and lengths that do not fit the roles' models.
+
+    A role that is missing from `models` is not checked.
+    """
     found = []
-    for name, role in recipe.roles(training).items():
-        if name in models:
-            own = model_problems(name, role, models[name].shape)
-            found += [problem for problem in own if problem.replace(name, Role.ACTOR, 1) not in found]
-        if name in models and name.is_trained:
-            check = listed_freeze_problems if role.backend == "fsdp2" else freeze_problems
-            found += check(f"{name}.freeze", role.freeze, models[name]) + _adapter_problems(recipe, name, models[name])
+    for role, config in recipe.roles(training).items():
+        if role in models:
+            own = model_problems(role, config, models[role].shape)
+            found += [problem for problem in own if problem.replace(role, Role.ACTOR, 1) not in found]
+        if role in models and role.is_trained:
+            check = listed_freeze_problems if config.backend == "fsdp2" else freeze_problems
+            found += check(f"{role}.freeze", config.freeze, models[role]) + _adapter_problems(
+                recipe, role, models[role]
+            )
     if Role.ACTOR in models and recipe.rollout.replay_routes and not models[Role.ACTOR].shape.experts:
         found.append("rollout.replay_routes is set, but the model has no experts")
     if Role.ACTOR in models and recipe.rollout.shares_devices:
@@ -77,6 +86,7 @@ def fit_problems(recipe: Recipe, models: Mapping[Role, ModelConfig], training: b
 
 
 def all_problems(recipe: Recipe, models: Mapping[Role, ModelConfig], on_cpu: bool, training: bool = True) -> list[str]:
+    """Messages for every broken rule: from reading the file, between keys, of the pools, and of the known models."""
     found = [
         *recipe_problems(recipe, training),
         *pool_problems(recipe, planned_pools(recipe, on_cpu, training), None),

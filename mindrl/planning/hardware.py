@@ -14,6 +14,8 @@ GB = 10**9
 
 
 class Hardware(NamedTuple):
+    """A model of device: its name in messages, its kind as in `cluster.device`, its bytes, and its count in a node."""
+
     name: str
     kind: str
     memory: int
@@ -59,7 +61,10 @@ def _usual_name(recipe: Recipe) -> str:
 
 
 def choose_hardware(recipe: Recipe, name: str | None = None) -> Hardware:
-    """`name` is one of the named devices, `cpu`, or a size in GB."""
+    """The hardware to plan for: `name`, or else `cluster.hardware`, or else the usual one for such a recipe.
+
+    A name is one of the named devices, `cpu`, or a size in GB.
+    """
     name = str(name or recipe.cluster.hardware or _usual_name(recipe)).lower().removeprefix("ascend").strip("-_ ")
     if name == THIS_MACHINE:
         return Hardware("this machine's CPU", "cpu", psutil.virtual_memory().total, 2**16)

@@ -23,7 +23,10 @@ ASSUMED_PROMPT_TOKENS = 512
 
 
 class Batching(NamedTuple):
-    """Of one role, with every sample at its longest."""
+    """How a role's samples are cut up: its replicas, a micro-batch's tokens, and the micro-batches of a replica.
+
+    Every sample counts at its longest.
+    """
 
     dp: int
     tokens: int
@@ -31,61 +34,82 @@ class Batching(NamedTuple):
 
 
 class EngineMemory(NamedTuple):
+    """The bytes of a vLLM or SGLang rank: all that it may take, its weights, and the longest sequence's KV cache."""
+
     allowed: int
     weights: int
     cache_per_sequence: int
 
     @property
     def sequences(self) -> int:
+        """How many of the longest sequences the KV cache holds."""
         return max(self.allowed - self.weights, 0) // self.cache_per_sequence
 
 
 @dataclass
 class Estimator:
+    """Estimates a recipe's memory on some hardware, from its models' shapes alone."""
+
     recipe: Recipe
     sizes: Mapping[Role, Sizes]
     hardware: Hardware
 
     def __post_init__(self) -> None:
-        dtype, rollout = self.recipe.model.dtype, self.recipe.rollout
+        dtype = self.recipe.model.dtype
+        # The bytes of a weight.
         self.width = 4 if dtype == "float32" or (dtype == "auto" and self.hardware.on_cpu) else 2
+        # The tokens of the longest prompt, and of the longest response.
         self.prompt = self.recipe.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS
-        self.response = rollout.max_new_tokens or 1
+        self.response = self.recipe.rollout.max_new_tokens or 1
 
     def budgets(self, pool: Pool) -> Budgets:
+        """The budgets that a run would work out for a pool, from an estimate of its free memory."""
         roles = {
-            name: role
-            for name, role in pool.roles.items()
-            if name is not Role.SAMPLER or not self.recipe.rollout.uses_server
+            role: config
+            for role, config in pool.roles.items()
+            if role is not Role.SAMPLER or not self.recipe.rollout.uses_server
         }
         states = {
-            name: role_state(self.sizes[name], name, role, pool.devices, self.width) for name, role in roles.items()
+            role: role_state(self.sizes[role], role, config, pool.devices, self.width) for role, config in roles.items()
         }
-        free = self.limit([pool]) - sum(loaded_bytes(roles[name], state) for name, state in states.items())
-        longest, own = self.prompt + self.response, Pool(pool.devices, roles)
+        free = self.limit([pool]) - sum(loaded_bytes(roles[role], state) for role, state in states.items())
+        longest = self.prompt + self.response
+        own = Pool(pool.devices, roles)
         return Budgets(self.recipe, self.sizes, own, self.width, self.hardware.traits, free, longest)
 
-    def batching(self, name: Role, budgets: Budgets) -> Batching:
-        recipe, role = self.recipe, budgets.pool.roles[name]
-        dp = budgets.pool.devices // role.parallel.replica_size
-        updates = (recipe.critic.updates_per_step if name is Role.CRITIC else None) or recipe.algorithm.updates_per_step
-        samples = math.ceil(recipe.samples_per_step / (updates if name.is_trained else 1) / dp)
+    def batching(self, role: Role, budgets: Budgets) -> Batching:
+        """The micro-batches of one update of a role, or of a step's forward pass if it is not trained."""
+        recipe = self.recipe
+        config = budgets.pool.roles[role]
+        dp = budgets.pool.devices // config.parallel.replica_size
+        if not role.is_trained:
+            updates = 1
+        elif role is Role.CRITIC and recipe.critic.updates_per_step:
+            updates = recipe.critic.updates_per_step
+        else:
+            updates = recipe.algorithm.updates_per_step
+        samples = math.ceil(recipe.samples_per_step / updates / dp)
         group = min(recipe.rollout.samples_per_prompt, samples)
-        budget = max(budgets.token_budget(name), self.prompt + self.response)
-        beside_prompt = min((budget - self.prompt) // self.response, group)
-        bundle, bundles = self.prompt + beside_prompt * self.response, math.ceil(samples / beside_prompt)
-        together = min(budget // bundle, bundles)
-        return Batching(dp, together * bundle, math.ceil(bundles / together))
+        budget = max(budgets.token_budget(role), self.prompt + self.response)
+        # A bundle is a prompt, packed once, with as many of its responses as fit the budget.
+        responses = min((budget - self.prompt) // self.response, group)
+        bundle_tokens = self.prompt + responses * self.response
+        bundles = math.ceil(samples / responses)
+        together = min(budget // bundle_tokens, bundles)
+        return Batching(dp, together * bundle_tokens, math.ceil(bundles / together))
 
     @cached_property
     def engine(self) -> EngineMemory:
-        """A vLLM or SGLang rank."""
-        rollout, sizes = self.recipe.rollout, self.sizes[Role.ACTOR]
-        width = self.width if rollout.dtype == "auto" else 4 if rollout.dtype == "float32" else 2
+        """The memory of the fullest vLLM or SGLang rank."""
+        rollout = self.recipe.rollout
+        sizes = self.sizes[Role.ACTOR]
+        width = self.width
+        if rollout.dtype != "auto":
+            width = 4 if rollout.dtype == "float32" else 2
         # The engines split each expert over the TP ranks that expert parallelism leaves.
         etp = max(rollout.parallel.tp // rollout.parallel.ep, 1)
-        role = RoleConfig(parallel=rollout.parallel.model_copy(update={"etp": etp}))
-        weights = max(sizes.state(role, 1, rank, width, False).weights for rank in range(rollout.parallel.pp))
+        config = RoleConfig(parallel=rollout.parallel.model_copy(update={"etp": etp}))
+        weights = max(sizes.state(config, 1, rank, width, trained=False).weights for rank in range(rollout.parallel.pp))
         per_token = pass_memory.cache_bytes_per_token(sizes.shape, rollout.parallel, width)
         longest = rollout.max_model_len or self.prompt + self.response
         allowed = int(rollout.memory_fraction * self.hardware.memory)
@@ -94,7 +118,9 @@ class Estimator:
         return EngineMemory(allowed, weights, per_token * longest)
 
     def engine_warnings(self) -> list[str]:
-        engine, rollout = self.engine, self.recipe.rollout
+        """A warning if vLLM's or SGLang's share of a device cannot hold its weights and one sequence."""
+        engine = self.engine
+        rollout = self.recipe.rollout
         share = f"{rollout.memory_fraction:g} of {self.hardware.name} ({engine.allowed / GB:.0f} GB)"
         remedy = "raise rollout.parallel.tp or rollout.memory_fraction"
         if engine.weights > engine.allowed:
@@ -104,59 +130,77 @@ class Estimator:
         return []
 
     def _sampling(self, budgets: Budgets) -> Counter[str]:
+        """The bytes, by kind, that generating adds to the roles' own state."""
         rollout = self.recipe.rollout
         if not budgets.sampled:
             engine = self.engine
             return Counter(weights=engine.weights, kv_cache=max(engine.allowed - engine.weights, 0))
-        role, tokens = budgets.pool.roles[budgets.sampled], max(budgets.cache_tokens, budgets.longest)
+        config = budgets.pool.roles[budgets.sampled]
+        tokens = max(budgets.cache_tokens, budgets.longest)
         if self.hardware.on_cpu:  # where it grows with the tokens drawn
             prompts = min(budgets.groups_per_replica, math.ceil(budgets.sequences / rollout.samples_per_prompt) + 1)
             tokens = min(tokens, prompts * self.prompt + budgets.sequences * self.response)
-        is_frugal = role.lora.is_on or role.offload.parameters or role.backend != "megatron"
-        packs = self.hardware.on_cpu and self.recipe.cluster.cpu_gemm != "default" and not is_frugal
+        is_frugal = config.lora.is_on or config.offload.parameters or config.backend != "megatron"
+        prepacked = 0
+        if self.hardware.on_cpu and self.recipe.cluster.cpu_gemm != "default" and not is_frugal:
+            # A second copy of the weights, in the form that the CPU's GEMM reads.
+            prepacked = self.sizes[Role.ACTOR].state(config, budgets.pool.devices, 0, self.width, trained=False).weights
         return Counter(
-            weights=packs * self.sizes[Role.ACTOR].state(role, budgets.pool.devices, 0, self.width, False).weights,
+            weights=prepacked,
             kv_cache=tokens * budgets.bytes_per_token,
             activations=budgets.sampling_bytes,
         )
 
     def _sync(self) -> Counter[str]:
+        """The bytes of weight sync's buffers."""
         shape = self.sizes[Role.ACTOR].shape
         largest = max(shape.vocab_size, 2 * shape.ffn_size) * shape.hidden_size * self.width
         return Counter(sync_buffer=2 * max(int(self.recipe.rollout.sync.bucket_mb * 2**20), largest))
 
-    def _working(self, name: Role, budgets: Budgets, rank: int, training: bool) -> Counter[str]:
-        role, shape, traits = budgets.pool.roles[name], self.sizes[name].shape, self.hardware.traits
-        batching = self.batching(name, budgets)
-        gathered = 2 * self.sizes[name].largest_layer(role.parallel.layout) * self.width * (role.backend == "fsdp2")
+    def _working(self, role: Role, budgets: Budgets, rank: int, training: bool) -> Counter[str]:
+        """The bytes, by kind, that a role's pass adds on a pipeline rank: activations, and FSDP2's gathered weights."""
+        config = budgets.pool.roles[role]
+        shape = self.sizes[role].shape
+        traits = self.hardware.traits
+        batching = self.batching(role, budgets)
+        largest_layer = self.sizes[role].largest_layer(config.parallel.layout)
+        gathered = 2 * largest_layer * self.width if config.backend == "fsdp2" else 0
         if not training:
-            held = pass_memory.forward_bytes(shape, role, batching.tokens, self.width, traits)
+            held = pass_memory.forward_bytes(shape, config, batching.tokens, self.width, traits)
         else:
-            held = pass_memory.training_bytes(shape, role, rank, *batching[1:], self.width, traits)
+            held = pass_memory.training_bytes(
+                shape, config, rank, batching.tokens, batching.micro_batches, self.width, traits
+            )
         return Counter(activations=held, weights=gathered)
 
     def _device_phases(self, pool: Pool, budgets: Budgets, device: int) -> dict[str, Counter[str]]:
+        """By phase, the bytes of each kind on the device with this index in its pool."""
         recipe, rollout = self.recipe, self.recipe.rollout
-        ranks = {name: device * role.parallel.pp // pool.devices for name, role in pool.roles.items()}
+        ranks = {role: device * config.parallel.pp // pool.devices for role, config in pool.roles.items()}
         states = {
-            name: self.sizes[name].state(role, pool.devices, ranks[name], self.width, name.is_trained)
-            for name, role in pool.roles.items()
-            if not (name is Role.SAMPLER and rollout.uses_server)
+            role: self.sizes[role].state(config, pool.devices, ranks[role], self.width, role.is_trained)
+            for role, config in pool.roles.items()
+            if not (role is Role.SAMPLER and rollout.uses_server)
         }
 
         def holding(working: Role | None = None, training: bool = False) -> Counter[str]:
-            held = (resident(pool.roles[n], s, n == working, n == working and training) for n, s in states.items())
-            return sum(held, Counter[str]())
+            total = Counter[str]()
+            for role, state in states.items():
+                is_working = role == working
+                total += resident(pool.roles[role], state, is_working, is_working and training)
+            return total
 
         phases = {}
         generating = Role.SAMPLER if rollout.devices else Role.ACTOR
         samples = recipe.generates_rollouts and not rollout.urls and generating in pool.roles
         if samples:
             phases["sample"] = holding(None if rollout.uses_server else generating) + self._sampling(budgets)
-        for name in (name for name in states if name is not Role.SAMPLER):
-            training = name.is_trained
-            working = self._working(name, budgets, ranks[name], training)
-            phases[f"{'update' if training else 'score'} {name}"] = holding(name, training) + working
+        for role in states:
+            if role is Role.SAMPLER:
+                continue
+            training = role.is_trained
+            working = self._working(role, budgets, ranks[role], training)
+            phases[f"{'update' if training else 'score'} {role}"] = holding(role, training) + working
         if (rollout.uses_server or Role.SAMPLER in recipe.roles()) and (samples or Role.ACTOR in pool.roles):
             awake = Counter(weights=self.engine.weights if samples and rollout.uses_server else 0)
             phases["sync"] = holding(Role.ACTOR) + awake + self._sync()
@@ -172,8 +216,8 @@ class Estimator:
         return phases
 
     def phases(self, pool: Pool) -> dict[str, dict[str, int]]:
-        """By phase, the bytes of each kind and their `total`."""
-        stages = math.lcm(*(role.parallel.pp for role in pool.roles.values()))
+        """By phase, the bytes of each of `KINDS` on the pool's fullest device, and their `total`."""
+        stages = math.lcm(*(config.parallel.pp for config in pool.roles.values()))
         budgets = self.budgets(pool)
         by_device = [self._device_phases(pool, budgets, stage * pool.devices // stages) for stage in range(stages)]
         fullest = {phase: max((device[phase] for device in by_device), key=Counter.total) for phase in by_device[0]}
@@ -182,5 +226,5 @@ class Estimator:
         }
 
     def limit(self, pools: list[Pool]) -> int:
-        """On CPU, the processes share one memory."""
+        """The bytes that one rank may use: a device's memory, or on CPU an equal share among all the pools' ranks."""
         return self.hardware.memory // (sum(pool.devices for pool in pools) if self.hardware.on_cpu else 1)

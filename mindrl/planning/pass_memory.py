@@ -1,6 +1,7 @@
 """The bytes that a pass holds for a while: activations and the KV cache.
 
-The counts are those of the CPU's operators. Accelerators' fused kernels keep as much or less.
+The counts are those of the CPU's operators. Accelerators' fused kernels keep as much or less. `width` is the bytes of
+one element: 4 in float32, and 2 in half precision.
 """
 
 from checkpoint_convert.shape import ModelShape
@@ -14,11 +15,15 @@ def _split(parallel: Parallel) -> int:
 
 
 def _norm(size: float, width: int) -> float:
-    """Its input and the output that the next product keeps; in half precision, two tensors in fp32 instead of one."""
-    return size * (4 + width + 4 * (width < 4))
+    """The bytes that a norm over `size` elements keeps: its input in fp32, and its output for the next matmul.
+
+    In half precision it keeps two fp32 tensors instead of one.
+    """
+    return size * (8 + width if width < 4 else 4 + width)
 
 
 def _attention(shape: ModelShape, parallel: Parallel, width: int) -> float:
+    """The bytes for each token that a layer's attention keeps for the backward pass."""
     heads, kv_heads = shape.heads / parallel.tp, max(shape.kv_heads / parallel.tp, 1)
     kept = 2 * (heads + kv_heads) * shape.head_size * width
     if latent := shape.latent:
@@ -26,93 +31,119 @@ def _attention(shape: ModelShape, parallel: Parallel, width: int) -> float:
         kept += heads * latent.value_size * width
     if shape.qk_norm:
         kept += (_norm(1, width) - width) * (heads + kv_heads) * shape.head_size
-    # The all-to-all back to this rank's tokens makes a second copy of the output.
-    return kept + (parallel.cp > 1) * heads * shape.head_size * width
+    if parallel.cp > 1:  # Ulysses' all-to-all back to this rank's tokens makes a second copy of the output
+        kept += heads * shape.head_size * width
+    return kept
 
 
 def _mlp(shape: ModelShape, parallel: Parallel, layer: int, width: int) -> float:
+    """The bytes for each token that a layer's MLP, or its router and experts, keep for the backward pass."""
     experts = shape.experts
     if not (experts and shape.has_experts(layer)):
         return 3 * shape.ffn_size / parallel.tp * width
     # With even routing, a rank's experts get as many tokens as it sends.
     routed = experts.per_token * (2 * shape.hidden_size * parallel.etp + 4 * experts.ffn_size) * width
-    router = 4 * (3 * experts.count + shape.hidden_size * (width < 4))
+    fp32_input = shape.hidden_size if width < 4 else 0
+    router = 4 * (3 * experts.count + fp32_input)
     return (routed + router) / _split(parallel) + 3 * experts.shared_ffn_size / parallel.tp * width
 
 
-def _layer(shape: ModelShape, role: RoleConfig, layer: int, width: int, recomputed: bool = False) -> float:
-    """Bytes a token."""
-    parallel, dropped = role.parallel, role.recompute.modules if recomputed else ()
-    attention, mlp = _attention(shape, parallel, width), _mlp(shape, parallel, layer, width)
-    if "core_attn" in dropped:
-        attention -= shape.heads / parallel.tp * shape.head_size * width * (parallel.cp > 1)
+def _layer(shape: ModelShape, config: RoleConfig, layer: int, width: int, recomputed: bool = False) -> float:
+    """The bytes for each token that a layer keeps. With `recomputed`, that is under selective recomputation."""
+    parallel = config.parallel
+    dropped = config.recompute.modules if recomputed else ()
+    attention = _attention(shape, parallel, width)
+    mlp = _mlp(shape, parallel, layer, width)
+    if "core_attn" in dropped and parallel.cp > 1:
+        attention -= shape.heads / parallel.tp * shape.head_size * width
     if ("moe" if shape.has_experts(layer) else "mlp") in dropped:
         mlp = 0
     return 2 * _norm(shape.hidden_size / _split(parallel), width) + attention + mlp
 
 
-def _kept_by_stage(shape: ModelShape, role: RoleConfig, layers: range, width: int) -> float:
-    recompute, layer_input = role.recompute, shape.hidden_size * width / _split(role.parallel)
+def _kept_by_stage(shape: ModelShape, config: RoleConfig, layers: range, width: int) -> float:
+    """The bytes for each token that a pipeline stage's layers keep between their forward and backward passes."""
+    recompute = config.recompute
+    layer_input = shape.hidden_size * width / _split(config.parallel)
     if recompute.granularity != "full":
-        return sum(_layer(shape, role, layer, width, recompute.granularity == "selective") for layer in layers)
+        return sum(_layer(shape, config, layer, width, recompute.granularity == "selective") for layer in layers)
     if recompute.method == "uniform":
         return len(layers) / recompute.layers * layer_input
     whole = layers[recompute.layers :]
-    return (len(layers) - len(whole)) * layer_input + sum(_layer(shape, role, layer, width) for layer in whole)
+    return (len(layers) - len(whole)) * layer_input + sum(_layer(shape, config, layer, width) for layer in whole)
 
 
 def _head(shape: ModelShape, parallel: Parallel, tokens: float, traits: Traits) -> float:
+    """The bytes that the output layer works in for `tokens`, with its logits a tile at a time."""
     rows, columns = traits.logit_tile
-    tile = min(rows, tokens) * min(columns, shape.vocab_size / parallel.tp) * (not shape.scalar_head)
+    tile = 0 if shape.scalar_head else min(rows, tokens) * min(columns, shape.vocab_size / parallel.tp)
     return 4 * (4 * tokens * shape.hidden_size + 3 * tile)
 
 
-def forward_bytes(shape: ModelShape, role: RoleConfig, tokens: int, width: int, traits: Traits) -> int:
-    """Without gradients, one layer's tensors live at a time."""
-    own = tokens / role.parallel.cp
-    return int(max(own * _layer(shape, role, shape.layers - 1, width), _head(shape, role.parallel, own, traits)))
+def forward_bytes(shape: ModelShape, config: RoleConfig, tokens: int, width: int, traits: Traits) -> int:
+    """A rank's peak bytes in a pass over `tokens` without gradients, where one layer's tensors live at a time."""
+    own = tokens / config.parallel.cp
+    return int(max(own * _layer(shape, config, shape.layers - 1, width), _head(shape, config.parallel, own, traits)))
 
 
-def prefill_bytes(shape: ModelShape, role: RoleConfig, tokens: int, context: int, width: int) -> int:
-    """A prefill computes `tokens`, whole on every TP rank, and gathers one layer's keys of `context` tokens."""
-    whole = role.model_copy(update={"parallel": role.parallel.model_copy(update={"sequence_parallel": False, "cp": 1})})
-    gathered = 2 * max(shape.kv_heads // role.parallel.tp, 1) * shape.head_size
+def prefill_bytes(shape: ModelShape, config: RoleConfig, tokens: int, context: int, width: int) -> int:
+    """A rank's peak bytes in a prefill.
+
+    It computes `tokens`, whole on every TP rank, and gathers one layer's keys of `context` tokens.
+    """
+    whole = config.model_copy(
+        update={"parallel": config.parallel.model_copy(update={"sequence_parallel": False, "cp": 1})}
+    )
+    gathered = 2 * max(shape.kv_heads // config.parallel.tp, 1) * shape.head_size
     if shape.latent:  # expanded, joined with the rotary key, and padded to one size
-        gathered = 4 * shape.heads // role.parallel.tp * shape.head_size
+        gathered = 4 * shape.heads // config.parallel.tp * shape.head_size
     return int(tokens * _layer(shape, whole, shape.layers - 1, width) + context * gathered * width)
 
 
 def training_bytes(
-    shape: ModelShape, role: RoleConfig, pipeline_rank: int, tokens: int, micro_batches: int, width: int, traits: Traits
+    shape: ModelShape,
+    config: RoleConfig,
+    pipeline_rank: int,
+    tokens: int,
+    micro_batches: int,
+    width: int,
+    traits: Traits,
 ) -> int:
-    parallel, recompute, own = role.parallel, role.recompute, tokens / role.parallel.cp
-    stages = [
-        parallel.layout.stage_layers(shape.layers, s) for s in range(pipeline_rank, parallel.layout.stages, parallel.pp)
-    ]
+    """A pipeline rank's peak bytes of activations in an update of `micro_batches`, each of `tokens`."""
+    parallel, recompute = config.parallel, config.recompute
+    layout = parallel.layout
+    own = tokens / parallel.cp
+    stages = [layout.stage_layers(shape.layers, stage) for stage in range(pipeline_rank, layout.stages, parallel.pp)]
     later = parallel.pp - 1 - pipeline_rank
     # Forward passes of a virtual stage that wait for their backward pass.
     waiting = later + 1 if parallel.vpp == 1 else 2 * later + (parallel.vpp - 1) * parallel.pp + 1
-    kept = sum(_kept_by_stage(shape, role, layers, width) for layers in stages) / parallel.vpp
-    # A stage also keeps what it received and what it sent.
-    kept += 2 * shape.hidden_size * width / _split(parallel) * (parallel.pp > 1)
+    kept = sum(_kept_by_stage(shape, config, layers, width) for layers in stages) / parallel.vpp
+    if parallel.pp > 1:  # a stage also keeps what it received and what it sent
+        kept += 2 * shape.hidden_size * width / _split(parallel)
     kept *= min(waiting, micro_batches * parallel.vpp)
 
     last = stages[-1][-1]
-    again = recompute.layers if (recompute.granularity, recompute.method) == ("full", "uniform") else 0
-    if recompute.granularity == "selective" or (
-        recompute.granularity == "full" and len(stages[-1]) <= recompute.layers
-    ):
-        again = again or 1
+    # The layers whose activations the backward pass has recomputed at one time.
+    if recompute.granularity == "full" and recompute.method == "uniform":
+        again = recompute.layers
+    elif recompute.granularity == "full":
+        again = 1 if len(stages[-1]) <= recompute.layers else 0
+    else:
+        again = 1 if recompute.granularity == "selective" else 0
     gradients = max(_mlp(shape, parallel, last, width) / 2, _attention(shape, parallel, width) / 2)
-    in_backward = own * (again * _layer(shape, role, last, width) + gradients)
-    in_head = _head(shape, parallel, own, traits) * (later == 0)
-    # Under an overlapped reduction, autograd is handed an unwritten tensor as large as the embedding table.
-    lookup = shape.vocab_size / parallel.tp * shape.hidden_size * width * (pipeline_rank == 0 and not traits.is_host)
-    return int(max(own * kept + max(in_backward, in_head), own * kept * (1 - 1 / min(waiting, micro_batches)) + lookup))
+    in_backward = own * (again * _layer(shape, config, last, width) + gradients)
+    in_head = _head(shape, parallel, own, traits) if later == 0 else 0
+    lookup = 0.0
+    if pipeline_rank == 0 and not traits.is_host:
+        # Under an overlapped all-reduce, autograd is handed an unwritten tensor as large as the embedding table.
+        lookup = shape.vocab_size / parallel.tp * shape.hidden_size * width
+    as_backward_begins = own * kept + max(in_backward, in_head)
+    as_backward_ends = own * kept * (1 - 1 / min(waiting, micro_batches)) + lookup
+    return int(max(as_backward_begins, as_backward_ends))
 
 
 def cache_bytes_per_token(shape: ModelShape, parallel: Parallel, width: int) -> int:
-    """On a rank of the longest stage. A latent is whole on every TP rank."""
+    """The KV cache's bytes for one token on the pipeline rank with most layers. MLA's is whole on every TP rank."""
     counts = parallel.layout.layer_counts(shape.layers)
     layers = max(sum(counts[rank :: parallel.pp]) for rank in range(parallel.pp))
     if shape.latent:

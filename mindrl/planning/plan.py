@@ -21,10 +21,13 @@ from mindrl.roles import Role
 Plan = dict[str, Any]
 
 
-def _role_view(recipe: Recipe, name: str, role: RoleConfig, devices: int, model: ModelConfig | None) -> dict[str, Any]:
-    parallel = role.parallel
+def _role_view(
+    recipe: Recipe, role: Role, config: RoleConfig, devices: int, model: ModelConfig | None
+) -> dict[str, Any]:
+    """A role's entry in the plan: its backend, its layout, and what each pipeline rank holds."""
+    parallel = config.parallel
     view: dict[str, Any] = {
-        "backend": recipe.rollout.engine if name is Role.SAMPLER else role.backend,
+        "backend": recipe.rollout.engine if role is Role.SAMPLER else config.backend,
         "devices": devices,
         "parallel": {
             **{kind: getattr(parallel, kind) for kind in ("tp", "pp", "cp", "ep", "etp", "vpp")},
@@ -35,12 +38,12 @@ def _role_view(recipe: Recipe, name: str, role: RoleConfig, devices: int, model:
         shape, layout = model.shape, parallel.layout
         stages = [layout.stage_layers(shape.layers, stage) for stage in range(layout.stages)]
         view["layers"] = [[layer for own in stages[rank :: layout.pp] for layer in own] for rank in range(layout.pp)]
-        view["experts_per_rank"] = shape.experts and shape.experts.count // layout.ep
+        view["experts_per_rank"] = shape.experts.count // layout.ep if shape.experts else None
     return view
 
 
 def _nodes(pools: list[Pool], per_node: int) -> Iterator[dict[str, Any]]:
-    """Pools take the cluster's devices in order."""
+    """Yield the pools' ranks on each node. Pools take the cluster's devices in order."""
     places = [(index, rank) for index, pool in enumerate(pools) for rank in range(pool.devices)]
     for node, start in enumerate(range(0, len(places), per_node)):
         held = []
@@ -51,6 +54,7 @@ def _nodes(pools: list[Pool], per_node: int) -> Iterator[dict[str, Any]]:
 
 
 def memory_warnings(estimator: Estimator, pools: list[Pool]) -> list[str]:
+    """Messages about a likely OOM: a pool whose fullest phase does not fit, or an engine with too little room."""
     rollout = estimator.recipe.rollout
     found = estimator.engine_warnings() if rollout.uses_server else []
     if estimator.hardware == A3:
@@ -69,6 +73,7 @@ def memory_warnings(estimator: Estimator, pools: list[Pool]) -> list[str]:
 
 
 def estimator_for(recipe: Recipe, models: Mapping[Role, ModelConfig], hardware: Hardware) -> Estimator:
+    """A memory estimator for a recipe whose roles have these models."""
     return Estimator(recipe, {name: Sizes(model) for name, model in models.items()}, hardware)
 
 
@@ -78,9 +83,9 @@ def _add_memory(plan: Plan, estimator: Estimator, pools: list[Pool]) -> None:
     plan["warnings"] += memory_warnings(estimator, pools)
     plan["batch"]["prompt_tokens"] = estimator.prompt
     for pool in pools:
-        for name in pool.roles.keys() - {Role.SAMPLER}:
-            batching = estimator.batching(name, estimator.budgets(pool))
-            plan[name].update(tokens_per_micro_batch=batching.tokens, micro_batches=batching.micro_batches)
+        for role in pool.roles.keys() - {Role.SAMPLER}:
+            batching = estimator.batching(role, estimator.budgets(pool))
+            plan[role].update(tokens_per_micro_batch=batching.tokens, micro_batches=batching.micro_batches)
     if recipe.rollout.uses_server:
         engine = estimator.engine
         plan[Role.SAMPLER]["memory"] = {**engine._asdict(), "sequences": engine.sequences}
@@ -89,9 +94,16 @@ def _add_memory(plan: Plan, estimator: Estimator, pools: list[Pool]) -> None:
 
 
 def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
+    """A recipe's placement, batch sizes, memory, warnings and problems, as plain data.
+
+    `memory` is None if there are problems or a model's shape is unknown. `suggest` adds the actor's layouts that fit.
+    """
     hardware = choose_hardware(recipe)
-    shapes, pools = Shapes(recipe, recipe.roles()), planned_pools(recipe, hardware.on_cpu)
-    devices, models, rollout = sum(pool.devices for pool in pools), shapes.models, recipe.rollout
+    shapes = Shapes(recipe, recipe.roles())
+    pools = planned_pools(recipe, hardware.on_cpu)
+    devices = sum(pool.devices for pool in pools)
+    models = shapes.models
+    rollout = recipe.rollout
     per_node = hardware.per_node if recipe.cluster.devices_per_node == "auto" else recipe.cluster.devices_per_node
     plan: Plan = {
         "dialect": recipe.provenance.dialect,
@@ -117,12 +129,10 @@ def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
         "problems": shapes.problems + all_problems(recipe, models, hardware.on_cpu),
     }
     for pool in pools:
-        plan.update(
-            {str(n): _role_view(recipe, n, role, pool.devices, models.get(n)) for n, role in pool.roles.items()}
-        )
-        for name, role in pool.roles.items():
-            if pool.devices > per_node and per_node % role.parallel.tp and recipe.cluster.devices_per_node == "auto":
-                plan["problems"].append(f"{name}: tp={role.parallel.tp} does not divide a node's {per_node} devices")
+        for role, config in pool.roles.items():
+            plan[str(role)] = _role_view(recipe, role, config, pool.devices, models.get(role))
+            if pool.devices > per_node and per_node % config.parallel.tp and recipe.cluster.devices_per_node == "auto":
+                plan["problems"].append(f"{role}: tp={config.parallel.tp} does not divide a node's {per_node} devices")
     if rollout.uses_server and Role.SAMPLER not in plan:
         plan[Role.SAMPLER.value] = _role_view(
             recipe, Role.SAMPLER, recipe.sampler, pools[0].devices, models.get(Role.ACTOR)

@@ -28,6 +28,7 @@ def _known_models() -> dict[str, dict[str, Any]]:
 
 @cache
 def _from_hub(name: str) -> dict[str, Any] | None:
+    """A model's config.json from the Hub or its cache, or None if that fails or takes too long."""
     found = []
 
     def fetch() -> None:
@@ -46,6 +47,8 @@ def _from_hub(name: str) -> dict[str, Any] | None:
 
 
 def _named_like(text: str) -> str | None:
+    """The first known model all of whose name's words are in `text`, such as a path."""
+
     def words(name: str) -> set[str]:
         return set(re.split(r"[-_/ ]+", name.lower())) - {"instruct"}
 
@@ -53,7 +56,11 @@ def _named_like(text: str) -> str | None:
 
 
 class Shapes:
-    """`models` lacks the roles whose shape cannot be found. With `certain`, nothing is fetched or guessed."""
+    """The configs of the roles' models, with the problems and warnings that looking for them gave.
+
+    A config comes from the recipe, the model's folder, the known models, the Hub, or a guess from its name. `models`
+    lacks the roles for which none was found. With `certain`, nothing is fetched or guessed.
+    """
 
     def __init__(self, recipe: Recipe, roles: Iterable[Role], certain: bool = False) -> None:
         self.recipe, self.certain = recipe, certain
@@ -65,10 +72,12 @@ class Shapes:
                 self._add(role)
             except CheckpointError as error:
                 self.problems.append(str(error))
-        self.problems, self.warnings = list(dict.fromkeys(self.problems)), list(dict.fromkeys(self.warnings))
+        self.problems = list(dict.fromkeys(self.problems))
+        self.warnings = list(dict.fromkeys(self.warnings))
 
     def _add(self, role: Role) -> None:
-        location, stated = model_location(self.recipe, role), stated_fields(self.recipe, role)
+        location = model_location(self.recipe, role)
+        stated = stated_fields(self.recipe, role)
         if stated and "vocab_size" not in stated:
             self.warnings.append("the model's shape is unknown: it has no vocab_size, and its tokenizer is not here")
         elif fields := stated or self._fields(location):

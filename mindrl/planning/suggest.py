@@ -18,6 +18,7 @@ _DOUBLING_COSTS = {"tp": 0.07, "cp": 0.05, "ep": 0.03}
 
 
 def divisors(number: int, most: int) -> list[int]:
+    """The divisors of `number` up to `most`, in rising order."""
     return [divisor for divisor in range(1, min(number, most) + 1) if number % divisor == 0]
 
 
@@ -35,38 +36,42 @@ def _layouts(estimator: Estimator, devices: int, per_node: int) -> Iterator[Para
                     yield Parallel(tp=tp, pp=pp, cp=cp, ep=ep)
 
 
-def _relative_time(estimator: Estimator, role: RoleConfig, devices: int) -> float:
-    """Of an update, over that of the arithmetic alone."""
-    parallel, layers = role.parallel, estimator.sizes[Role.ACTOR].shape.layers
-    batching = estimator.batching(Role.ACTOR, estimator.budgets(Pool(devices, {Role.ACTOR: role})))
+def _relative_time(estimator: Estimator, config: RoleConfig, devices: int) -> float:
+    """A rough time for an update under this config, where the arithmetic alone takes 1."""
+    parallel = config.parallel
+    layers = estimator.sizes[Role.ACTOR].shape.layers
+    batching = estimator.batching(Role.ACTOR, estimator.budgets(Pool(devices, {Role.ACTOR: config})))
     bubble = 1 + (parallel.pp - 1) / batching.micro_batches
     uneven = max(parallel.layout.layer_counts(layers)) * parallel.pp / layers
     samples = estimator.recipe.samples_per_step / estimator.recipe.algorithm.updates_per_step
     idle = math.ceil(samples / batching.dp) * batching.dp / samples
-    talk = 1 + sum(cost * math.log2(getattr(parallel, kind)) for kind, cost in _DOUBLING_COSTS.items())
-    return bubble * uneven * idle * talk * (4 / 3 if role.recompute.granularity == "full" else 1)
+    communication = 1 + sum(cost * math.log2(getattr(parallel, kind)) for kind, cost in _DOUBLING_COSTS.items())
+    return bubble * uneven * idle * communication * (4 / 3 if config.recompute.granularity == "full" else 1)
 
 
 def suggest_layouts(estimator: Estimator, pools: list[Pool], per_node: int) -> list[dict[str, Any]]:
-    """The phases with an engine awake are left out, since `rollout.memory_fraction` decides whether they fit."""
-    recipe, pool, shape = estimator.recipe, pools[0], estimator.sizes[Role.ACTOR].shape
+    """The fastest few layouts of the actor that fit its pool, as the plan's `suggestions`.
+
+    Phases with a colocated engine awake are left out, since `rollout.memory_fraction` decides whether they fit.
+    """
+    recipe = estimator.recipe
+    pool = pools[0]
+    shape = estimator.sizes[Role.ACTOR].shape
     candidates = []
     for parallel, recompute in product(_layouts(estimator, pool.devices, per_node), _RECOMPUTING):
         actor = recipe.actor.model_copy(update={"parallel": parallel, "recompute": recompute})
-        if not model_problems(Role.ACTOR, actor, shape) and not pool_problems(
-            recipe, [Pool(pool.devices, {Role.ACTOR: actor})], None
-        ):
+        alone = Pool(pool.devices, {Role.ACTOR: actor})
+        if not model_problems(Role.ACTOR, actor, shape) and not pool_problems(recipe, [alone], None):
             candidates.append((_relative_time(estimator, actor, pool.devices), actor))
 
     found = []
     for time, actor in sorted(candidates, key=lambda candidate: candidate[0]):
-        following = {
-            name: role.model_copy(update={"parallel": actor.parallel})
-            if role.parallel == recipe.actor.parallel
-            else role
-            for name, role in pool.roles.items()
-        }
-        phases = estimator.phases(replace(pool, roles={**following, Role.ACTOR: actor}))
+        roles = dict(pool.roles)
+        for role, config in pool.roles.items():
+            if config.parallel == recipe.actor.parallel:  # it follows the actor's layout
+                roles[role] = config.model_copy(update={"parallel": actor.parallel})
+        roles[Role.ACTOR] = actor
+        phases = estimator.phases(replace(pool, roles=roles))
         peak = max(
             held["total"]
             for phase, held in phases.items()
@@ -74,7 +79,8 @@ def suggest_layouts(estimator: Estimator, pools: list[Pool], per_node: int) -> l
         )
         if peak <= estimator.limit(pools):
             sizes = {kind: getattr(actor.parallel, kind) for kind in ("tp", "pp", "cp", "ep")}
-            dp, granularity = pool.devices // actor.parallel.replica_size, actor.recompute.granularity
+            dp = pool.devices // actor.parallel.replica_size
+            granularity = actor.recompute.granularity
             found.append(
                 {**sizes, "dp": dp, "recompute": granularity, "peak_bytes": peak, "relative_time": round(time, 2)}
             )

@@ -13,10 +13,11 @@ from mindrl.roles import Role
 def _table(rows: Sequence[Sequence[Any]]) -> list[str]:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  " + "  ".join([row[0].ljust(widths[0]), *(c.rjust(w) for c, w in zip(row[1:], widths[1:], strict=True))])
-        for row in cells
-    ]
+    lines = []
+    for label, *figures in cells:
+        aligned = [figure.rjust(width) for figure, width in zip(figures, widths[1:], strict=True)]
+        lines.append("  " + "  ".join([label.ljust(widths[0]), *aligned]))
+    return lines
 
 
 def _span(first: int, last: int) -> str:
@@ -24,12 +25,16 @@ def _span(first: int, last: int) -> str:
 
 
 def _runs(numbers: Sequence[int]) -> str:
+    """Sorted numbers as runs, such as `0-3+8-11`."""
     starts = [n for n in numbers if n - 1 not in numbers]
-    return "+".join(map(_span, starts, [n for n in numbers if n + 1 not in numbers]))
+    ends = [n for n in numbers if n + 1 not in numbers]
+    return "+".join(map(_span, starts, ends))
 
 
 def _roles(plan: Mapping[str, Any]) -> Iterator[str]:
-    for name in (name for name in Role if name in plan):
+    for name in Role:
+        if name not in plan:
+            continue
         role = plan[name]
         sizes = " ".join(f"{kind}={size}" for kind, size in role["parallel"].items() if size > 1 or kind == "dp")
         experts = f", {role['experts_per_rank']} experts a rank" if role.get("experts_per_rank") else ""
@@ -57,7 +62,9 @@ def _batch(plan: Mapping[str, Any]) -> Iterator[str]:
     yield f"  {batch['prompts']} prompts x {batch['samples_per_prompt']} = {samples:,} samples a step"
     yield f"  {batch['updates']} update(s) of {samples / batch['updates']:,.0f} samples, {batch['epochs']} epoch(s)"
     yield f"  up to {batch['prompt_tokens'] or 'any'} prompt + {batch['response_tokens']} response tokens a sample"
-    for name in (name for name in Role if "micro_batches" in plan.get(name, ())):
+    for name in Role:
+        if "micro_batches" not in plan.get(name, ()):
+            continue
         role = plan[name]
         yield (
             f"  {name}: up to {role['micro_batches']} micro-batch(es) of {role['tokens_per_micro_batch']:,} tokens "
@@ -91,6 +98,7 @@ def _suggestions(suggestions: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def by_reason(reasons: Mapping[str, str]) -> list[str]:
+    """Turn a reason for each key into a line for each reason, as `key, key: reason`."""
     keys = defaultdict(list)
     for key, reason in reasons.items():
         keys[reason].append(key)
@@ -105,16 +113,19 @@ def _listed(items: Sequence[str]) -> list[str]:
 
 
 def plan_text(plan: Mapping[str, Any]) -> str:
+    """What `mindrl plan` prints for the result of `make_plan`."""
     hardware, count = plan["hardware"], plan["parameters"]
-    size = f"{count / 1e9:.1f}B" if (count or 0) >= 1e9 else f"{(count or 0) / 1e6:.1f}M"
-    model = f"{plan['family']} with {size} parameters" if count else "a model of unknown shape"
+    model = "a model of unknown shape"
+    if count:
+        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
+        model = f"{plan['family']} with {size} parameters"
+    memory = list(_memory(plan)) if plan["memory"] else []
     sections = {
         "Roles": list(_roles(plan)),
         "Nodes": list(_nodes(plan)),
         "Batch": list(_batch(plan)),
-        f"Memory of the fullest device, in GB, of {hardware['memory'] / GB:.0f}": plan["memory"]
-        and list(_memory(plan)),
-        "Layouts of the actor that fit": "suggestions" in plan and _suggestions(plan["suggestions"]),
+        f"Memory of the fullest device, in GB, of {hardware['memory'] / GB:.0f}": memory,
+        "Layouts of the actor that fit": _suggestions(plan["suggestions"]) if "suggestions" in plan else [],
         "No effect": _listed(by_reason(plan["no_effect"])),
         "Unsupported, so `train` refuses this recipe": _listed(by_reason(plan["unsupported"])),
         "Warnings": _listed(plan["warnings"]),
