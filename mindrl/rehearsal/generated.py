@@ -38,7 +38,10 @@ BYTE_VOCABULARY = 257
 
 
 def tiny_model(real: ModelConfig, vocab_size: int | None) -> ModelConfig:
-    """With `vocab_size`, for another tokenizer than the real one."""
+    """A config of the real model's family and features, with 4 small layers.
+
+    `vocab_size` is given when another tokenizer takes the real one's place, and the special token ids are then dropped.
+    """
     stated = {**real.family.defaults, **real.fields}
     dropped = _LEFT_OUT + (_TOKEN_IDS if vocab_size else ())
     fields = {
@@ -49,6 +52,7 @@ def tiny_model(real: ModelConfig, vocab_size: int | None) -> ModelConfig:
 
 
 def write_model(folder: Path, model: ModelConfig, seed: int) -> Path:
+    """Write a Hugging Face checkpoint of `model` with random weights, and return its folder."""
     from safetensors.numpy import save_file
 
     random = np.random.default_rng(seed)
@@ -63,11 +67,13 @@ def write_model(folder: Path, model: ModelConfig, seed: int) -> Path:
 
 
 def write_byte_tokenizer(folder: Path) -> Path:
+    """Write a tokenizer with a token for each byte, an end token and a chat template, and return its folder."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([_END])
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -78,7 +84,7 @@ def write_byte_tokenizer(folder: Path) -> Path:
 
 
 def write_sums(path: Path, recipe: Recipe) -> Path:
-    """Under the recipe's own field names and data sources."""
+    """Write a JSONL dataset of additions with the recipe's own field names and data sources, and return its path."""
     prompt_key = "prompt" if recipe.data.prompt_key == "auto" else recipe.data.prompt_key
     answer_key = "answer" if recipe.data.answer_key == "auto" else recipe.data.answer_key
     sources: list[Any] = [source for entry in recipe.reward.verifiers for source in entry.sources or ()] or ["sums"]

@@ -27,15 +27,18 @@ _NOT_LISTED = (".path", ".config", ".tokenizer", "data.train", "data.eval", "run
 
 
 def folder_beside_the_run(recipe: Recipe, name: str) -> Path:
-    """Beside the real run's files and never among them, unless the real folder is on another machine."""
+    """The folder for a rehearsal's or the doctor's files: `name` within the real run's folder.
+
+    If that folder is on another machine, `runs/<recipe name>` takes its place.
+    """
     real = Path(recipe.run.dir or "").expanduser()
     elsewhere = real.is_absolute() and not real.parent.is_dir()
     return (Path("runs", recipe.provenance.name) if elsewhere else real) / name
 
 
-def _say_changes(real: Recipe, small: Recipe, notes: list[str]) -> None:
+def _log_changes(real: Recipe, small: Recipe, notes: list[str]) -> None:
     before, after = flatten(real.model_dump()), flatten(small.model_dump())
-    idle = tuple(f"{name}." for name in WITH_OWN_PATH if name not in real.roles())
+    idle = tuple(f"{role}." for role in WITH_OWN_PATH if role not in real.roles())
     changed = [
         f"{key}: {old} -> {after[key]}"
         for key, old in before.items()
@@ -45,13 +48,20 @@ def _say_changes(real: Recipe, small: Recipe, notes: list[str]) -> None:
 
 
 def _changed_tensors(start: Path, end: Path) -> tuple[int, int]:
+    """The number of tensors that differ between two checkpoints, and the number of all their tensors."""
     model = read_model_config(start)
     before, after = open_checkpoint(start, model), open_checkpoint(end, model)
-    return sum(not torch.equal(before.read(n), after.read(n)) for n in model.tensor_shapes), len(model.tensor_shapes)
+    changed = sum(not torch.equal(before.read(name), after.read(name)) for name in model.tensor_shapes)
+    return changed, len(model.tensor_shapes)
 
 
 def rehearse(recipe: Recipe) -> Path:
-    shapes, folder = Shapes(recipe, recipe.roles()), folder_beside_the_run(recipe, "rehearsal")
+    """Shrink the recipe, train it for a few steps on CPU, and return the rehearsal's folder.
+
+    Raises a RunError if a verifier raised or no weight changed.
+    """
+    shapes = Shapes(recipe, recipe.roles())
+    folder = folder_beside_the_run(recipe, "rehearsal")
     refuse(recipe.provenance.name, refusals_of_a_trial(recipe, shapes, traits_of(recipe.cluster.device).is_host))
     stand_ins = StandIns(recipe, shapes, folder / "generated")
     small = overridden(recipe, {**shrinking_overrides(recipe), **stand_ins.overrides, "run.dir": str(folder)})
@@ -59,7 +69,8 @@ def rehearse(recipe: Recipe) -> Path:
     if small.replays:
         saved = Replay(Path(small.rollout.path or "").expanduser(), stand_ins.real.shape)
         small.run.steps = min(small.run.steps or 0, len(saved.steps))
-    _say_changes(recipe, small, (shapes.warnings if Role.ACTOR in shapes.models else []) + stand_ins.notes)
+    shape_warnings = shapes.warnings if Role.ACTOR in shapes.models else []
+    _log_changes(recipe, small, shape_warnings + stand_ins.notes)
     run_training(small)
 
     rows = RunFolder(folder).metrics()

@@ -13,8 +13,9 @@ _ALL_PROCESSES = 5
 
 
 def _actor_layout(real: Parallel, devices: int) -> tuple[Parallel, int]:
-    """Two of each kind of parallelism that the real layout has, while the processes last."""
-    sizes, used = dict[str, Any](), 1
+    """A layout with size 2 for each kind of parallelism of the real one, as far as fits, and its process count."""
+    sizes: dict[str, Any] = {}
+    used = 1
     has_replicas = devices > real.replica_size
     for kind in ("tp", "pp", "cp"):
         sizes[kind] = 2 if getattr(real, kind) > 1 and 2 * used <= _ACTOR_PROCESSES else 1
@@ -29,21 +30,26 @@ def _actor_layout(real: Parallel, devices: int) -> tuple[Parallel, int]:
 
 
 def _placement(recipe: Recipe) -> dict[str, Any]:
+    """Overrides for a few CPU processes. A role with its own pool keeps one process while any are left."""
     pools = planned_pools(recipe, traits_of(recipe.cluster.device).is_host)
     layout, used = _actor_layout(recipe.actor.parallel, pools[0].devices)
     settings: dict[str, Any] = {"actor.devices": None, "rollout.devices": None, "rollout.parallel": {}}
-    for name in (Role.ACTOR, *WITH_OWN_PATH):
-        settings[f"{name}.parallel"] = layout.model_dump()
-    for name in (name for pool in pools[1:] for name in pool.roles):
-        section, fits = name.section, used < _ALL_PROCESSES
-        settings[f"{section}.devices"] = 1 if fits else None
-        if fits:
-            settings[f"{section}.parallel"], used = {}, used + 1
+    for role in (Role.ACTOR, *WITH_OWN_PATH):
+        settings[f"{role}.parallel"] = layout.model_dump()
+    for pool in pools[1:]:
+        for role in pool.roles:
+            if used < _ALL_PROCESSES:
+                settings[f"{role.section}.devices"] = 1
+                settings[f"{role.section}.parallel"] = {}
+                used += 1
+            else:  # colocated with the actor
+                settings[f"{role.section}.devices"] = None
     cluster = {"device": "cpu", "devices": used, "env": recipe.cluster.env}
     return {**settings, "cluster": cluster}
 
 
 def _capped(recipe: Recipe) -> dict[str, Any]:
+    """Overrides for the counts and lengths that are above a rehearsal's limits."""
     rollout, reward = recipe.rollout, recipe.reward
     samples = min(rollout.prompts_per_step, 4) * min(rollout.samples_per_prompt, 4)
     longest = min(rollout.max_new_tokens or 8, 8)
@@ -62,8 +68,8 @@ def _capped(recipe: Recipe) -> dict[str, Any]:
     }
     for section in ("algorithm", Role.CRITIC.section):
         caps.update({f"{section}.updates_per_step": min(samples, 2), f"{section}.epochs": 2})
-    for name in TRAINED:
-        caps.update({f"{name}.optimizer.warmup_steps": 1, f"{name}.recompute.layers": 1})
+    for role in TRAINED:
+        caps.update({f"{role}.optimizer.warmup_steps": 1, f"{role}.recompute.layers": 1})
     if reward.overlong_buffer:
         caps["reward.overlong_buffer"] = max(longest // 2, 1)
     values = recipe.model_dump()
@@ -77,11 +83,12 @@ def _at(values: Any, key: str) -> Any:
 
 
 def shrinking_overrides(recipe: Recipe) -> dict[str, Any]:
+    """The overrides, by dotted key, that turn a recipe into a few small float32 steps with the native sampler."""
     settings = {**_placement(recipe), **_capped(recipe)}
     # Half precision would round a few small updates away.
     settings.update({"model.dtype": "float32", "reward.vary_flat_groups": True, "run.trackers": []})
     settings.update({"run.steps": STEPS, "run.resume": "never", "run.save_rollouts": True})
-    settings.update({f"{name}.max_tokens_per_micro_batch": 128 for name in recipe.roles().keys() - {Role.SAMPLER}})
+    settings.update({f"{role}.max_tokens_per_micro_batch": 128 for role in recipe.roles().keys() - {Role.SAMPLER}})
     if recipe.rollout.uses_server:
         settings.update({"rollout.engine": "native", "rollout.urls": [], "rollout.replay_routes": False})
     if not settings["rollout.devices"]:
