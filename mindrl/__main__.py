@@ -1,3 +1,5 @@
+"""`python -m mindrl`, which is the same as the `mindrl` command."""
+
 from mindrl.cli import main
 
 raise SystemExit(main())

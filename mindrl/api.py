@@ -76,7 +76,7 @@ def verifier(name: str, **options: Any) -> Callable[..., float]:
 
 
 def _examine(recipe: str | Path, overrides: Mapping[str, Any], *options: int | None) -> bool:
-    """`mindrl doctor RECIPE`."""
+    """Do what `mindrl doctor RECIPE` does, and return whether every comparison passed."""
     return _run("doctor.recipe", "examine_recipe", _load(recipe, overrides, needs_environment=False), *options)
 
 
@@ -87,6 +87,7 @@ def _load(name: str | Path, overrides: Mapping[str, Any], needs_environment: boo
 
 
 def _runnable(name: str | Path, overrides: Mapping[str, Any], training: bool) -> "Recipe":
+    """Load a recipe, and raise an InputError that lists the rules that it breaks, if there are any."""
     from mindrl.config.loading import refuse
     from mindrl.planning.checks import refusals
 
@@ -96,6 +97,10 @@ def _runnable(name: str | Path, overrides: Mapping[str, Any], training: bool) ->
 
 
 def _run(module: str, function: str, recipe: "Recipe", *arguments: Any) -> Any:
+    """Import `mindrl.<module>`, and call its `function` with the recipe and `arguments`.
+
+    The call has the variables of `cluster.env` and logs to the console. Secrets are hidden in its log and its errors.
+    """
     from checkpoint_convert import CheckpointError
     from mindrl.config.secrets import Secrets
     from mindrl.errors import InputError, RunError

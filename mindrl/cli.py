@@ -22,7 +22,8 @@ def _overrides(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _train(args: argparse.Namespace) -> int:
-    (mindrl.rehearse if args.rehearse else mindrl.train)(args.recipe, **_overrides(args))
+    action = mindrl.rehearse if args.rehearse else mindrl.train
+    action(args.recipe, **_overrides(args))
     return 0
 
 
@@ -31,7 +32,9 @@ def _plan(args: argparse.Namespace) -> int:
     from mindrl.planning.plan import make_plan
     from mindrl.planning.text import by_reason, plan_text
 
-    overrides = {**_overrides(args), **({"cluster.hardware": args.device} if args.device else {})}
+    overrides = _overrides(args)
+    if args.device:
+        overrides["cluster.hardware"] = args.device
     recipe = load_recipe(find_recipe(args.recipe), overrides, needs_environment=False)
     plan = make_plan(recipe, args.suggest)
     if args.yaml:
@@ -164,6 +167,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `mindrl` command with these arguments, or else the process's, and return its exit code."""
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
     # argparse leaves over the positional arguments that follow an option.
@@ -183,6 +187,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def hydra_main(argv: Sequence[str] | None = None) -> int:
+    """Train from Hydra's flags, `--config-name NAME key=value ...`, and return the exit code."""
     parser = argparse.ArgumentParser(prog="ray_gpt.py", description="Train from a Hydra config.")
     parser.add_argument("--config-dir", "--config-path", "-cd", "-cp", type=Path, help="default: the bundled recipes")
     parser.add_argument("--config-name", "-cn", required=True)

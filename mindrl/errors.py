@@ -1,3 +1,5 @@
+"""The kinds of error that a user sees, their exit codes, and helpers for their messages."""
+
 import difflib
 import re
 import sys
@@ -40,7 +42,7 @@ class Stopped(Exception):
 
 
 def exit_code(command: Callable[[], int]) -> int:
-    """The command's own; or, after one message, that of its error."""
+    """Run `command`, and return its exit code. A known error is printed with no traceback, and has its own code."""
     try:
         return command()
     except (InputError, CheckpointError) as error:
@@ -56,18 +58,18 @@ def exit_code(command: Callable[[], int]) -> int:
 
 
 def printable(text: str) -> str:
-    """With nothing that a terminal would act on, apart from new lines and tabs."""
+    """Escape every character that a terminal would act on, apart from new lines and tabs."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(text: str, most: int) -> str:
-    """The start of another program's message, for use within one of ours."""
+    """Put another program's message on one line, cut after `most` characters, to quote it in one of ours."""
     line = printable(text).replace("\n", "\\n")
     return line if len(line) <= most else f"{line[:most]} ..."
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """A hint for a message about an unknown name: the closest known name, or else all of them."""
     known = list(known)
     close = difflib.get_close_matches(name, known, n=1)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"

@@ -21,11 +21,13 @@ SAME_SIGNAL_SECONDS = 0.2
 
 
 def usable_cores() -> int:
+    """The number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the length of the block, and then restore the earlier values."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -40,7 +42,10 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def importing(module: str) -> Iterator[None]:
-    """Keeps the garbage collector from walking, again and again, the million objects that a large import makes."""
+    """Pause the garbage collector while the block makes the first import of `module`.
+
+    It would otherwise walk, again and again, the million objects that a large import makes.
+    """
     if module in sys.modules or not gc.isenabled():
         yield
         return
@@ -57,10 +62,14 @@ class DaemonThreads:
     """Like ThreadPoolExecutor, but a call that never returns does not keep the process from ending."""
 
     def __init__(self, most: int) -> None:
-        self.most, self.count, self.lock = most, 0, threading.Lock()
+        self.most = most
+        # The threads that are alive. Each ends when it finds no call waiting.
+        self.count = 0
+        self.lock = threading.Lock()
         self.calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        """Queue a call for one of at most `most` threads, and return the future of its result."""
         future: Future[Any] = Future()
         with self.lock:
             self.calls.append((future, partial(function, *arguments)))
@@ -83,6 +92,7 @@ class DaemonThreads:
 
 
 def kill_process(process: psutil.Process) -> None:
+    """Send SIGKILL to a process, unless it has ended already."""
     with suppress(psutil.NoSuchProcess):
         process.kill()
 
@@ -112,14 +122,16 @@ def ending_with_us(processes: Iterable[psutil.Process], with_children: bool = Fa
 
 
 def _kill_when_input_closes(with_children: bool, process_ids: Iterable[str]) -> None:
+    """The watchdog of `ending_with_us`. Its standard input closes when its parent leaves the block or dies."""
     processes = []
     for process_id in process_ids:
         with suppress(psutil.NoSuchProcess):
             processes.append(psutil.Process(int(process_id)))  # which notices if the id is reused
     sys.stdin.read()
-    for process in list(processes) if with_children else ():
-        with suppress(psutil.NoSuchProcess):
-            processes += process.children(recursive=True)
+    if with_children:
+        for process in list(processes):
+            with suppress(psutil.NoSuchProcess):
+                processes += process.children(recursive=True)
     for process in processes:
         kill_process(process)
 

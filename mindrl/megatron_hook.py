@@ -22,16 +22,19 @@ Function = Callable[..., Any]
 
 def _given(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, Any]:
     """The flags on the command line, by their own names. Megatron's defaults are for pretraining."""
-    typed, found = {word.partition("=")[0] for word in sys.argv[1:]}, {}
+    typed = {word.partition("=")[0] for word in sys.argv[1:]}
+    found = {}
     for action in parser._actions:
         for flag in typed.intersection(action.option_strings) - {"--rl"}:
             value = True if action.nargs == 0 else getattr(args, action.dest)
-            value = value[0] if isinstance(value, list) and len(value) == 1 else value
+            if isinstance(value, list) and len(value) == 1:
+                value = value[0]
             found[flag[2:].replace("-", "_")] = value if isinstance(value, int | float | list) else str(value)
     return found
 
 
 def _hand_over(parser: argparse.ArgumentParser, args: argparse.Namespace) -> NoReturn:
+    """Train by RL, with the script's flags as the recipe, and exit in place of returning to the script."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         parser.exit(2, "error: --stage starts its own workers, so run one process, and pass --rl cluster.devices=N\n")
     for patch in _HOOKS:
@@ -55,7 +58,9 @@ def _parse_args(original: Function, device: Device) -> Function:
         parsers = []
 
         def add_ours(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-            parsers.append(parser := extra_args_provider(parser) if extra_args_provider else parser)
+            if extra_args_provider:
+                parser = extra_args_provider(parser)
+            parsers.append(parser)
             group = parser.add_argument_group(title="mindrl")
             group.add_argument("--stage", choices=list(STAGES), help="train by RL instead")
             group.add_argument("--rl", nargs="+", action="extend", default=[], metavar="key=value", help="recipe keys")
@@ -64,7 +69,9 @@ def _parse_args(original: Function, device: Device) -> Function:
         args = original(add_ours, ignore_unknown_args)
         if args.rl and not args.stage:
             parsers[0].exit(2, "error: --rl needs --stage\n")
-        return _hand_over(parsers[0], args) if args.stage else args
+        if args.stage:
+            _hand_over(parsers[0], args)
+        return args
 
     return parse_args
 
@@ -91,6 +98,7 @@ _HOOKS = (
 
 
 def add_stages() -> None:
+    """Patch `megatron.training`, so that its command line takes `--stage` and `--rl key=value`."""
     import_megatron()
     if not importlib.util.find_spec("megatron.training"):
         raise InputError("this Megatron-Core has no megatron.training; install 0.17 or newer, or use `mindrl train`")

@@ -15,6 +15,8 @@ _ROOT = Path(__file__).parents[1]
 
 
 class _BesideMindrl:
+    """An import finder that looks for the two packages only in the folder that holds mindrl."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return PathFinder.find_spec(name, [str(_ROOT)]) if name in NAMES else None
 

@@ -47,8 +47,9 @@ def marked_encoding(head: bytes) -> str | None:
 
 
 def _first_fault(file: IO[bytes], encoding: str) -> int | None:
-    """The line of the first byte that is not of this encoding."""
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    """The number of the line with the first byte that does not decode, or None if all of them do."""
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
     file.seek(0)
     try:
         while chunk := file.read(MIB):
@@ -60,14 +61,15 @@ def _first_fault(file: IO[bytes], encoding: str) -> int | None:
 
 
 def _sample(file: IO[bytes]) -> bytes:
-    """The first line and the next ones that are not plain ASCII, since a data set may not fit in memory."""
+    """The first line and the next ones that are not plain ASCII, since a dataset may not fit in memory."""
     file.seek(0)
     sample = file.readline(1024)
     while line := file.readline(1024):
         if not line.isascii() or b"\0" in line:
             sample += line
         if len(sample) > _SAMPLE_BYTES:
-            return whole[0] if (whole := _WHOLE_CHARACTERS.match(sample)) else sample
+            whole = _WHOLE_CHARACTERS.match(sample)
+            return whole[0] if whole else sample
     return sample
 
 

@@ -24,6 +24,7 @@ class NamedFunction:
     source: bytes | None = None
 
     def load(self) -> Callable[..., Any]:
+        """Import the module, or run the file's text, and return the function. A failure is an InputError."""
         try:
             module = _run_file(self.module, self.source) if self.source else importlib.import_module(self.module)
         except Exception as error:
@@ -59,13 +60,17 @@ def _imports(path: Path, name: str, seen: set[Path]) -> bool:
     modules = {found for one, several in statements for found in re.findall(r"(?:^|,) *(\w+)", one or several)}
     if name in modules:
         return True
-    neighbours = {one for module in modules if (one := path.with_name(f"{module}.py")).is_file()} - seen
+    beside = {path.with_name(f"{module}.py") for module in modules}
+    neighbours = {one for one in beside if one.is_file()} - seen
     seen |= neighbours
     return any(_imports(neighbour, name, seen) for neighbour in neighbours)
 
 
 def find_function(key: str, name: str, built_in: Mapping[str, str]) -> NamedFunction:
-    """`built_in` maps short names to `module:function`; `key` is the recipe key, for messages."""
+    """Resolve a function's name in a recipe, without importing or running anything.
+
+    `built_in` maps short names to `module:function`. `key` is the recipe key that holds the name, for messages.
+    """
     module, colon, function = built_in.get(name, name).rpartition(":")
     if not colon:
         raise InputError(
