@@ -1,1 +1,1 @@
-"""Prompts in, token ids out; samples; packing and batching."""
+"""Dataset files to rows to token ids; `Sample`; sequence packing; micro-batches; saved rollouts."""

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindrl.data.packing import common_length
+from mindrl.data.packing import common_length, prefix_order_key
 from mindrl.data.sample import Sample
 
 # Responses are ordered by this many first tokens, which is enough to bring equal ones together.
 _SORTED_TOKENS = 256
+# A smaller budget may raise the number of computed tokens by this factor, through the prefixes that it repeats.
 _MOST_REPEATED = 1.05
 
 
@@ -29,13 +30,10 @@ class _Bundle:
 
 
 class _Fit(NamedTuple):
+    """One rank's micro-batches, as lists of sample indices, and the number of tokens in them all."""
+
     batches: list[list[int]]
-    # In them all.
     tokens: int
-
-
-def _as_key(ids: np.ndarray) -> bytes:
-    return ids.astype(np.int32, copy=False).tobytes()
 
 
 def _bundles(samples: Sequence[Sample], budget: int, shares: bool) -> list[_Bundle]:
@@ -44,25 +42,30 @@ def _bundles(samples: Sequence[Sample], budget: int, shares: bool) -> list[_Bund
     for index, sample in enumerate(samples):
         by_prompt[id(sample.prompt_ids) if shares else index].append(index)
     bundles: list[_Bundle] = []
-    for indices in sorted(by_prompt.values(), key=lambda own: _as_key(samples[own[0]].prompt_ids)):
-        prompt, previous = len(samples[indices[0]].prompt_ids), None
-        for index in sorted(indices, key=lambda one: _as_key(samples[one].response_ids[:_SORTED_TOKENS])):
+    for indices in sorted(by_prompt.values(), key=lambda own: prefix_order_key(samples[own[0]].prompt_ids)):
+        prompt_length = len(samples[indices[0]].prompt_ids)
+        previous = None
+        for index in sorted(indices, key=lambda one: prefix_order_key(samples[one].response_ids[:_SORTED_TOKENS])):
             response = samples[index].response_ids
             shared = 0 if previous is None else common_length(previous, response)
             if previous is None or bundles[-1].tokens + len(response) - shared > budget:
-                bundles.append(_Bundle([], prompt, prompt * prompt // 2, len(bundles)))
+                prompt_pairs = prompt_length * prompt_length // 2
+                bundles.append(_Bundle(tokens=prompt_length, attended_pairs=prompt_pairs, order=len(bundles)))
                 shared = 0
-            bundles[-1].indices.append(index)
-            bundles[-1].tokens += len(response) - shared
-            bundles[-1].attended_pairs += (len(response) - shared) * (prompt + (len(response) + shared) // 2)
+            bundle = bundles[-1]
+            new_tokens = len(response) - shared
+            bundle.indices.append(index)
+            bundle.tokens += new_tokens
+            bundle.attended_pairs += new_tokens * (prompt_length + (len(response) + shared) // 2)
             previous = response
     return bundles
 
 
 def _first_fit(samples: Sequence[Sample], bundles: list[_Bundle], budget: int, shares: bool) -> _Fit:
+    """Put each bundle in the micro-batch with room that has most of its prompt already, or else in a new one."""
     ordered = sorted(bundles, key=lambda bundle: bundle.order)
     prompts = [samples[bundle.indices[0]].prompt_ids for bundle in ordered]
-    with_previous = [0, *(common_length(*pair) * shares for pair in pairwise(prompts))]
+    with_previous = [0, *(common_length(*pair) if shares else 0 for pair in pairwise(prompts))]
     batches: list[list[int]] = []
     # By batch: the tokens left, and how many of the present prompt's it has already.
     room, held = np.zeros((2, len(ordered)), np.int64)
@@ -74,20 +77,27 @@ def _first_fit(samples: Sequence[Sample], bundles: list[_Bundle], budget: int, s
             batches.append([])
             room[chosen] = budget
         batches[chosen] += bundle.indices
-        room[chosen], held[chosen] = room[chosen] - bundle.tokens + held[chosen], len(prompt)
+        room[chosen] -= bundle.tokens - held[chosen]
+        held[chosen] = len(prompt)
     return _Fit(batches, int((budget - room[: len(batches)]).sum()))
 
 
 def _even_fit(samples: Sequence[Sample], bundles: list[_Bundle], budget: int, shares: bool) -> _Fit:
-    """As few micro-batches, but of like sizes where that is easy: the largest decides the memory."""
+    """As few micro-batches as `_first_fit`, but of like sizes where that is easy: the largest decides the memory."""
     fit = _first_fit(samples, bundles, budget, shares)
-    if (count := len(fit.batches)) > 1 and (even := fit.tokens // count + max(b.tokens for b in bundles) // 2) < budget:
-        evened = _first_fit(samples, bundles, even, shares)
-        return evened if len(evened.batches) == count and evened.tokens <= fit.tokens else fit
-    return fit
+    count = len(fit.batches)
+    if count <= 1:
+        return fit
+    even_budget = fit.tokens // count + max(bundle.tokens for bundle in bundles) // 2
+    if even_budget >= budget:
+        return fit
+    evened = _first_fit(samples, bundles, even_budget, shares)
+    return evened if len(evened.batches) == count and evened.tokens <= fit.tokens else fit
 
 
 def _by_rank(samples: Sequence[Sample], ranks: int, budget: int, hidden_size: int, shares: bool) -> list[_Fit]:
+    """Deal the bundles out, the costliest first, each to the rank with the least work so far."""
+
     def cost(bundle: _Bundle) -> float:
         # A layer spends about 24 h^2 operations on a token, and 4 h on each pair that attends.
         return bundle.tokens + bundle.attended_pairs / (6 * hidden_size)
@@ -110,14 +120,18 @@ def plan_micro_batches(
     shares: bool = True,
     smaller_budgets: Sequence[int] = (),
 ) -> list[list[list[int]]]:
-    """Sample indices by rank and micro-batch. Empty ones give all ranks one count, which `multiple` divides.
+    """Split samples into micro-batches of up to `budget` tokens, balanced over `ranks` data parallel ranks.
 
-    Unless `shares`, the model computes every sample whole. The first of `smaller_budgets` that repeats few prefixes is
-    taken instead of `budget`, to save memory.
+    Returns sample indices by rank and micro-batch. Empty micro-batches give all ranks the same number, which `multiple`
+    divides. `shares` says that the model computes a shared prefix once, and `hidden_size` weighs attention against the
+    matmuls. To save memory, the first of `smaller_budgets` that repeats few prefixes is taken instead of `budget`.
     """
     fits = _by_rank(samples, ranks, budget, hidden_size, shares)
-    most = _MOST_REPEATED * sum(fit.tokens for fit in fits)
-    smaller = (_by_rank(samples, ranks, one, hidden_size, shares) for one in smaller_budgets)
-    fits = next((other for other in smaller if sum(fit.tokens for fit in other) <= most), fits)
+    most_tokens = _MOST_REPEATED * sum(fit.tokens for fit in fits)
+    for smaller_budget in smaller_budgets:
+        smaller_fits = _by_rank(samples, ranks, smaller_budget, hidden_size, shares)
+        if sum(fit.tokens for fit in smaller_fits) <= most_tokens:
+            fits = smaller_fits
+            break
     count = -(-max(len(fit.batches) for fit in fits) // multiple) * multiple
     return [fit.batches + [[] for _ in range(count - len(fit.batches))] for fit in fits]

@@ -9,6 +9,7 @@ from typing import Any
 
 from mindrl.errors import InputError
 
+# Stand-ins for messages' contents, by which a rendered text shows where the template put each.
 _MARKS = {"system": "MINDRLSYSTEM", "user": "MINDRLUSER", "assistant": "MINDRLTURN", "next": "MINDRLMESSAGE"}
 _TRAILING_THINKING = re.compile(r"(<think>\s*)?(</think>\s*)?$")
 
@@ -36,10 +37,17 @@ def _without_thinking(text: str) -> str:
 
 
 class ChatTemplate:
-    """`tokenizer` is transformers' own, `options` is `data.chat_template_kwargs`, and `date` stands for today."""
+    """Renders messages with a tokenizer's chat template, and finds out by trial what that template does.
+
+    `tokenizer` is transformers' own, `tools` are JSON schemas, `options` is `data.chat_template_kwargs`, and `date`
+    stands for today.
+    """
 
     def __init__(self, tokenizer: Any, tools: Sequence[Any], options: Mapping[str, Any], date: datetime) -> None:
-        self.tokenizer, self.tools, self.options, self.date = tokenizer, list(tools), dict(options), date
+        self.tokenizer = tokenizer
+        self.tools = list(tools)
+        self.options = dict(options)
+        self.date = date
         self.bos: str = tokenizer.bos_token or ""
 
     def _source(self, arguments: Mapping[str, Any]) -> str:
@@ -77,13 +85,15 @@ class ChatTemplate:
         """The text between the model's turn and a message of `role`, and between that and the model's next turn."""
         said = [("user", "?"), ("assistant", _MARKS["assistant"]), (role, _MARKS["next"])]
         rendered = self.render([{"role": who, "content": what} for who, what in said], f"a {role} message")
-        before, found, after = rendered.partition(_MARKS["assistant"])[2].partition(_MARKS["next"])
+        after_turn = rendered.partition(_MARKS["assistant"])[2]
+        before, found, after = after_turn.partition(_MARKS["next"])
         if not found:
             raise InputError(f"the model's chat template leaves out messages of the role {role!r}")
         return before, after
 
     @cached_property
     def drops_system_messages(self) -> bool:
+        """Whether the template accepts a system message, and leaves it out of the text."""
         rendered = self._probe("system", "user")
         return bool(rendered) and _MARKS["system"] not in rendered
 
@@ -93,7 +103,7 @@ class ChatTemplate:
 
     @cached_property
     def tools_need_system_message(self) -> bool:
-        """Some templates list the tools only inside one."""
+        """Whether the template lists the tools only when there is a system message."""
         return self._hides_tools("user") and self._probe("system", "user") != self._probe("system", "user", tools=None)
 
     @cached_property
@@ -116,10 +126,12 @@ class ChatTemplate:
 
     @cached_property
     def _usual(self) -> str:
+        """The rendering of a conversation that has one user message."""
         return self._probe("user")
 
     @cached_property
     def _markers(self) -> list[str]:
+        """The added tokens that can mark a turn."""
         return [token for token in self.tokenizer.get_added_vocab() if token.strip() and "think>" not in token]
 
     @cached_property

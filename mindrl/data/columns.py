@@ -42,7 +42,7 @@ _BESIDE_WORKED_SOLUTIONS = {"answer": _FINAL_ANSWERS, "solution": ("target", "la
 _PROSE = re.compile(r"[^\W\d_]{2,} [^\W\d_]{2,}|[\u4e00-\u9fff]{4}")
 # What an `instruction` is about, in Alpaca's and Dolly's layouts.
 _INPUT_KEYS = ("input", "context")
-# Published sets keep a part of the question in these.
+# Published datasets keep a part of the question in these.
 _PARTS_OF_A_QUESTION = (
     *_INPUT_KEYS,
     "instruction",
@@ -54,8 +54,10 @@ _PARTS_OF_A_QUESTION = (
     "system",
     "system_prompt",
 )
-# Keys are chosen from so many first rows; from the second number, where a column is empty in those.
-_FIRST_ROWS, _MORE_ROWS = 20, 1000
+# Columns are chosen from this many first rows.
+_FIRST_ROWS = 20
+# Where an answer column is empty in those, this many are read.
+_MORE_ROWS = 1000
 
 _MEDIA_COLUMN = re.compile(
     r"(decoded_)?(image|img|picture|photo|video|audio)s?(_?\d+|_paths?|_files?|_urls?|_bytes|_base64)?|multi_modal_data"
@@ -70,6 +72,8 @@ _MEDIA_FILE = re.compile(
 
 @dataclass(frozen=True)
 class Columns:
+    """The columns of one table from which prompts and answers are read."""
+
     prompt: str
     # The column that is appended to the prompt, in the rows that fill it.
     input: str | None
@@ -96,17 +100,20 @@ def is_blank(value: Any) -> bool:
 
 
 def _values(key: str, rows: Sequence[Fields], origin: str) -> list[Any]:
-    return [value for fields in rows if not is_blank(value := lookup(fields, key, origin))]
+    """A column's values that are not blank."""
+    values = (lookup(fields, key, origin) for fields in rows)
+    return [value for value in values if not is_blank(value)]
 
 
 def _is_worked_solution(value: Any) -> bool:
-    """Prose, unless it ends as GSM8K's do, with `#### 18`."""
+    """Whether a value is prose. One that ends as GSM8K's do, with `#### 18`, counts as a final answer."""
     return "####" not in str(value) and len(_PROSE.findall(str(value))) >= 2
 
 
 def _filled_answer_keys(table: Table, first: list[Fields]) -> tuple[list[str], list[Fields]]:
     """The usual answer columns that have values, and the rows that show it."""
-    names, rows = {folded(name) for fields in first for name in fields}, list(first)
+    names = {folded(name) for fields in first for name in fields}
+    rows = list(first)
     if any(key in names and not _values(key, first, table.name) for key in _ANSWER_KEYS):
         with suppress(InputError):  # a wrong row is reported when it is used
             for index in range(len(first), min(len(table), _MORE_ROWS)):
@@ -137,40 +144,49 @@ def _is_boxed(value: Any) -> bool:
 
 
 def _is_left_out(key: str, prompt_key: str, fields: Fields, origin: str) -> bool:
-    value, prompt = lookup(fields, key, origin), lookup(fields, prompt_key, origin)
+    """Whether the row's `key` holds text that its prompt lacks."""
+    value = lookup(fields, key, origin)
+    prompt = lookup(fields, prompt_key, origin)
     if isinstance(prompt, list):
-        prompt = " ".join(str(part) for message in prompt if isinstance(message, dict) for part in message.values())
+        messages = [message for message in prompt if isinstance(message, dict)]
+        prompt = " ".join(str(part) for message in messages for part in message.values())
     parts = value if isinstance(value, list) else [value]
     return not is_blank(value) and not all(str(part).strip() in str(prompt) for part in parts)
 
 
 def choose_columns(table: Table, data: Data) -> Columns:
-    """From the recipe's keys, or else from the usual names in the table's first rows."""
-    first, origin = [table.fields(index) for index in range(min(len(table), _FIRST_ROWS))], table.name
-    candidates, names = prompt_keys(data), {folded(name) for fields in first for name in fields}
-    filled = (key for key in candidates for fields in first if lookup(fields, key, origin) is not None)
-    prompt = next(filled, None) or next((key for key in candidates if key in names), candidates[0])
+    """Choose a table's prompt and answer columns: by the recipe's keys, or by the usual names in its first rows."""
+    origin = table.name
+    first = [table.fields(index) for index in range(min(len(table), _FIRST_ROWS))]
+    candidates = prompt_keys(data)
+    names = {folded(name) for fields in first for name in fields}
+    filled = (key for key in candidates if any(lookup(fields, key, origin) is not None for fields in first))
+    present = (key for key in candidates if key in names)
+    prompt = next(filled, None) or next(present, candidates[0])
     input_key = None
     if data.prompt_key == "auto" and prompt == "instruction":
         input_key = next((key for key in _INPUT_KEYS if key in names), _INPUT_KEYS[0])
     unused = [key for key in _PARTS_OF_A_QUESTION if key not in (folded(prompt), input_key)]
     left_out = [key for key in unused if any(_is_left_out(key, prompt, fields, origin) for fields in first)]
     found = _answer_keys(table, first) if data.answer_key == "auto" else [data.answer_key]
-    return Columns(prompt, input_key, found[:1] or _ANSWER_KEYS, left_out, found[1:])
+    return Columns(prompt, input_key, answers=found[:1] or _ANSWER_KEYS, left_out=left_out, passed_over=found[1:])
 
 
 def _holds_media(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_holds_media, value.values() if isinstance(value, dict) else value))
-    return bool(value) and (isinstance(value, bytes) or (isinstance(value, str) and bool(_MEDIA_FILE.search(value))))
+    if isinstance(value, str):
+        return bool(_MEDIA_FILE.search(value))
+    return bool(value) and isinstance(value, bytes)
 
 
 def refuse_media(fields: Fields, prompt: Any, origin: str) -> None:
-    """Raises for a row whose question comes with an image, a video or a sound."""
+    """Raise InputError for a row whose question comes with an image, a video or a sound."""
     messages = [one for one in prompt if isinstance(one, dict)] if isinstance(prompt, list) else []
-    for name, value in (pair for holder in (fields, *messages) for pair in holder.items()):
-        if _MEDIA_COLUMN.fullmatch(folded(str(name))) and (_holds_media(value) or _MEDIA_MARK.search(str(prompt))):
-            raise InputError(
-                f"{origin} needs its column {name!r}, but {TEXT_ONLY}; "
-                "leave out such rows, or remove the column if the prompts are whole without it"
-            )
+    for holder in (fields, *messages):
+        for name, value in holder.items():
+            if _MEDIA_COLUMN.fullmatch(folded(str(name))) and (_holds_media(value) or _MEDIA_MARK.search(str(prompt))):
+                raise InputError(
+                    f"{origin} needs its column {name!r}, but {TEXT_ONLY}; "
+                    "leave out such rows, or remove the column if the prompts are whole without it"
+                )

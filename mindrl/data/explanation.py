@@ -8,21 +8,24 @@ from mindrl.data.sample import Sample
 
 
 def explanation(sample: Sample, hide: Callable[[Any], Any]) -> dict[str, Any]:
-    """Ready for JSON, without the fields that the sample lacks. `hide` takes secrets out of texts."""
+    """A sample's reward, grades and texts, ready for JSON. Fields that the sample lacks are left out.
+
+    `hide` takes secrets out of texts.
+    """
     prompt = sample.prompt
     scores = {key.removesuffix("/score"): value for key, value in sample.details.items() if key.endswith("/score")}
     fields = {
         "reward": sample.reward,
-        "origin": prompt and prompt.origin,
-        "data_source": prompt and _plain(prompt.row.get("data_source")),
-        "answer": prompt and _plain(prompt.answer),
+        "origin": prompt.origin if prompt else None,
+        "data_source": _plain(prompt.row.get("data_source")) if prompt else None,
+        "answer": _plain(prompt.answer) if prompt else None,
         "extracted": sample.extracted,
         "correct": sample.correct,
         "scores": scores or None,
         "advantage": sample.advantage,
         "failure": sample.failure,
         "finish": sample.finish,
-        "prompt": prompt and prompt.text,
+        "prompt": prompt.text if prompt else None,
         "response": sample.text,
     }
     return {name: hide(value) for name, value in fields.items() if value is not None}

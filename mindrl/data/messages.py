@@ -1,4 +1,4 @@
-"""Chats as data sets store them, turned into the messages that chat templates take."""
+"""Chats as datasets store them, turned into the messages that chat templates take."""
 
 import ast
 import json
@@ -28,7 +28,10 @@ _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']\s*:.*\}\s*\]\s*""
 
 
 def parse_chat(text: str, where: str, in_cell: bool) -> Any:
-    """The messages that `text` spells, as JSON or as pandas prints them; or else `text`."""
+    """The messages that `text` spells, as JSON or as pandas prints them; or else `text`.
+
+    `in_cell` says that it comes from a CSV file, where text that looks like messages and does not parse is an error.
+    """
     if not (text.rstrip().endswith("]") and _CHAT_AS_TEXT.match(text)):
         return text
     for parse in (json.loads, ast.literal_eval):
@@ -46,6 +49,7 @@ def parse_chat(text: str, where: str, in_cell: bool) -> Any:
 
 
 def is_sharegpt(message: Any) -> bool:
+    """Whether a stored message is in ShareGPT's layout, with `from` in the place of `role`."""
     return isinstance(message, dict) and message.get("from") is not None and message.get("role") is None
 
 
@@ -90,9 +94,16 @@ def _with_arguments(calls: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def read_message(stored: Any, where: str, null_filled: bool) -> Message:
-    """A message whose role and content are text. `null_filled` says that a null stands for an absent field."""
-    stored = _from_sharegpt(stored, where) if is_sharegpt(stored) else stored if isinstance(stored, dict) else {}
-    role, content = lookup(stored, "role", where), lookup(stored, "content", where)
+    """A stored message, in OpenAI's layout or ShareGPT's, as one whose role and content are text.
+
+    `null_filled` says that a null stands for an absent field, as in Parquet. An error names `where`.
+    """
+    if is_sharegpt(stored):
+        stored = _from_sharegpt(stored, where)
+    elif not isinstance(stored, dict):
+        stored = {}
+    role = lookup(stored, "role", where)
+    content = lookup(stored, "content", where)
     others = {
         name: value for name, value in stored.items() if value is not None and folded(name) not in ("role", "content")
     }
@@ -103,7 +114,8 @@ def read_message(stored: Any, where: str, null_filled: bool) -> Message:
     if content in (None, []) and others.get("function_call") and not others.get("tool_calls"):  # OpenAI's older form
         others["tool_calls"] = [{"type": "function", "function": others.pop("function_call")}]
     if others.get("tool_calls"):
-        content = "" if content in (None, []) else content
+        if content in (None, []):
+            content = ""
         if null_filled:  # Parquet gives every call all the arguments that any has
             others["tool_calls"] = _with_arguments(others["tool_calls"], _without_nulls)
     if not (isinstance(role, str) and isinstance(content, str)):
@@ -123,20 +135,18 @@ def _as_json(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
 
 
+def _respelled(message: Message, change: Callable[[Any], Any], no_content: str | None) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    content = message["content"] or no_content
+    return {**message, "content": content, "tool_calls": _with_arguments(message["tool_calls"], change)}
+
+
 def _spellings(messages: list[Message]) -> Iterator[list[Message]]:
     """Templates differ in whether a call's arguments are an object or JSON text, and its content empty or None."""
     for no_content in ("", None):
         for change in (lambda arguments: arguments, _as_object, _as_json):
-            yield [
-                {
-                    **one,
-                    "content": one["content"] or no_content,
-                    "tool_calls": _with_arguments(one["tool_calls"], change),
-                }
-                if one.get("tool_calls")
-                else one
-                for one in messages
-            ]
+            yield [_respelled(message, change, no_content) for message in messages]
 
 
 def _quotes_arguments(text: str, messages: list[Message]) -> bool:
@@ -158,10 +168,11 @@ def render_chat(messages: list[Message], render: Callable[[list[Message]], str],
     rendered, refusals = [], []
     for spelled in _spellings(messages):
         try:
-            rendered.append(text := render(spelled))
+            text = render(spelled)
         except InputError as error:
             refusals.append(error)
             continue
+        rendered.append(text)
         if not _quotes_arguments(text, spelled) and _shows_calls(text, spelled, render):
             return text
     if not rendered:
@@ -172,6 +183,7 @@ def render_chat(messages: list[Message], render: Callable[[list[Message]], str],
 
 
 def _shows_calls(text: str, messages: list[Message], render: Callable[[list[Message]], str]) -> bool:
+    """Whether the tool calls made any difference to the rendered `text`."""
     without_calls = [{name: value for name, value in one.items() if name != "tool_calls"} for one in messages]
     try:
         return text != render(without_calls)

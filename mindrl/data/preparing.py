@@ -1,4 +1,4 @@
-"""`mindrl prepare`: a data set, tokenised into MindSpeed's `.bin` and `.idx` files."""
+"""`mindrl prepare`: a dataset, tokenised into MindSpeed's `.bin` and `.idx` files."""
 
 import logging
 import re
@@ -20,11 +20,12 @@ from mindrl.errors import InputError
 log = logging.getLogger("mindrl")
 
 _ROWS_AT_ONCE = 4096
+# The fields that are written for every dataset.
 _OURS = ("input_ids", "attention_mask", "labels", "prompt")
 
 
 def _other_fields(first: Row) -> list[str]:
-    """Only text can be stored as tokens."""
+    """The names of the further fields to store, judging by the first row. Only text can be stored as tokens."""
     if isinstance(first.prompt, np.ndarray):
         raise InputError(f"{first.origin} is tokenised already")
     others = {name: value for name, value in first.fields.items() if name == folded(name) and name not in _OURS}
@@ -35,6 +36,7 @@ def _other_fields(first: Row) -> list[str]:
 
 
 def _documents(prompts: list[Prompt], others: list[str], tokenizer: Tokenizer) -> dict[str, list[Any]]:
+    """The token ids to store, by field and then by prompt."""
     answers = [str(one.answer) if isinstance(one.answer, int | float) else one.answer or "" for one in prompts]
     for prompt, answer in zip(prompts, answers, strict=True):
         if not isinstance(answer, str):
@@ -50,12 +52,15 @@ def _documents(prompts: list[Prompt], others: list[str], tokenizer: Tokenizer) -
 
 
 def prepare(recipe: Recipe, prefix: str, overwrite: bool) -> Path:
+    """Tokenise `data.train` into a `.bin` and an `.idx` file for each field. Returns `prefix`, which names them."""
     if not recipe.data.train:
         raise InputError("data.train is required")
-    if (earlier := field_paths(prefix)) and not overwrite:
+    earlier = field_paths(prefix)
+    if earlier and not overwrite:
         raise InputError(f"{next(iter(earlier.values()))}.idx exists; pass --overwrite to replace that data set")
     rows = read_rows(recipe.data.train, recipe.data)
-    others, folder = _other_fields(rows[0]), Path(field_path(prefix, "")).parent
+    others = _other_fields(rows[0])
+    folder = Path(field_path(prefix, "")).parent
     tokenizer = Tokenizer(
         find_model(recipe.model.tokenizer or recipe.model.path, weights=False), recipe.model.trust_remote_code
     )
@@ -70,10 +75,13 @@ def prepare(recipe: Recipe, prefix: str, overwrite: bool) -> Path:
                     builders[name].add_document(ids, [len(ids)])
         for name, one in builders.items():
             one.finalize(f"{partial}/{name}.idx")
-        for path in (Path(stem + suffix) for stem in earlier.values() for suffix in (".idx", ".bin")):
-            path.unlink(missing_ok=True)
-        # A set counts as there once it has its input_ids, so those come last. Megatron cannot open an empty field.
-        for name in (name for name in reversed(builders) if any(builders[name].sequence_lengths)):
+        for stem in earlier.values():
+            for suffix in (".idx", ".bin"):
+                Path(stem + suffix).unlink(missing_ok=True)
+        # A dataset counts as there once it has its input_ids, so those come last.
+        for name in reversed(builders):
+            if not any(builders[name].sequence_lengths):
+                continue  # Megatron cannot open an empty field
             for suffix in (".bin", ".idx"):
                 Path(partial, name + suffix).replace(field_path(prefix, name) + suffix)
     log.info("wrote %d rows; train on them with data.train=%s, and no system prompt or template", len(rows), prefix)

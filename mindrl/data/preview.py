@@ -1,4 +1,4 @@
-"""What the log says of a data set before step 1, so that a wrong column or template shows at once."""
+"""What the log says of a dataset before step 1, so that a wrong column or template shows at once."""
 
 import logging
 
@@ -8,7 +8,8 @@ from mindrl.data.tokenizer import Tokenizer
 
 log = logging.getLogger("mindrl")
 
-_MOST_PROMPT_CHARACTERS, _MOST_KEY_CHARACTERS = 600, 200
+_MOST_PROMPT_CHARACTERS = 600
+_MOST_KEY_CHARACTERS = 200
 
 
 def _shortened(value: object, most: int) -> str:

@@ -1,3 +1,5 @@
+"""The order in which a run takes its training prompts."""
+
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,24 +10,33 @@ from mindrl.host import DaemonThreads
 
 
 class PromptStream:
-    """The data set, epoch after epoch. Its whole state is `position`, which counts dropped prompts too."""
+    """A dataset's prompts, epoch after epoch. With `shuffle`, each epoch has its own order, drawn from `seed`.
+
+    Its whole state is `position`, which counts dropped prompts too.
+    """
 
     def __init__(self, prompts: Sequence[Prompt] | LazyPrompts, shuffle: bool, seed: int) -> None:
-        self.prompts, self.shuffle, self.seed = prompts, shuffle, seed
+        self.prompts = prompts
+        self.shuffle = shuffle
+        self.seed = seed
         self.position = 0
-        # Of a large set, those that the last `take` dropped or truncated for their length, or dropped for no answer.
+        # How many lazy prompts the last `take` dropped or truncated for their length, and dropped for having no answer.
         self.overlong = self.unanswered = 0
-        self._epoch, self._order, self._ahead = -1, np.arange(len(prompts)), DaemonThreads(1)
+        self._epoch = -1
+        self._order = np.arange(len(prompts))
+        self._prefetcher = DaemonThreads(1)
 
     def _index(self, position: int) -> int:
         epoch, index = divmod(position, len(self.prompts))
         if self.shuffle and epoch != self._epoch:
-            self._epoch, self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(len(self.prompts))
+            self._order = np.random.default_rng([self.seed, epoch]).permutation(len(self.prompts))
+            self._epoch = epoch
         return int(self._order[index])
 
     def take(self, count: int) -> dict[int, Prompt]:
-        """The next prompts, by their position in the stream."""
-        taken, prompts = dict[int, Prompt](), self.prompts
+        """Advance by `count` usable prompts, and return them by their position in the stream."""
+        prompts = self.prompts
+        taken: dict[int, Prompt] = {}
         self.overlong = self.unanswered = 0
         while len(taken) < count:
             index = self._index(self.position)
@@ -38,5 +49,5 @@ class PromptStream:
         if isinstance(prompts, LazyPrompts):
             # Tokenised while the model works. A fault shows again when its prompt is taken.
             for position in range(self.position, self.position + count):
-                self._ahead.submit(prompts.fitted, self._index(position))
+                self._prefetcher.submit(prompts.fitted, self._index(position))
         return taken

@@ -1,4 +1,4 @@
-"""Rows to prompts that fit the model: all at once, or for a large set as they are needed."""
+"""Rows to prompts that fit the model: all at once, or for a large dataset as they are needed."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -14,19 +14,24 @@ from mindrl.errors import InputError
 
 log = logging.getLogger("mindrl")
 
-# Of a set with more rows than the first, about as many as the second are checked before step 1.
-_MOST_AT_ONCE, _SAMPLED = 10_000, 1_000
+# A dataset with more rows than this is tokenised lazily.
+_MOST_AT_ONCE = 10_000
+# About this many of its rows are checked before step 1.
+_SAMPLED = 1_000
 
 
 class LateInputError(InputError):
-    """A row of a large set, found wrong in the middle of a run."""
+    """A row of a large dataset, found wrong in the middle of a run."""
 
 
 def checked_at_the_start(rows: Rows) -> Rows:
+    """The rows to check before step 1: all of a small dataset, or an evenly spaced sample of a large one."""
     return rows if len(rows) <= _MOST_AT_ONCE else rows.part(None, None, len(rows) // _SAMPLED)
 
 
 class Fitted(NamedTuple):
+    """What became of some rows. A prompt that was truncated is in `kept`, and at its full length in `long`."""
+
     kept: list[Prompt]
     # Those that were dropped or truncated for their length.
     long: list[Prompt]
@@ -36,8 +41,11 @@ class Fitted(NamedTuple):
 
 @dataclass
 class PromptMaker:
+    """Tokenises rows, and drops, truncates or refuses the prompts that are too long or have no answer."""
+
     tokenizer: Tokenizer
     data: Data
+    # `max_prompt_tokens`, `max_new_tokens`, and the most tokens that a prompt and its response may have together.
     limit: int | None
     new_tokens: int
     context: int
@@ -48,33 +56,40 @@ class PromptMaker:
 
     @property
     def room(self) -> int:
+        """The most tokens that a prompt may have."""
         return min(self.limit or self.context, self.context - self.new_tokens)
 
     def _too_long(self, prompt: Prompt, advice: str = "") -> InputError:
-        cause = (
-            f"max_prompt_tokens is {self.limit}; raise it"
-            if self.room == self.limit
-            else f"with {self.new_tokens} new tokens it exceeds the model's context of {self.context}; "
-            "lower max_new_tokens"
-        )
+        if self.room == self.limit:
+            cause = f"max_prompt_tokens is {self.limit}; raise it"
+        else:
+            cause = (
+                f"with {self.new_tokens} new tokens it exceeds the model's context of {self.context}; "
+                "lower max_new_tokens"
+            )
         return InputError(f"{prompt.origin}: the prompt has {len(prompt.ids)} tokens, but {cause}{advice}")
 
     def fit(self, rows: Rows) -> Fitted:
         """Tokenise and check the rows, under `data.missing_answers` and `data.overlong_prompts`."""
-        prompts, unanswered = list[Prompt](), list[Prompt]()
+        prompts: list[Prompt] = []
+        unanswered: list[Prompt] = []
         for prompt in self.tokenizer.prompts(list(rows), self.data):
-            is_dropped = self.data.missing_answers == "drop" and self.lacks_answer(prompt)
-            (unanswered if is_dropped else prompts).append(prompt)
-        room, overlong = self.room, self.data.overlong_prompts
+            if self.data.missing_answers == "drop" and self.lacks_answer(prompt):
+                unanswered.append(prompt)
+            else:
+                prompts.append(prompt)
+        room = self.room
+        overlong = self.data.overlong_prompts
         long = [prompt for prompt in prompts if len(prompt.ids) > room]
         if long and (overlong == "refuse" or room < 1):
-            raise self._too_long(long[0], ", or set data.overlong_prompts to drop or truncate" * (room > 0))
+            advice = ", or set data.overlong_prompts to drop or truncate" if room > 0 else ""
+            raise self._too_long(long[0], advice)
         kept = [replace(one, ids=one.ids[-room:]) for one in prompts if len(one.ids) <= room or overlong == "truncate"]
         self.check(kept)
         return Fitted(kept, long, unanswered)
 
     def all_of(self, rows: Rows, among: str = "prompts") -> list[Prompt]:
-        """The prompts that are kept, which are never none. The log counts the others."""
+        """The prompts that `fit` keeps, which must be at least one. The log counts the others, as so many `among`."""
         kept, long, unanswered = self.fit(rows)
         if not kept and long:
             raise self._too_long(long[0])
@@ -92,18 +107,31 @@ class PromptMaker:
         return kept
 
     def for_training(self, rows: Rows, checks_all: bool) -> "list[Prompt] | LazyPrompts":
-        if len(sample := checked_at_the_start(rows)) == len(rows):
+        """All the prompts of a small dataset, or a large one's as `LazyPrompts`.
+
+        Only a sample of a large dataset is checked now, unless `checks_all`.
+        """
+        sample = checked_at_the_start(rows)
+        if len(sample) == len(rows):
             return self.all_of(rows)
         checked = self.all_of(sample, f"sampled prompts (the set has {len(rows)}, and the data/ metrics count on)")
-        for start in range(0, len(rows) * checks_all, _MOST_AT_ONCE):
-            self.fit(rows.part(start, start + _MOST_AT_ONCE))
+        if checks_all:
+            for start in range(0, len(rows), _MOST_AT_ONCE):
+                self.fit(rows.part(start, start + _MOST_AT_ONCE))
         return LazyPrompts(rows, self, checked)
 
 
 class LazyPrompts:
+    """A large dataset, whose rows are tokenised one at a time by `fitted(index)`.
+
+    `checked` are the sampled prompts that were kept before step 1.
+    """
+
     def __init__(self, rows: Rows, maker: PromptMaker, checked: list[Prompt]) -> None:
-        """`checked` are the sampled prompts that were kept before step 1."""
-        self.rows, self.maker, self.checked, self.example = rows, maker, checked, checked[0]
+        self.rows = rows
+        self.maker = maker
+        self.checked = checked
+        self.example = checked[0]
         # Holds what was prepared ahead until it is taken.
         self.fitted = lru_cache(maxsize=8192)(self._fitted)
 

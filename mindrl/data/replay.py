@@ -1,3 +1,5 @@
+"""`rollout.engine=replay`: a step's samples come from saved rollouts, and nothing is generated."""
+
 import logging
 import re
 from collections import defaultdict
@@ -17,7 +19,7 @@ log = logging.getLogger("mindrl")
 
 
 def _files(path: Path) -> list[Path]:
-    """In a run's `rollouts/`, not the copies and notes that someone has put beside its own files."""
+    """The files to replay. In a run's `rollouts/`, copies and notes beside the run's own files are left out."""
     if not path.is_dir():
         return [path]
     files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".jsonl")
@@ -30,14 +32,22 @@ def _files(path: Path) -> list[Path]:
 
 
 class Replay:
-    """Saved steps in order: a run's step 1 is the lowest step saved, whatever its number was."""
+    """The rollouts saved in a file or a folder, all checked against the model when it is opened.
+
+    They are replayed in order: step 1 is the lowest step saved, whatever its number was. `with_routes` also reads the
+    experts' routes, for routing replay.
+    """
 
     def __init__(self, path: Path, shape: ModelShape, with_routes: bool = False) -> None:
-        self.shape, self.with_routes = shape, with_routes
+        self.shape = shape
+        self.with_routes = with_routes
         # A run may have saved more files than a process can keep open.
         self._open = lru_cache(maxsize=8)(open_records)
-        self.has_logprobs, self.longest_sample = True, 0
-        places, graded_steps = defaultdict(list), set()
+        self.has_logprobs = True
+        self.longest_sample = 0
+        # By saved step: the file and the row of each sample.
+        places = defaultdict(list)
+        graded_steps = set()
         for file in _files(path):
             records = self._open(file)
             for index in range(len(records)):
@@ -54,12 +64,14 @@ class Replay:
         self.steps = [places[step] for step in sorted(places)]
 
     def _read(self, records: Table, index: int) -> tuple[int, Sample]:
-        row, where = records.fields(index), records.origin(index)
+        row = records.fields(index)
+        where = records.origin(index)
         step, sample = read_sample(row, where, self.shape.vocab_size, self.shape.context)
         sample.routes = read_routes(row, where, self.shape) if self.with_routes else None
         return step, sample
 
     def check_updates(self, updates_per_step: int, steps: int) -> None:
+        """Raise InputError if any of the first `steps` steps has too few samples for `updates_per_step` updates."""
         for step, places in enumerate(self.steps[:steps], 1):
             if len(places) < updates_per_step:
                 raise InputError(
@@ -67,6 +79,7 @@ class Replay:
                 )
 
     def samples(self, step: int) -> list[Sample]:
+        """Read the samples of a step, counted from 1. Those of a group share one `prompt_ids` array, as new ones do."""
         samples = []
         prompts: dict[tuple[int | str, bytes], np.ndarray] = {}
         for file, index in self.steps[step - 1]:

@@ -1,4 +1,4 @@
-"""A data set's rows, with their prompts and answers found."""
+"""A dataset's rows, with their prompts and answers found."""
 
 import json
 import logging
@@ -26,6 +26,8 @@ log = logging.getLogger("mindrl")
 
 @dataclass
 class Row:
+    """One row of a dataset, before it is tokenised. `fields` has all its columns, and `origin` is `file:line`."""
+
     # An array is token ids, and then the fields are too.
     prompt: str | list[Message] | np.ndarray
     answer: Any
@@ -39,7 +41,7 @@ def has_answer(answer: Any) -> bool:
 
 
 def _final_answer(answer: Any) -> Any:
-    """As text, whichever way the file stores a number. GSM8K's are worked solutions that end in `#### 18`."""
+    """The final answer in a stored one: a number as text, and what follows `####` in GSM8K's worked solutions."""
     if isinstance(answer, list):
         return [_final_answer(one) for one in answer]
     if type(answer) is int:
@@ -52,7 +54,7 @@ def _final_answer(answer: Any) -> Any:
 
 
 def _with_input(instruction: Any, value: Any, where: str) -> Any:
-    """Joined by a new line, as MindSpeed and LLaMA-Factory join Alpaca's columns."""
+    """An instruction and its input, joined by a new line as MindSpeed and LLaMA-Factory join Alpaca's columns."""
     if is_blank(value):
         return instruction
     if not isinstance(instruction, str | None):
@@ -62,14 +64,18 @@ def _with_input(instruction: Any, value: Any, where: str) -> Any:
 
 
 class _TokenisedRows:
+    """Reads `Row`s from a table of token ids."""
+
     def __init__(self, table: IndexedTable, data: Data) -> None:
-        self.table, self.answer_key = table, "labels" if data.answer_key == "auto" else data.answer_key
+        self.table = table
+        self.answer_key = "labels" if data.answer_key == "auto" else data.answer_key
         if data.system_prompt is not None or data.prompt_template or data.chat_template_kwargs:
             raise InputError(
                 f"{table.name} is tokenised already, so no template or system prompt can be applied; unset them"
             )
 
     def describe(self) -> str:
+        """The fields that are read, for the log."""
         return f"the prompt is 'input_ids', and the answer {self.answer_key!r}"
 
     def row(self, index: int) -> Row:
@@ -78,21 +84,29 @@ class _TokenisedRows:
 
 
 class _TextRows:
+    """Reads `Row`s from a table of text, by the columns chosen for it."""
+
     def __init__(self, table: Table, data: Data) -> None:
-        self.table, self.data, self.columns = table, data, choose_columns(table, data)
+        self.table = table
+        self.data = data
+        self.columns = choose_columns(table, data)
 
     def describe(self) -> str:
         """The columns that are read, for the log."""
         columns = self.columns
-        prompt = repr(columns.prompt) + (f" followed by any {columns.input!r}" if columns.input else "")
+        prompt = repr(columns.prompt)
+        if columns.input:
+            prompt += f" followed by any {columns.input!r}"
         if len(columns.answers) == 1:
             answer = f"the answer {columns.answers[0]!r}"
         elif columns.prompt in SHAREGPT_KEYS:
             answer = "the answer is its last reply"
         else:
             answer = "the first rows have no answer"
-        others = ", ".join(map(repr, columns.passed_over))
-        return f"the prompt is {prompt}, and {answer}" + (f" (not {others}; see data.answer_key)" if others else "")
+        if columns.passed_over:
+            others = ", ".join(map(repr, columns.passed_over))
+            answer += f" (not {others}; see data.answer_key)"
+        return f"the prompt is {prompt}, and {answer}"
 
     def _no_value(self, key: str, fields: Fields, origin: str, advice: str) -> InputError:
         return InputError(f"{origin} has no value for {key!r} (its fields: {', '.join(fields) or 'none'}); {advice}")
@@ -100,7 +114,8 @@ class _TextRows:
     def _prompt(self, fields: Fields, origin: str) -> tuple[str | list[Message], str | None]:
         """The prompt; and the reply that ends a ShareGPT conversation, which is no part of it."""
         key = self.columns.prompt
-        stored, where = lookup(fields, key, origin), f"{origin}: {key}"
+        stored = lookup(fields, key, origin)
+        where = f"{origin}: {key}"
         if self.columns.input:
             stored = _with_input(stored, lookup(fields, self.columns.input, origin), where)
         if stored is None:
@@ -112,7 +127,8 @@ class _TextRows:
             return stored, None
         if not (isinstance(stored, list) and stored):
             raise InputError(f"{where} must be text or a list of messages, and not empty")
-        messages, reply = [read_message(one, where, self.table.null_filled) for one in stored], None
+        messages = [read_message(one, where, self.table.null_filled) for one in stored]
+        reply = None
         if messages[-1]["role"] == "assistant" and (folded(key) in SHAREGPT_KEYS or is_sharegpt(stored[-1])):
             reply = messages.pop()["content"]
         if not messages or messages[-1]["role"] == "assistant":
@@ -130,11 +146,15 @@ class _TextRows:
         return None
 
     def row(self, index: int) -> Row:
-        fields, origin = self.table.fields(index), self.table.origin(index)
-        (prompt, reply), answer = self._prompt(fields, origin), self._answer(fields, origin)
-        if answer is None and len(self.columns.answers) > 1:
+        fields = self.table.fields(index)
+        origin = self.table.origin(index)
+        prompt, reply = self._prompt(fields, origin)
+        answer = self._answer(fields, origin)
+        if answer is None and len(self.columns.answers) > 1:  # no answer column was found
             answer = _final_answer(reply)
-        return Row(prompt, answer, {**{folded(name): value for name, value in fields.items()}, **fields}, origin)
+        # Users' functions find a column under its folded name too.
+        by_folded_name = {folded(name): value for name, value in fields.items()}
+        return Row(prompt, answer, {**by_folded_name, **fields}, origin)
 
 
 @dataclass(frozen=True)
@@ -142,6 +162,7 @@ class Rows:
     """Some of the rows of several tables, read as they are asked for."""
 
     tables: Sequence[_TextRows | _TokenisedRows] = ()
+    # With the tables end to end: where each one starts, and the indices of the rows that this holds.
     starts: Sequence[int] = (0,)
     chosen: range = range(0)
 
@@ -156,9 +177,14 @@ class Rows:
         return map(self.__getitem__, range(len(self)))
 
     def part(self, start: int | None, stop: int | None, step: int | None = None) -> "Rows":
+        """The slice `[start:stop:step]` of these rows. Nothing is read."""
         return replace(self, chosen=self.chosen[start:stop:step])
 
     def share(self, split: Sequence[float] | None, number: int) -> "Rows":
+        """One share of the rows under the weights of `data.split`: number 0 is for training, and 1 for evaluation.
+
+        Without a `split`, it is all of them.
+        """
         if not split:
             return self
         start, stop = (round(len(self) * sum(split[:end]) / sum(split)) for end in (number, number + 1))
@@ -168,10 +194,10 @@ class Rows:
 
 
 def read_rows(names: str | list[str], data: Data, for_training: bool = True) -> Rows:
-    """The rows of the files, globs, folders or sets in `names`. `for_training` picks a Hub set's default split."""
-    tables = [
-        table for name in names_in(names) for table in open_tables(name, for_training, data.encoding, prompt_keys(data))
-    ]
+    """The rows of the files, globs, folders or datasets in `names`. `for_training` picks a default Hub split."""
+    tables: list[Table] = []
+    for name in names_in(names):
+        tables += open_tables(name, for_training, data.encoding, prompt_keys(data))
     starts = [0, *accumulate(map(len, tables))]
     if not starts[-1]:
         raise InputError(f"the data set {', '.join(names_in(names))} is empty")

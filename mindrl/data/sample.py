@@ -1,3 +1,5 @@
+"""`Prompt` and `Sample`, which a step hands from part to part. A list of samples stands for verl's `DataProto`."""
+
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,10 +9,15 @@ import numpy as np
 
 @dataclass
 class Prompt:
+    """A dataset's row, rendered and tokenised."""
+
+    # [prompt tokens], int32.
     ids: np.ndarray
     # The last user message, before any template.
     text: str
+    # The ground truth for verifiers, or None.
     answer: Any
+    # All the row's columns.
     row: dict[str, Any]
     # `file:line`, for messages.
     origin: str
@@ -18,7 +25,11 @@ class Prompt:
 
 @dataclass
 class Sample:
-    """One response. Per-token arrays are as long as `response_ids`; a group shares one `prompt_ids` array."""
+    """One response to a prompt, without padding, and all that a step has found out about it.
+
+    `loss_mask`, `sampler_logprobs` and `weight_versions` are [response tokens]. A *live* token is one that `loss_mask`
+    counts in the loss. The samples of a group answer the same prompt, and share one `prompt_ids` array.
+    """
 
     group: int | str
     prompt_ids: np.ndarray
@@ -27,9 +38,9 @@ class Sample:
     # None means that every token counts.
     loss_mask: np.ndarray | None = None
     sampler_logprobs: np.ndarray | None = None
-    # The number of updates that the sampler's weights had had.
+    # For each token, the number of updates that the sampler's weights had had.
     weight_versions: np.ndarray | None = None
-    # [tokens, layers, k]: the experts that the sampler chose, for the prompt's tokens and all but the last of these.
+    # [prompt tokens + response tokens - 1, layers, top k]: the experts that the sampler chose, for routing replay.
     routes: np.ndarray | None = None
     reward: float = 0.0
     # The verifiers' and reward model's weighted sum, before any length penalty, and its parts by metric name.
@@ -47,23 +58,31 @@ class Sample:
 
     @property
     def live_count(self) -> int:
+        """The number of response tokens that count in the loss."""
         return len(self.response_ids) if self.loss_mask is None else int(np.count_nonzero(self.loss_mask))
 
     @property
     def advantage(self) -> float | None:
-        """Its mean over the live tokens, once it has been assigned."""
+        """The mean advantage of the live tokens, or None if none has been assigned."""
         values = self.columns.get("advantages")
         return float(np.mean(values)) if values is not None and np.size(values) else None
 
     def live(self, per_token: np.ndarray) -> np.ndarray:
+        """From an array of [response tokens], the entries of the live tokens: [live tokens]."""
         return per_token if self.loss_mask is None else per_token[self.loss_mask]
 
     def for_engine(self, columns: dict[str, Any] | None = None) -> "Sample":
-        """Only what a model needs, so that little is sent to workers."""
-        ids = self.prompt_ids, self.response_ids
-        return Sample(self.group, *ids, loss_mask=self.loss_mask, routes=self.routes, columns=columns or {})
+        """A copy with only what a model needs, and with `columns` for its own, so that little is sent to workers."""
+        return Sample(
+            self.group,
+            self.prompt_ids,
+            self.response_ids,
+            loss_mask=self.loss_mask,
+            routes=self.routes,
+            columns=columns or {},
+        )
 
 
 def graded(samples: Iterable[Sample]) -> list[Sample]:
-    """Those that count in their groups' baselines and in the loss."""
+    """The samples on which no verifier failed. Only they count in their groups' baselines and in the loss."""
     return [sample for sample in samples if sample.failure is None]

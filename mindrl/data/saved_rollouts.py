@@ -1,4 +1,4 @@
-"""Samples as lines of JSON."""
+"""The format of saved rollouts: a line of JSON for each sample."""
 
 import json
 import math
@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 
 
 def write_rollouts(path: Path, step: int, samples: Sequence[Sample], hide: Callable[[Any], Any]) -> None:
+    """Write a step's samples to a JSONL file that can be replayed. `hide` takes secrets out of texts."""
     path.parent.mkdir(exist_ok=True)
     with naming(path), open(path, "w", encoding="utf-8") as file:
         for sample in samples:
@@ -37,6 +38,7 @@ def write_rollouts(path: Path, step: int, samples: Sequence[Sample], hide: Calla
 
 
 def _numbers(row: dict[str, Any], key: str, kinds: str, where: str) -> np.ndarray:
+    """`row[key]` as a flat array of finite numbers, whose dtype is of one of numpy's `kinds`."""
     try:
         array = np.array(row[key])
     except (ValueError, OverflowError):
@@ -49,6 +51,7 @@ def _numbers(row: dict[str, Any], key: str, kinds: str, where: str) -> np.ndarra
 
 
 def read_routes(row: dict[str, Any], where: str, shape: ModelShape) -> np.ndarray:
+    """A saved row's expert routes, checked against the model: int16 [prompt + response tokens - 1, layers, top k]."""
     assert shape.experts
     wanted = len(row["prompt_ids"]) + len(row["response_ids"]) - 1, shape.layers, shape.experts.per_token
     try:
@@ -63,7 +66,7 @@ def read_routes(row: dict[str, Any], where: str, shape: ModelShape) -> np.ndarra
 
 
 def read_sample(row: dict[str, Any], where: str, vocab_size: int, context: int) -> tuple[int, Sample]:
-    """(step, sample) of a row."""
+    """A saved row's step and its sample, without routes. Bad rows raise an InputError that names `where`."""
     if row.get("version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(f"{where} has format version {row['version']!r}; this release reads {FORMAT_VERSION}")
     if missing := [key for key in ("step", "group", "prompt_ids", "response_ids", "reward") if row.get(key) is None]:
@@ -72,10 +75,12 @@ def read_sample(row: dict[str, Any], where: str, vocab_size: int, context: int) 
         raise InputError(f"{where}: step must be a whole number, and group a whole number or text")
     if not isinstance(row["reward"], int | float) or not math.isfinite(row["reward"]):
         raise InputError(f"{where}: reward must be a finite number, not {row['reward']!r}")
-    if (finish := row.get("finish") or "stop") not in ("stop", "length"):
+    finish = row.get("finish") or "stop"
+    if finish not in ("stop", "length"):
         raise InputError(f"{where}: finish must be stop or length, not {finish!r}")
 
-    prompt, response = (_numbers(row, key, "i", where) for key in ("prompt_ids", "response_ids"))
+    prompt = _numbers(row, "prompt_ids", "i", where)
+    response = _numbers(row, "response_ids", "i", where)
     ids = np.concatenate([prompt, response])
     if not len(prompt):
         raise InputError(f"{where}: prompt_ids is empty")

@@ -15,6 +15,7 @@ from mindrl.data.sums import BUILT_IN_SETS
 from mindrl.errors import InputError, nearest
 from mindrl.text_files import MIB, open_as_utf8, reading
 
+# What to say of a file that cannot be read as it is, by its first bytes.
 _UNREAD = {
     b"\x1f\x8b": "is compressed with gzip; unpack it",
     b"\x28\xb5\x2f\xfd": "is compressed with zstd; unpack it",
@@ -26,11 +27,12 @@ _UNREAD = {
 
 
 def _in_natural_order(paths: Collection[Path]) -> list[Path]:
-    """`part-2` before `part-10`."""
+    """The paths, sorted so that `part-2` comes before `part-10`."""
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
 
 
 def _files(name: str, for_training: bool) -> list[Path]:
+    """The files of a folder, a file, a glob or a Hub dataset."""
     path = Path(name).expanduser()
     if path.is_dir():
         found = [one for one in path.iterdir() if one.suffix.lower() in SUFFIXES and not one.name.startswith(".")]
@@ -39,7 +41,8 @@ def _files(name: str, for_training: bool) -> list[Path]:
     elif path.exists():
         found = [path]
     elif set(name) & set("*?["):
-        if not (found := [one for one in map(Path, glob.glob(str(path), recursive=True)) if one.is_file()]):
+        found = [one for one in map(Path, glob.glob(str(path), recursive=True)) if one.is_file()]
+        if not found:
             raise InputError(f"no file matches {name}")
     elif is_hub_name(name):
         found = hub_files(name, for_training)
@@ -50,11 +53,13 @@ def _files(name: str, for_training: bool) -> list[Path]:
 
 def _open_file(path: Path, encoding: str | None, prompt_keys: Collection[str]) -> Table:
     """The content decides the format, unless the name says CSV or TSV."""
-    name, suffix = str(path), path.suffix.lower()
+    name = str(path)
+    suffix = path.suffix.lower()
     with reading(path), open(path, "rb") as raw:
         head = raw.read(32)
-    if problem := next((problem for mark, problem in _UNREAD.items() if head.startswith(mark)), None):
-        raise InputError(f"{name} {problem}")
+    for mark, problem in _UNREAD.items():
+        if head.startswith(mark):
+            raise InputError(f"{name} {problem}")
     if head.startswith(b"PAR1") or suffix == ".parquet":
         from mindrl.data.formats.parquet import ParquetTable
 
@@ -70,6 +75,10 @@ def _open_file(path: Path, encoding: str | None, prompt_keys: Collection[str]) -
 
 
 def open_tables(name: str, for_training: bool, encoding: str | None, prompt_keys: Collection[str]) -> list[Table]:
+    """Open a table for each file that `name` stands for, or one for a tokenised or `builtin:` dataset.
+
+    `for_training` picks a Hub dataset's default split, and `prompt_keys` are the names by which a CSV header is found.
+    """
     if is_indexed(name):
         return [IndexedTable(name)]
     if not name.startswith("builtin:"):
@@ -80,6 +89,7 @@ def open_tables(name: str, for_training: bool, encoding: str | None, prompt_keys
 
 
 def data_exists(name: str, for_training: bool) -> bool:
+    """Whether `name` stands for any data. A Hub dataset is downloaded to find out."""
     try:
         return name.startswith("builtin:") or is_indexed(name) or bool(_files(name, for_training))
     except (InputError, CheckpointError):

@@ -30,6 +30,7 @@ _THINKING_WINDOW = 64  # tokens
 
 
 def has_tokenizer(folder: Path) -> bool:
+    """Whether a model's folder holds a tokenizer's vocabulary, or its code."""
     return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES) or bool(tokenizer_code(folder))
 
 
@@ -51,8 +52,9 @@ class Tokenizer:
         with importing("transformers"):
             import transformers
 
+        self.tools = list(tools)
         # Prompts are prepared on a second thread, and a call may change the tokenizer's settings.
-        self.tools, self._lock = list(tools), threading.Lock()
+        self._lock = threading.Lock()
         self.date = datetime.fromisoformat(date) if date else datetime.now()
         self._template: ChatTemplate | None = None
         self._warned: set[str] = set()
@@ -89,14 +91,19 @@ class Tokenizer:
         return not after.strip() or (start > 0 and re.fullmatch(r"\s*\w*\s*", before) is not None)
 
     def encode(self, texts: list[str], add_special_tokens: bool = False, **options: bool) -> list[list[int]]:
+        """The token ids of each text. `options` go to transformers' tokenizer."""
         with self._lock:
             return self.inner(texts, add_special_tokens=add_special_tokens, **options)["input_ids"]
 
     def prompts(self, rows: Sequence[Row], data: Data) -> list[Prompt]:
+        """A prompt for each row, rendered with the system prompt and templates that `data` sets, and tokenised."""
         prompts: list[Prompt] = []
         for is_tokenised, run in groupby(rows, lambda row: isinstance(row.prompt, np.ndarray)):
             alike = list(run)
-            prompts += map(self._tokenised_prompt, alike) if is_tokenised else self._text_prompts(alike, data)
+            if is_tokenised:
+                prompts += map(self._tokenised_prompt, alike)
+            else:
+                prompts += self._text_prompts(alike, data)
         return prompts
 
     def _text_prompts(self, rows: Sequence[Row], data: Data) -> list[Prompt]:
@@ -119,18 +126,23 @@ class Tokenizer:
         return prompts
 
     def reworded(self, prompt: Prompt, text: str, data: Data) -> Prompt:
-        """With `text` as the user's only message."""
+        """A prompt with the same answer and row, made anew with `text` as the user's only message."""
         return self.prompts([Row(prompt=text, answer=prompt.answer, fields=prompt.row, origin=prompt.origin)], data)[0]
 
     def between_turns(self, last_id: int, role: str, text: str, data: Data) -> list[int]:
-        """What the chat template puts between two turns of the model around a message. No sampled id is touched."""
+        """The token ids between two turns of the model: `text` as a message of `role`, in the chat template's frame.
+
+        `last_id` ended the model's turn, and is not repeated. No sampled id is tokenised again.
+        """
         before, after = "\n", "\n"
         if data.use_chat_template and (template := self._chat_template(data)):
             before, after = template.around_message(role)
         opening, closing = self.encode([before, after])
         # The message stays text, even where it spells a special token.
         message = self.encode([text], split_special_tokens=True)[0]
-        return opening[opening[:1] == [last_id] :] + message + closing
+        if opening[:1] == [last_id]:
+            opening = opening[1:]
+        return opening + message + closing
 
     def _tokenised_prompt(self, row: Row) -> Prompt:
         ids = row.fields["input_ids"]
@@ -177,10 +189,13 @@ class Tokenizer:
         if not self._is_rendered(text, data):
             return None
         if chat:
-            unused += ["data.chat_template_kwargs"] if data.chat_template_kwargs else []
-            unused += ["the environment's tools"] if self.tools else []
-        if chat or unused:
-            without = ", ".join(["the chat template", *unused] if chat else unused)
+            unused.insert(0, "the chat template")
+            if data.chat_template_kwargs:
+                unused.append("data.chat_template_kwargs")
+            if self.tools:
+                unused.append("the environment's tools")
+        if unused:
+            without = ", ".join(unused)
             self._warn_once(f"prompts that are rendered already are used as they are, without {without}", origin)
         template = self._chat_template(data)
         return template.with_one_bos(text) if template else text
@@ -222,4 +237,5 @@ def _as_messages(row: Row) -> list[Message]:
 
 
 def _last_user(messages: Sequence[Message]) -> int:
+    """The index of the user's last message, or -1 if the user has none."""
     return max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)

@@ -1,1 +1,1 @@
-"""The kinds of file that hold a data set. Each is opened as a `Table`."""
+"""The kinds of file that hold a dataset. Each is opened as a `Table`."""

@@ -45,7 +45,9 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _is_summary_label(cell: str) -> bool:
-    return bool(_SUMMARY_LABEL.fullmatch(re.sub(r"\s*([:\uff1a(]\s*(\d+ ?\w*\)?)?)?$", "", cell[:40], count=1)))
+    # Without a colon or a count after it, as in `Total: 20 rows` and `Total (20)`.
+    label = re.sub(r"\s*([:\uff1a(]\s*(\d+ ?\w*\)?)?)?$", "", cell[:40], count=1)
+    return bool(_SUMMARY_LABEL.fullmatch(label))
 
 
 def _summary_label(cells: list[str]) -> str | None:
@@ -53,7 +55,8 @@ def _summary_label(cells: list[str]) -> str | None:
     first, *others = (cell.strip() for cell in cells if cell.strip())
     if not _is_summary_label(first):
         return None
-    return None if any(re.search(r"[^\W\d_]{2}", cell) and not cell.startswith("=") for cell in others) else first
+    has_words_beside = any(re.search(r"[^\W\d_]{2}", cell) and not cell.startswith("=") for cell in others)
+    return None if has_words_beside else first
 
 
 def _not_a_prompt(origin: str, label: str) -> str:
@@ -61,34 +64,43 @@ def _not_a_prompt(origin: str, label: str) -> str:
 
 
 def _find_header(name: str, file: IO[bytes], prompt_keys: Collection[str]) -> tuple[int, str, list[str]]:
-    """(line, separator, names) of the first line that names the prompt's column, and if any does, other columns."""
-    wanted, separators = (
-        set(map(folded, prompt_keys)),
-        sorted(_SEPARATORS, key=lambda one: one != "\t" or name[-4:] != ".tsv"),
-    )
-    alone, seen = None, list[str]()
+    """The header's line number, separator and column names.
+
+    The header is the first line that names the prompt's column and another, or else the first that names it alone.
+    """
+    wanted = set(map(folded, prompt_keys))
+    separators = list(_SEPARATORS)
+    if name.endswith(".tsv"):
+        separators.sort(key=lambda one: one != "\t")  # tabs first
+    alone = None
+    fullest: list[str] = []
     for number, line in enumerate(islice(_lines(file), _FIRST_LINES), 1):
         if len(line) > ROW_MIB * MIB:
             raise too_large(f"{name}:{number}")
         for separator in separators:
             cells = _cells(line.decode(), separator)
             named = [cell for cell in cells if cell]
-            seen = named if len(named) > len(seen) else seen
+            if len(named) > len(fullest):
+                fullest = named
             if wanted & set(map(folded, cells)):
                 if len(named) > 1:
                     return number, separator, cells
                 alone = alone or (number, separator, cells)
     if not alone:
         raise InputError(
-            f"{name} has no column named {' or '.join(prompt_keys)} (its fullest line has {repr(seen)[:200]}); "
+            f"{name} has no column named {' or '.join(prompt_keys)} (its fullest line has {repr(fullest)[:200]}); "
             "add a header, or set data.prompt_key"
         )
     return alone
 
 
 class DelimitedTable(TextTable):
+    """A CSV or TSV file, opened as UTF-8. Its header is found by the names in `prompt_keys`."""
+
     def __init__(self, name: str, file: IO[bytes], prompt_keys: Collection[str]) -> None:
-        self.name, self.file, self.quoting = name, file, csv.QUOTE_MINIMAL
+        self.name = name
+        self.file = file
+        self.quoting = csv.QUOTE_MINIMAL
         header_line, self.separator, self.header = _find_header(name, file, prompt_keys)
         names = [folded(cell) for cell in self.header if cell]
         if repeated := next((one for one in names if names.count(one) > 1), None):
@@ -109,15 +121,23 @@ class DelimitedTable(TextTable):
             log.warning("%s, or it is used as one", _not_a_prompt(self.origin(len(self) - 1), prompt))
 
     def _find_rows(self, header_line: int) -> array:
+        """The places of the rows below the header, as `TextTable` takes them."""
         self.file.seek(0)
-        line, offset = header_line, sum(map(len, islice(_lines(self.file), header_line)))
-        first, start, places, width = line + 1, offset, array("q"), len(self.header)
-        checksum, summaries = 0, list[tuple[int, str]]()
+        width = len(self.header)
+        places = array("q")
+        summaries: list[tuple[int, str]] = []
+        # How far the reader has come.
+        line = header_line
+        offset = sum(map(len, islice(_lines(self.file), header_line)))
+        # Of the row that is being read: its first line, its offset, and its CRC-32 so far.
+        first, start, checksum = line + 1, offset, 0
 
         def counted() -> Iterator[str]:
             nonlocal line, offset, checksum
             for content in _lines(self.file):
-                line, offset, checksum = line + 1, offset + len(content), zlib.crc32(content, checksum)
+                line += 1
+                offset += len(content)
+                checksum = zlib.crc32(content, checksum)
                 if offset - start > ROW_MIB * MIB:
                     raise too_large(f"{self.name}:{first}")
                 yield content.decode()
@@ -146,12 +166,14 @@ class DelimitedTable(TextTable):
         if summaries:
             number, label = summaries[-1]
             problem = _not_a_prompt(f"{self.name}:{number}", label)
-            if number == places[-4]:
+            last_rows_line = places[-4]
+            if number == last_rows_line:
                 raise InputError(f"{problem}, or move it up if it is one")
             log.warning("%s, or it is used as one", problem)
         return places
 
     def fields(self, index: int) -> Fields:
-        cells = next(_reader(io.StringIO(self.content(index).decode(), newline=None), self.separator, self.quoting))
+        lines = io.StringIO(self.content(index).decode(), newline=None)
+        cells = next(_reader(lines, self.separator, self.quoting))
         cells += [""] * (len(self.header) - len(cells))
         return {name: cell.strip() or None for name, cell in zip(self.header, cells, strict=False) if name}

@@ -1,4 +1,4 @@
-"""MindSpeed's tokenised data: one of Megatron's indexed data sets for each field."""
+"""MindSpeed's tokenised data: one of Megatron's indexed datasets for each field."""
 
 import glob
 import os
@@ -12,25 +12,29 @@ from mindrl.data.formats.table import Fields, Table, changed, version
 from mindrl.errors import InputError
 from mindrl.host import importing
 
+# The label of a token that is not trained on.
 _MASKED = -100
 
 
 def field_path(prefix: str, field: str) -> str:
+    """The path of one field of the dataset at `prefix`, without its `.bin` or `.idx`."""
     return f"{Path(prefix).expanduser()}_packed_{field}_document"
 
 
 def field_paths(prefix: str) -> dict[str, str]:
-    """By field, without their suffix."""
+    """The `field_path` of each field that the dataset at `prefix` has on disk, by the field's name."""
     before, after = field_path(prefix, "\0").split("\0")
     paths = sorted(path.removesuffix(".idx") for path in glob.glob(f"{glob.escape(before)}*{after}.idx"))
     return {path[len(before) : -len(after)]: path for path in paths}
 
 
 def is_indexed(prefix: str) -> bool:
+    """Whether there is a tokenised dataset at `prefix`."""
     return Path(field_path(prefix, "input_ids") + ".idx").is_file()
 
 
 def megatrons_module() -> Any:
+    """Megatron-Core's `indexed_dataset` module. It is imported only when needed, since it brings in torch."""
     from patches import import_megatron
 
     with importing("megatron.core"):
@@ -50,7 +54,7 @@ def _open_field(path: str) -> Any:
 
 
 class IndexedTable(Table):
-    """A row is token ids by field. `input_ids` is the prompt, and `labels` the answer."""
+    """A tokenised dataset. A row is token ids by field: `input_ids` is the prompt, and `labels` the answer."""
 
     def __init__(self, prefix: str) -> None:
         self.name = prefix
@@ -69,14 +73,16 @@ class IndexedTable(Table):
         """The files are memory-mapped, so a write in place would show. Replacing or deleting one is harmless."""
         for file, before in self.opened.items():
             with suppress(FileNotFoundError):
-                if os.path.samestat(now := os.stat(file), before) and version(now) != version(before):
+                now = os.stat(file)
+                if os.path.samestat(now, before) and version(now) != version(before):
                     raise changed(file)
 
     def fields(self, index: int) -> Fields:
         self._check_unchanged()
         row = {name: np.array(documents[index], dtype=np.int32) for name, documents in self.columns.items()}
-        # Data made for supervised training holds the response too, and masks the prompt in its labels.
-        if len(labels := row.get("labels", np.zeros(0))) and labels[0] == _MASKED:
+        labels = row.get("labels", np.zeros(0))
+        # Data made for SFT holds the response too, and masks the prompt in its labels.
+        if len(labels) and labels[0] == _MASKED:
             prompt_length = int(np.argmax(labels != _MASKED)) or len(labels)
             row.update(input_ids=row["input_ids"][:prompt_length], labels=labels[labels != _MASKED])
         return row

@@ -51,21 +51,30 @@ def find_rows(name: str, file: IO[bytes]) -> array:
     events = ijson.sendable_list()
     # The pure Python back end reports a brace only after it has seen the next piece.
     parser = ijson.get_backend("yajl2_c").basic_parse_coro(events, multiple_values=True)
-    places, line, offset, in_array = array("q"), 1, 0, False
+    places = array("q")
+    line, offset = 1, 0
+    in_array = False
     # Of the row that is open. `depth` is 0 between rows.
     depth, first_line, start, checksum = 0, 1, 0, 0
     try:
         for piece, fed in _pieces(file):
             parser.send(fed)
-            offset, checksum = offset + len(piece), zlib.crc32(piece, checksum)
+            offset += len(piece)
+            checksum = zlib.crc32(piece, checksum)
             for event, _ in events:
                 if depth:
-                    depth += event.startswith("start_") - event.startswith("end_")
+                    if event.startswith("start_"):
+                        depth += 1
+                    elif event.startswith("end_"):
+                        depth -= 1
                     if not depth:
                         places.extend((first_line, start, offset, checksum))
                         start = offset
                 elif event == "start_map":
-                    depth, first_line, start, checksum = 1, line, offset - 1, zlib.crc32(b"{")
+                    depth = 1
+                    first_line = line
+                    start = offset - 1  # the piece ends with the row's opening brace
+                    checksum = zlib.crc32(b"{")
                 elif event == ("end_array" if in_array else "start_array"):
                     in_array = not in_array
                 else:
@@ -76,7 +85,8 @@ def find_rows(name: str, file: IO[bytes]) -> array:
                 raise too_deep(f"{name}:{first_line}")
             if offset - start > ROW_MIB * MIB:
                 raise too_large(f"{name}:{first_line if depth else line}")
-            line += piece.endswith(b"\n")
+            if piece.endswith(b"\n"):
+                line += 1
         parser.close()
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
         reason = str(error).partition("\n")[0].rpartition("error: ")[2].rstrip(".")

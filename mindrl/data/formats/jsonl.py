@@ -19,7 +19,7 @@ _RECORD_MIB = 256
 
 
 def _lines(file: IO[bytes], name: object, most_mib: int) -> Iterator[tuple[int, int, bytes]]:
-    """(number, offset, content) of those that are not blank."""
+    """The number, offset and content of each line that is not blank."""
     offset = 0
     for number, line in enumerate(iter(partial(file.readline, most_mib * MIB + 1), b""), 1):
         if len(line) > most_mib * MIB:
@@ -30,23 +30,26 @@ def _lines(file: IO[bytes], name: object, most_mib: int) -> Iterator[tuple[int, 
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Fields:
-    if len(fields := dict(pairs)) < len(pairs):
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
         names = [name for name, _ in pairs]
-        raise ValueError(f"it has the key {next(name for name in fields if names.count(name) > 1)!r} twice")
+        repeated = next(name for name in fields if names.count(name) > 1)
+        raise ValueError(f"it has the key {repeated!r} twice")
     return fields
 
 
 def parse_object(text: str, where: str, advice: str, most_mib: int = ROW_MIB) -> Fields:
+    """The JSON object in `text`. Anything else raises an InputError that names `where`, and may give `advice`."""
     try:
         row = json.loads(text, object_pairs_hook=_without_repeats)
         if "\\ud" in text or "\\uD" in text:
-            json.dumps(row, ensure_ascii=False).encode()
+            json.dumps(row, ensure_ascii=False).encode()  # which fails for half of a surrogate pair
     except UnicodeEncodeError:
         raise InputError(f"{where} has half of a \\uD800-\\uDFFF pair, which is not a character; remove it") from None
     except RecursionError:
         raise too_deep(where) from None
     except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, " * (error.lineno > 1) + f"column {error.colno}"
+        place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
         raise InputError(f"{where} is not valid JSON ({error.msg} at {place}); {advice}") from None
     except ValueError as error:
         raise InputError(f"{where} is not valid JSON ({error}); {advice}") from None
@@ -58,12 +61,15 @@ def parse_object(text: str, where: str, advice: str, most_mib: int = ROW_MIB) ->
 
 
 def parse_line(content: bytes, where: str, most_mib: int = ROW_MIB) -> Fields:
+    """The JSON object in one row's UTF-8 bytes. An error names `where`."""
     # Files that were joined end to end have a byte-order mark in the middle.
     text = content.removeprefix(codecs.BOM_UTF8).decode().strip()
     return parse_object(text, where, "write one JSON object for each row", most_mib)
 
 
 class JsonTable(TextTable):
+    """A file of JSON objects, each of which is a row."""
+
     most_mib = ROW_MIB
 
     def fields(self, index: int) -> Fields:
@@ -80,12 +86,12 @@ def _line_table(name: str, file: IO[bytes], most_mib: int) -> JsonTable:
 
 
 def open_records(path: Path) -> JsonTable:
-    """A JSONL file of a run's."""
+    """Open a JSONL file that a run wrote. Its lines may be far larger than a dataset's rows."""
     return _line_table(str(path), open_as_utf8(path), _RECORD_MIB)
 
 
 def read_records(path: Path) -> Iterator[Fields]:
-    """All but a last line that is still being written, or that a kill cut short."""
+    """The objects in a run's JSONL file, apart from a last line that is half written or that a kill cut short."""
     table = open_records(path)
     for index in range(len(table)):
         try:
@@ -96,6 +102,7 @@ def read_records(path: Path) -> Iterator[Fields]:
 
 
 def open_json(name: str, file: IO[bytes]) -> JsonTable:
+    """Open a dataset's UTF-8 file as JSONL, or as JSON whose objects span lines: its first line shows which."""
     first_line = file.read(MIB).lstrip().partition(b"\n")[0].strip()
     file.seek(0)
     spans_lines = first_line.startswith(b"[") or first_line.endswith((b"{", b"[", b","))

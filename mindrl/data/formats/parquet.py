@@ -1,3 +1,5 @@
+"""Parquet files, read a row group at a time."""
+
 import os
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -24,12 +26,14 @@ def _with_short_floats(group: Any) -> Any:
 
 
 class ParquetTable(Table):
-    """A row group is read when one of its rows is first needed."""
+    """A Parquet file. A row group is read when one of its rows is first needed, and then kept."""
 
     null_filled = True
 
     def __init__(self, name: str, path: Path) -> None:
-        self.name, self.groups, self.lock = name, dict[int, Any](), Lock()
+        self.name = name
+        self.groups: dict[int, Any] = {}
+        self.lock = Lock()
         with self._reading():
             self.source = pa.OSFile(str(path))
             self.version = version(os.fstat(self.source.fileno()))

@@ -14,42 +14,50 @@ from mindrl.text_files import MIB
 
 Fields = dict[str, Any]
 # A prompt of a million tokens is about 4 MiB, and a chat with tool calls is 6 levels deep.
-ROW_MIB, MOST_LEVELS = 16, 64
+ROW_MIB = 16
+MOST_LEVELS = 64
 
 
 def too_large(where: str, most_mib: int = ROW_MIB) -> InputError:
+    """The error to raise when the row at `where` exceeds the limit of size."""
     return InputError(f"{where} is larger than the limit of {most_mib} MiB for a row")
 
 
 def too_deep(where: str) -> InputError:
+    """The error to raise when the row at `where` exceeds the limit of nesting."""
     return InputError(f"{where} is nested more deeply than the limit of {MOST_LEVELS} levels")
 
 
 def changed(name: str) -> InputError:
+    """The error to raise when a file has been written to since it was opened."""
     return InputError(f"{name} was changed on disk while the run was reading it; edit it only between runs")
 
 
 def version(status: os.stat_result) -> tuple[int, int]:
-    """What a write to a file changes."""
+    """A file's size and time of modification, which a write to it changes."""
     return status.st_size, status.st_mtime_ns
 
 
 def check_limits(value: Any, where: str, most_mib: int = ROW_MIB) -> None:
-    level, size = [value], 0
+    """Raise InputError if a parsed row holds more than `most_mib` MiB of text, or is nested too deeply."""
+    level = [value]
+    size = 0
     for _ in range(MOST_LEVELS + 1):
         size += sum(len(item) for item in level if isinstance(item, str | bytes))
-        holders = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        holders = [item for item in level if isinstance(item, dict | list)]
         if size > most_mib * MIB:
             raise too_large(where, most_mib)
         if not holders:
             return
-        level = [inner for holder in holders for inner in holder]
+        level = []
+        for holder in holders:
+            level.extend(holder.values() if isinstance(holder, dict) else holder)
     raise too_deep(where)
 
 
 @lru_cache(maxsize=1024)
 def folded(name: str) -> str:
-    """A column's name, without the differences that people do not mean."""
+    """A column's name in lower case and with `_` for spaces and hyphens, so that `Final Answer` is `final_answer`."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -68,6 +76,8 @@ def lookup(fields: Fields, key: str, origin: str) -> Any:
 
 
 class Table(ABC):
+    """The rows of one source of a dataset. `name` is what messages call it."""
+
     name: str
     # Whether every object has all the fields that any has, with null for those that it lacks.
     null_filled = False
@@ -76,15 +86,20 @@ class Table(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def fields(self, index: int) -> Fields: ...
+    def fields(self, index: int) -> Fields:
+        """A row's values, by column. A row that is malformed raises InputError."""
 
     def origin(self, index: int) -> str:
+        """Where a row is, for messages: `name:line`, or the row's number from 1 in a format without lines."""
         return f"{self.name}:{index + 1}"
 
 
 class ListedTable(Table):
+    """Rows that are in memory, as a built-in dataset's are."""
+
     def __init__(self, name: str, rows: list[Fields]) -> None:
-        self.name, self.rows = name, rows
+        self.name = name
+        self.rows = rows
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -94,10 +109,15 @@ class ListedTable(Table):
 
 
 class TextTable(Table):
-    """Only the rows' places are kept: (line, start, stop, CRC-32) for each."""
+    """An open text file, of which only the rows' places are in memory.
+
+    `places` is [rows, 4]: each row's line, the offsets of its start and its end, and its CRC-32.
+    """
 
     def __init__(self, name: str, file: IO[bytes], places: Any) -> None:
-        self.name, self.file, self.places = name, file, np.asarray(places, np.int64).reshape(-1, 4)
+        self.name = name
+        self.file = file
+        self.places = np.asarray(places, np.int64).reshape(-1, 4)
 
     def __del__(self) -> None:
         self.file.close()
@@ -109,6 +129,7 @@ class TextTable(Table):
         return f"{self.name}:{self.places[index, 0]}"
 
     def content(self, index: int) -> bytes:
+        """A row's bytes, read from disk. Raises InputError if they have changed since the file was opened."""
         _, start, stop, checksum = self.places[index].tolist()
         content = os.pread(self.file.fileno(), stop - start, start)
         if zlib.crc32(content) != checksum:
