@@ -1,1 +1,1 @@
-"""What a model talks to over several turns."""
+"""Environments for multi-turn tasks and tool use: their interface, and a calculator."""

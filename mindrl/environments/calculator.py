@@ -30,7 +30,7 @@ def _value(node: ast.AST) -> Fraction:
 
 
 def calculate(expression: Any) -> str:
-    """The model wrote the expression, so it is parsed and never run."""
+    """The value of an arithmetic expression as text, or `error: ...`. The model wrote it, so it is never run."""
     try:
         if not isinstance(expression, str) or len(expression) > _LONGEST:
             raise ValueError
@@ -43,6 +43,8 @@ def calculate(expression: Any) -> str:
 
 
 class Calculator(Environment):
+    """Answers the model's calls of `calculator`. The episode ends with the first turn that calls no tool."""
+
     tools: ClassVar[list[dict[str, Any]]] = [
         {
             "type": "function",

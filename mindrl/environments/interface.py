@@ -1,8 +1,11 @@
+"""What a multi-turn environment implements, and a parser of the model's tool calls."""
+
 import json
 import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+# The built-in environments, by the name that a recipe gives.
 ENVIRONMENTS = {"calculator": "mindrl.environments.calculator:Calculator"}
 
 
@@ -18,7 +21,10 @@ class Feedback:
 
 
 class Environment:
-    """Each sample gets an instance of its own, made with the recipe's `options`. Instances run in threads."""
+    """The base class of multi-turn tasks. A subclass implements `step`, and may implement `reset`.
+
+    Each sample gets an instance of its own, made with the recipe's `options`. Instances run in threads.
+    """
 
     # JSON schemas of functions, for the chat template's `tools`.
     tools: ClassVar[list[dict[str, Any]]] = []
@@ -33,7 +39,10 @@ class Environment:
 
 
 def tool_calls(response: str) -> list[dict[str, Any]]:
-    """Each `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`. One that is malformed has the name None."""
+    """The JSON object of each `<tool_call>{"name": ..., "arguments": {...}}</tool_call>` in a response.
+
+    A call that is malformed has the name None, and no arguments.
+    """
     calls = []
     for text in re.findall(r"<tool_call>(.*?)</tool_call>", response, re.DOTALL):
         try:

@@ -1,1 +1,1 @@
-"""What a run shows and stores, and checks of it."""
+"""What a run shows and stores: the console, metrics, its folder, trackers, `mindrl check` and `mindrl report`."""

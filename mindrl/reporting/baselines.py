@@ -27,20 +27,27 @@ from mindrl.text_files import read_text, write_atomically
 NOISE_FLOOR = 1e-6
 WARM_UP_STEPS = 5
 _MOST_MIB = 16
+# A baseline states a curve's relative tolerance under the curve's name with this suffix.
 _MARGIN = " margin"
 _MARGINS = {THROUGHPUT: 0.05, TIME: 0.05, MEMORY: 0.1, GRAD_NORM: 0.1}
+_DEFAULT_MARGIN = 0.02
 # These may differ without limit in the other direction.
 _ONE_SIDED = {THROUGHPUT: "-", TIME: "+", MEMORY: "+"}
 _MEMORY_FIELDS = ("allocated memory", "max allocated memory")
 
 
 class Finding(NamedTuple):
+    """The result of one check of a run's curves."""
+
     status: str  # ok, FAIL or skipped
     text: str
 
 
 class Band(NamedTuple):
-    """Where a curve may lie."""
+    """Where a curve may lie: at each of `steps`, from `low` to `high` around the baseline's value.
+
+    `key` is the baseline's name for the curve, and `metric` the run's. The numbers are in the metric's unit.
+    """
 
     key: str
     metric: str
@@ -52,7 +59,7 @@ class Band(NamedTuple):
 
 
 class _Differs(Exception):
-    pass
+    """A curve fails its comparison, for the reason in the message."""
 
 
 def _is_number(value: Any) -> bool:
@@ -60,8 +67,12 @@ def _is_number(value: Any) -> bool:
 
 
 def _steps(curves: Curves, key: str, expected: Sequence[float | None]) -> list[tuple[int, float, float]]:
-    """(step, found, wanted). A null in the baseline is a step without that metric, as in a critic's warm-up."""
-    if not (found := values_for(key, curves)):
+    """(step, the run's value, the baseline's) for each step of the baseline.
+
+    A null in the baseline is a step without that metric, as in a critic's warm-up.
+    """
+    found = values_for(key, curves)
+    if not found:
         raise _Differs("the run has no such curve")
     wanted = {step: value for step, value in enumerate(expected, 1) if value is not None}
     if missing := [step for step in wanted if step not in found]:
@@ -83,10 +94,12 @@ def _compare_steps(steps: Sequence[tuple[int, float, float]], margin: float) -> 
 def _compare_means(steps: Sequence[tuple[int, float, float]], margin: float, lower_is_better: bool) -> str:
     if broken := [step for step, value, _ in steps if not math.isfinite(value)]:
         raise _Differs(f"step {broken[0]} is not finite")
-    if not (warm := [pair for step, *pair in steps if step > WARM_UP_STEPS]):
+    warm = [pair for step, *pair in steps if step > WARM_UP_STEPS]
+    if not warm:
         raise _Differs(f"the baseline has no step after the {WARM_UP_STEPS} of warm-up")
     mean, wanted = map(fmean, zip(*warm, strict=True))
-    shortfall, side = (mean - wanted, "above") if lower_is_better else (wanted - mean, "below")
+    shortfall = mean - wanted if lower_is_better else wanted - mean
+    side = "above" if lower_is_better else "below"
     if shortfall > wanted * margin:
         raise _Differs(f"the mean after warm-up is {mean:.6g}, more than {margin * 100:g}% {side} {wanted:.6g}")
     return f"the mean after warm-up is {mean:.6g}, against {wanted:.6g}"
@@ -98,7 +111,8 @@ def _compare_memory(expected: Sequence[Any], curves: Curves, margin: float) -> s
     if not isinstance(expected[0], dict):
         limits = [(f"step {step}", *pair) for step, *pair in _steps(curves, MEMORY, expected)]
     else:
-        logged, limits = _logged_memory(curves), []
+        logged = _logged_memory(curves)
+        limits = []
         for entry in expected:
             line = next((line for line in logged if line["rank"] == entry["rank"]), None)
             if line is None:
@@ -112,12 +126,14 @@ def _compare_memory(expected: Sequence[Any], curves: Curves, margin: float) -> s
 
 
 def _logged_memory(curves: Curves) -> list[dict[str, float]]:
+    """An entry in MindSpeed's form for each memory line of the run's log, by rank and then by step."""
     ranks = sorted({int(key.split("/")[1]) for key in curves if key.startswith("rank/")})
-    return [
-        {"rank": rank, **{name: curves[memory_metric(rank, name)][step] for name in _MEMORY_FIELDS}}
-        for rank in ranks
-        for step in curves[memory_metric(rank, _MEMORY_FIELDS[0])]
-    ]
+    entries = []
+    for rank in ranks:
+        for step in curves[memory_metric(rank, _MEMORY_FIELDS[0])]:
+            figures = {name: curves[memory_metric(rank, name)][step] for name in _MEMORY_FIELDS}
+            entries.append({"rank": rank, **figures})
+    return entries
 
 
 def _read_baseline(path: Path) -> dict[str, Any]:
@@ -161,52 +177,71 @@ def _compare(key: str, expected: list[Any], curves: Curves, margin: float) -> Fi
 
 
 class Baseline:
+    """The curves that a run is expected to have, read from a JSON file.
+
+    `tolerance` is for the curves that are compared step by step, and beats the baseline's own margins.
+    """
+
     def __init__(self, path: Path, tolerance: float | None) -> None:
-        """`tolerance` is for the curves that are compared step by step, and beats the baseline's own margins."""
-        self.path, content = path, _read_baseline(path)
+        self.path = path
+        content = _read_baseline(path)
         self.lists = {key: expected for key, expected in content.items() if not key.endswith(_MARGIN)}
-        self.margins = {
-            key: content.get(key + _MARGIN, _MARGINS.get(key, 0.02))
-            if tolerance is None or key in _ONE_SIDED
-            else tolerance
-            for key in self.lists
-        }
+        self.margins: dict[str, float] = {}
+        for key in self.lists:
+            if tolerance is None or key in _ONE_SIDED:
+                self.margins[key] = content.get(key + _MARGIN, _MARGINS.get(key, _DEFAULT_MARGIN))
+            else:
+                self.margins[key] = tolerance
 
     def compare(self, curves: Curves) -> list[Finding]:
+        """Judge a run's curves, with one finding for each curve of the baseline."""
         return [_compare(key, expected, curves, self.margins[key]) for key, expected in self.lists.items()]
 
     def bands(self, curves: Curves) -> list[Band]:
+        """A band to plot for each curve of the baseline that has numbers. `curves` decide which metric it is of."""
         bands = []
         for key, expected in self.lists.items():
             metric = metric_for(key, curves)
             scale = scale_for(key, metric)
-            if values := {step: value / scale for step, value in enumerate(expected, 1) if _is_number(value)}:
-                margin, sign = self.margins[key], _ONE_SIDED.get(key, "±")
-                low = [value - _allowance(value, margin) * (sign != "+") for value in values.values()]
-                high = [value + _allowance(value, margin) * (sign != "-") for value in values.values()]
-                tolerance = f"{sign}{margin * 100:g}%"
-                bands.append(Band(key, metric, tolerance, list(values), list(values.values()), low, high))
+            by_step = {step: value / scale for step, value in enumerate(expected, 1) if _is_number(value)}
+            if not by_step:
+                continue
+            values = list(by_step.values())
+            margin = self.margins[key]
+            sign = _ONE_SIDED.get(key, "±")
+            low = values if sign == "+" else [value - _allowance(value, margin) for value in values]
+            high = values if sign == "-" else [value + _allowance(value, margin) for value in values]
+            tolerance = f"{sign}{margin * 100:g}%"
+            bands.append(Band(key, metric, tolerance, list(by_step), values, low, high))
         return bands
 
 
 def record_baseline(path: Path, curves: Curves) -> None:
-    """Rewrite the lists that the baseline has, and leave empty ones empty. A new one gets all that the run has."""
+    """Write a run's curves to a baseline file.
+
+    An existing file has its lists rewritten, and empty ones stay empty. A new one gets the loss, and whichever of the
+    gradient norm, throughput and memory the run has.
+    """
     is_new = not path.exists()
     baseline: dict[str, Any] = (
         {LOSS: [], "actor/grad_norm": [], THROUGHPUT: [], MEMORY: []} if is_new else _read_baseline(path)
     )
-    for key in (key for key, old in baseline.items() if isinstance(old, list) and (old or is_new)):
+    keys = [key for key, old in baseline.items() if isinstance(old, list) and (old or is_new)]
+    for key in keys:
         values = {step: value for step, value in values_for(key, curves).items() if step > 0}
-        if key == MEMORY and (is_new or isinstance(baseline[key][0], dict)) and (logged := _logged_memory(curves)):
+        is_by_rank = key == MEMORY and (is_new or isinstance(baseline[key][0], dict))
+        logged = _logged_memory(curves) if is_by_rank else []
+        ignored_steps = WARM_UP_STEPS if key == THROUGHPUT else 0
+        if logged:
             baseline[key] = logged
-        elif is_new and key != LOSS and len(values) <= WARM_UP_STEPS * (key == THROUGHPUT):
+        elif is_new and key != LOSS and len(values) <= ignored_steps:
             continue
         elif not values or not all(map(math.isfinite, values.values())):
             raise InputError(f"cannot record {key!r}: the run's curve is missing or not finite")
         else:
-            baseline[key] = [float(f"{values[s]:.6g}") if s in values else None for s in range(1, max(values) + 1)]
+            steps = range(1, max(values) + 1)
+            baseline[key] = [float(f"{values[step]:.6g}") if step in values else None for step in steps]
     if is_new and not baseline["actor/grad_norm"]:
         del baseline["actor/grad_norm"]
-    write_atomically(
-        path, "{\n" + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in baseline.items()) + "\n}\n"
-    )
+    lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in baseline.items()]
+    write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")

@@ -15,6 +15,7 @@ from mindrl.reporting.curves import Curves
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _LINES = ("-", "--", ":")
+# By file name: the title and the metric.
 _CURVES = {
     "reward": ("Reward", "reward/mean"),
     "accuracy": ("Held-out accuracy", "eval/accuracy"),
@@ -26,7 +27,7 @@ _CURVES = {
     "gradient": ("Gradient norm", "actor/grad_norm"),
     "value_loss": ("The critic's loss", "critic/vf_loss"),
 }
-# The title, what is drawn, and the metrics' names.
+# Charts of several metrics. By file name: the title, what is drawn, and a pattern of the metrics' names.
 _FAMILIES = {
     "sources": ("Held-out accuracy by source", "greedy accuracy by step", r"eval/(?:(.*?)/)??source/(.*)/accuracy"),
     "verifiers": ("Each verifier's score", "mean, before its weight, by step", r"reward/(.*)/score"),
@@ -63,13 +64,16 @@ def _legend(axes: Any, handles: Sequence[Any], labels: Sequence[str], columns: i
 
 
 def _smoothed(values: list[float]) -> list[float]:
+    """A centred moving average of the finite values."""
     reach = max(len(values) // 25, 2)
     windows = (list(filter(math.isfinite, values[max(i - reach, 0) : i + reach + 1])) for i in range(len(values)))
     return [fmean(window) if window else math.nan for window in windows]
 
 
 def _curve_chart(title: str, metric: str, runs: Mapping[str, Curves], band: Band | None = None) -> Figure:
-    axes, handles, labels = _axes(title, f"{metric} by step"), [], []
+    """One metric by step, with a line for each run that has it, over the baseline's `band` if there is one."""
+    axes = _axes(title, f"{metric} by step")
+    handles, labels = [], []
     if band:
         handles.append(axes.fill_between(band.steps, band.low, band.high, color="#bbbbbb", alpha=0.6, linewidth=0))
         axes.plot(band.steps, band.values, color="#555555", linewidth=0.8)
@@ -79,7 +83,8 @@ def _curve_chart(title: str, metric: str, runs: Mapping[str, Curves], band: Band
             steps = [step for step in curves[metric] if not band or step <= band.steps[-1]]
             values = [curves[metric][step] for step in steps]
             style = _style(number)
-            if is_noisy := len(steps) > _NOISY and not band:
+            is_noisy = len(steps) > _NOISY and not band
+            if is_noisy:
                 axes.plot(steps, values, alpha=0.3, linewidth=1, **style)
             marker = "o" if len(steps) <= _NOISY else ""
             handles += axes.plot(steps, _smoothed(values) if is_noisy else values, marker=marker, markersize=3, **style)
@@ -94,12 +99,14 @@ def _curve_chart(title: str, metric: str, runs: Mapping[str, Curves], band: Band
 
 def _several_curves(title: str, subtitle: str, pattern: str, runs: Mapping[str, Curves]) -> Figure | None:
     """A line for each metric that matches, labelled by the pattern's groups. None, if no run has any."""
-    lines = [
-        (" ".join([_short(name)] * (len(runs) > 1) + [_short(part) for part in match.groups() if part]), curve)
-        for name, curves in runs.items()
-        for metric, curve in curves.items()
-        if (match := re.fullmatch(pattern, metric))
-    ]
+    lines = []
+    for name, curves in runs.items():
+        for metric, curve in curves.items():
+            if match := re.fullmatch(pattern, metric):
+                words = [_short(part) for part in match.groups() if part]
+                if len(runs) > 1:
+                    words.insert(0, _short(name))
+                lines.append((" ".join(words), curve))
     if not lines:
         return None
     shown = lines[:_MOST_LINES]
@@ -114,6 +121,8 @@ def _several_curves(title: str, subtitle: str, pattern: str, runs: Mapping[str, 
 
 
 def _time_chart(runs: Mapping[str, Curves]) -> Figure:
+    """A stacked bar for each run, of the seconds that a mean step spends in each phase."""
+
     def mean(curves: Curves, phase: str) -> float:
         return sum(filter(math.isfinite, curves.get(f"time/{phase}", {}).values())) / len(curves["time/step"])
 
@@ -121,8 +130,10 @@ def _time_chart(runs: Mapping[str, Curves]) -> Figure:
     parts = {phase: [mean(curves, phase) for curves in runs.values()] for phase in _PHASES}
     totals = [mean(curves, "step") for curves in runs.values()]
     parts["other"] = [max(total - sum(own), 0) for total, *own in zip(totals, *parts.values(), strict=True)]
-    left, handles, labels = [0.0] * len(runs), [], []
-    for colour, (phase, seconds) in zip(_COLOURS[3:6] + _COLOURS[:3] + _COLOURS[6:], parts.items(), strict=True):
+    left = [0.0] * len(runs)
+    handles, labels = [], []
+    colours = _COLOURS[3:6] + _COLOURS[:3] + _COLOURS[6:]
+    for colour, (phase, seconds) in zip(colours, parts.items(), strict=True):
         if max(seconds) > 0.002 * max(totals):
             handles.append(axes.barh(range(len(runs)), seconds, 0.6, left, color=colour))
             labels.append(phase)
@@ -134,7 +145,7 @@ def _time_chart(runs: Mapping[str, Curves]) -> Figure:
 
 
 def charts(runs: Mapping[str, Curves], bands: Sequence[Band]) -> Iterator[tuple[str, str, Figure]]:
-    """(file name, title, figure) of each that some run has the numbers for."""
+    """The file name, title and figure of each chart that some run has the numbers for, and then of each band."""
     for name, (title, metric) in _CURVES.items():
         if any(metric in curves for curves in runs.values()):
             yield name, title, _curve_chart(title, metric, runs)

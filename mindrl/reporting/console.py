@@ -15,17 +15,22 @@ from mindrl.errors import printable
 from mindrl.reporting.metrics import best_and_worst, shortened
 
 log = logging.getLogger("mindrl")
-# Step lines. On a terminal the bar stands for them.
+# The log level of step lines. On a terminal the bar stands for them.
 STEP = logging.INFO - 1
 _SHOWN_CHARACTERS = 200
 
 
 class _Formatter(logging.Formatter):
+    """Marks warnings, and makes a message safe to print."""
+
     def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno == logging.WARNING else "") + printable(super().format(record))
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        return prefix + printable(super().format(record))
 
 
 class _Console(logging.Handler):
+    """Writes above the progress bar: warnings and errors to stderr, and the rest to stdout."""
+
     def __init__(self, hide: Callable[[str], str]) -> None:
         super().__init__(logging.INFO if sys.stdout.isatty() else STEP)
         self.hide = hide
@@ -33,7 +38,8 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
-        text, encoding = self.hide(self.format(record)), stream.encoding or "utf-8"
+        text = self.hide(self.format(record))
+        encoding = stream.encoding or "utf-8"
         try:
             tqdm.write(text.encode(encoding, "replace").decode(encoding), stream)
             stream.flush()
@@ -55,6 +61,7 @@ def _handling(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def to_console(hide: Callable[[str], str] = str) -> Iterator[None]:
+    """Show mindrl's log on the console within the block. `hide` takes secrets out of each message."""
     from huggingface_hub.utils import logging as hub_logging
 
     hub_logging.set_verbosity_error()
@@ -63,12 +70,13 @@ def to_console(hide: Callable[[str], str] = str) -> Iterator[None]:
 
 
 class LogFile(logging.Handler):
-    """train.log. What is said before the run has its folder is written once it has."""
+    """The handler of train.log. It keeps messages until the run has its folder and `path` is set."""
 
     def __init__(self, hide: Callable[[str], str]) -> None:
         super().__init__()
         self.setFormatter(_Formatter())
-        self.hide, self.lines = hide, list[str]()
+        self.hide = hide
+        self.lines: list[str] = []
         self.path: Path | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -81,7 +89,9 @@ class LogFile(logging.Handler):
 
 @contextmanager
 def to_file(hide: Callable[[str], str]) -> Iterator[LogFile]:
-    with _handling(handler := LogFile(hide)):
+    """Send mindrl's log to a `LogFile` within the block, with the traceback of any error that ends the block."""
+    handler = LogFile(hide)
+    with _handling(handler):
         try:
             yield handler
         except Exception as error:
@@ -90,17 +100,20 @@ def to_file(hide: Callable[[str], str]) -> Iterator[LogFile]:
 
 
 def step_line(step: int, steps: int, metrics: Mapping[str, float]) -> str:
+    """A step's metrics as one line of the log, in MindSpeed's form. `read_curves` reads it back."""
     fields = "".join(f" {key} : {value:.6g} |" for key, value in metrics.items())
     return f"[{datetime.now():%Y-%m-%d %H:%M:%S}] iteration: {step} / {steps} |{fields}"
 
 
 def memory_line(rank: int, step: int, allocated: float, peak: float) -> str:
+    """A rank's memory, in MB, as one line of the log in Megatron's form. `read_curves` reads it back."""
     return (
         f"[Rank {rank}] (after {step} iterations) memory (MB) | allocated: {allocated:.1f} | max allocated: {peak:.1f}"
     )
 
 
 def progress_bar(done: int, steps: int) -> tqdm:
+    """A bar of `steps` steps that starts at `done`. It shows only on a terminal."""
     return tqdm(
         initial=done, total=steps, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True, smoothing=0.2
     )
@@ -113,6 +126,7 @@ def _quoted(text: str) -> str:
 
 
 def show_samples(step: int, samples: Sequence[Sample], hide: Callable[[str], str]) -> None:
+    """Log the prompt and the response of a step's best and worst samples, shortened. `hide` takes secrets out."""
     for label, sample in best_and_worst(samples).items():
         prompt = f"{_quoted(hide(sample.prompt.text))} -> " if sample.prompt else ""
         response = _quoted(hide(sample.text or ""))

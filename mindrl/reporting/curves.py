@@ -13,8 +13,12 @@ from mindrl.text_files import marked_encoding, reading
 
 # By metric, then by step.
 Curves = dict[str, dict[int, float]]
-LOSS, THROUGHPUT, MEMORY = "lm loss", "throughput", "memo info"
-GRAD_NORM, TIME = "grad norm", "time info"
+# The names of the curves in MindSpeed's baselines.
+LOSS = "lm loss"
+THROUGHPUT = "throughput"
+MEMORY = "memo info"
+GRAD_NORM = "grad norm"
+TIME = "time info"
 # A baseline's names, with the metrics that they stand for, in order of preference.
 _MEANINGS = {
     LOSS: ("critic/vf_loss", "vf_loss", "actor/loss", "actor/pg_loss"),
@@ -37,17 +41,18 @@ def metric_for(key: str, curves: Curves) -> str:
 
 
 def scale_for(key: str, metric: str) -> float:
-    """From the metric's unit to that of a baseline's name: `time info` is in milliseconds."""
+    """The factor from a metric's unit to that of the baseline's name `key`: `time info` is in milliseconds."""
     return 1000.0 if (key, metric) == (TIME, "time/step") else 1.0
 
 
 def values_for(key: str, curves: Curves) -> dict[int, float]:
-    """By step, in the unit of `key`. Empty if the run has no such curve."""
+    """The curve of a metric or of a baseline's name, by step and in the unit of `key`. Empty if the run has none."""
     metric = metric_for(key, curves)
     return {step: value * scale_for(key, metric) for step, value in curves.get(metric, {}).items()}
 
 
 def memory_metric(rank: int, field: str) -> str:
+    """The name of the curve that holds one field of a rank's memory lines."""
     return f"rank/{rank}/{field}"
 
 
@@ -59,7 +64,7 @@ def _number(value: Any) -> float:
 
 
 def _log_lines(path: Path) -> Iterator[str]:
-    """Without the colours and no-break spaces that a terminal or a web page adds."""
+    """A log's lines, without the colours and no-break spaces that a terminal or a web page adds."""
     with reading(path):
         with open(path, "rb") as raw:
             encoding = marked_encoding(raw.read(4)) or "utf-8"
@@ -70,6 +75,7 @@ def _log_lines(path: Path) -> Iterator[str]:
 
 
 def _log_rows(path: Path, steps: bool = True) -> Iterator[dict[str, Any]]:
+    """A row of metrics for each of a log's memory lines and, if `steps`, for each of its step lines."""
     ends_with_bar = False
     for line in _log_lines(path):
         if steps and (match := _STEP_LINE.match(line)):
@@ -80,8 +86,12 @@ def _log_rows(path: Path, steps: bool = True) -> Iterator[dict[str, Any]]:
             fields = (part.rpartition(":") for part in parts)
             yield {"step": int(match[1]), **{key.strip(): value for key, colon, value in fields if colon}}
         elif match := _MEMORY_LINE.match(line):
-            names = (memory_metric(int(match[1]), f"{kind} memory") for kind in ("allocated", "max allocated"))
-            yield {"step": int(match[2]), **dict(zip(names, match.groups()[2:], strict=True))}
+            rank, step, allocated, peak = match.groups()
+            yield {
+                "step": int(step),
+                memory_metric(int(rank), "allocated memory"): allocated,
+                memory_metric(int(rank), "max allocated memory"): peak,
+            }
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -89,7 +99,8 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
         yield from _log_rows(path)
         return
     yield from read_records(path)
-    if (log := path.with_name("train.log")).is_file():
+    log = path.with_name("train.log")
+    if log.is_file():  # only it has the memory lines
         yield from _log_rows(log, steps=False)
 
 

@@ -10,8 +10,10 @@ from mindrl.reporting.metrics import Metrics
 from mindrl.reporting.run_folder import RunFolder
 from mindrl.reporting.sample_records import read_responses, with_short_texts
 
-# `mindrl eval` writes these two files into a numbered folder of this one.
-STANDALONE_FOLDER, RESPONSES_FILE, SUMMARY_FILE = "eval", "responses.jsonl", "summary.json"
+# `mindrl eval` writes the two files below into a numbered folder of this one.
+STANDALONE_FOLDER = "eval"
+RESPONSES_FILE = "responses.jsonl"
+SUMMARY_FILE = "summary.json"
 _SUMMARY_VERSION = 1
 # Of each source: this many that were not judged correct, and as many that were.
 _RESPONSES_SHOWN = 5
@@ -20,7 +22,7 @@ _MOST_SOURCES_WITH_RESPONSES = 20
 
 @dataclass
 class SourceResult:
-    """Of the greedy responses to one set's rows of one `data_source`."""
+    """Counts, and a few examples, of the greedy responses to one evaluation set's rows of one `data_source`."""
 
     rows: int = 0
     judged: int = 0
@@ -30,10 +32,14 @@ class SourceResult:
     right_responses: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, record: dict[str, Any], keeps_responses: bool) -> None:
+        """Count a saved response. With `keeps_responses` it is also kept as an example, if there is room."""
         self.rows += 1
-        self.judged += "correct" in record
-        self.correct += bool(record.get("correct"))
-        self.ungraded += "failure" in record
+        if "correct" in record:
+            self.judged += 1
+        if record.get("correct"):
+            self.correct += 1
+        if "failure" in record:
+            self.ungraded += 1
         kept = self.right_responses if record.get("correct") else self.wrong_responses
         if keeps_responses and len(kept) < _RESPONSES_SHOWN:
             kept.append(with_short_texts(record))
@@ -41,6 +47,8 @@ class SourceResult:
 
 @dataclass
 class Evaluation:
+    """One saved evaluation. `file` has all its responses, and is relative to the run's folder."""
+
     title: str
     file: Path
     # By (set, data_source); either may be "".
@@ -48,6 +56,7 @@ class Evaluation:
 
 
 def summary_record(model: str, metrics: Metrics) -> dict[str, Any]:
+    """The content of the summary.json that `mindrl eval` writes."""
     return {"version": _SUMMARY_VERSION, "model": model, "metrics": metrics}
 
 

@@ -17,12 +17,14 @@ LogprobPair = tuple[np.ndarray, np.ndarray]
 
 @contextmanager
 def timed(metrics: Metrics, phase: str) -> Iterator[None]:
+    """Add the seconds that the block takes to the metric `time/PHASE`."""
     start = time.perf_counter()
     yield
     metrics[f"time/{phase}"] = metrics.get(f"time/{phase}", 0.0) + time.perf_counter() - start
 
 
 def by_group(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """The samples as one list for each prompt's group, in the order in which the groups first appear."""
     groups = defaultdict(list)
     for sample in samples:
         groups[sample.group].append(sample)
@@ -30,12 +32,13 @@ def by_group(samples: Sequence[Sample]) -> list[list[Sample]]:
 
 
 def best_and_worst(samples: Sequence[Sample]) -> dict[str, Sample]:
-    """Among those that have a text and a grade."""
+    """The samples with the highest and lowest reward, as `best` and `worst`. Empty if none has a text and a grade."""
     ranked = sorted((sample for sample in graded(samples) if sample.text is not None), key=lambda sample: sample.reward)
     return {"best": ranked[-1], "worst": ranked[0]} if ranked else {}
 
 
 def shortened(text: str, most: int) -> str:
+    """`text`, or if it has more than `most` characters, its two ends with ` ... ` between them."""
     return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
 
 
@@ -49,6 +52,7 @@ def verifier_metrics(samples: Sequence[Sample], prefix: str) -> Metrics:
 
 
 def sample_metrics(samples: Sequence[Sample]) -> Metrics:
+    """The `reward/` and `response/` metrics of a step's samples, at least one of which has a grade."""
     counted = graded(samples)
     rewards = [sample.reward for sample in counted]
     return {
@@ -63,7 +67,7 @@ def sample_metrics(samples: Sequence[Sample]) -> Metrics:
 
 
 def advantage_metrics(samples: Sequence[Sample]) -> Metrics:
-    """Over the samples, or over their live tokens where each token has its own advantage."""
+    """The `advantage/` metrics: over the samples, or over their live tokens where each has its own advantage."""
     values = np.concatenate([np.atleast_1d(sample.columns["advantages"]) for sample in samples])
     if not len(values):
         return {}
@@ -71,7 +75,7 @@ def advantage_metrics(samples: Sequence[Sample]) -> Metrics:
 
 
 def token_mean(arrays: Iterable[np.ndarray]) -> float:
-    """Given a generator, it holds one array at a time."""
+    """The mean over all the tokens in arrays of [tokens], or 0 without any. A generator's are not kept in memory."""
     sums = [(float(array.sum()), len(array)) for array in arrays]
     return sum(total for total, _ in sums) / max(sum(count for _, count in sums), 1)
 
@@ -83,7 +87,7 @@ def mult_prob_error(pairs: Iterable[LogprobPair]) -> float:
 
 
 def logprob_pairs(samples: Iterable[Sample]) -> list[LogprobPair]:
-    """Those of the samples that have both their old log-probs and the sampler's."""
+    """The old log-probs and the sampler's, each [live tokens], of every sample that has both."""
     return [
         (sample.columns["old_logprobs"], sample.live(sample.sampler_logprobs))
         for sample in samples

@@ -31,12 +31,14 @@ _SUMMARY = {
     "response length": "response/length",
     "seconds a step": "time/step",
 }
-# Of a longer run, evenly spaced ones are shown.
+# The most steps whose responses are shown. Those of a longer run are evenly spaced.
 _MOST_STEPS_SHOWN = 200
 
 
 @dataclass
 class _Run:
+    """What the page shows of one run."""
+
     name: str
     curves: Curves
     troubles: list[Trouble]
@@ -46,23 +48,24 @@ class _Run:
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
-    """As short as tells them apart."""
+    """A name for each run, as short as tells them apart."""
     whole = [Path(os.path.abspath(path.parent if path.name == "metrics.jsonl" else path)) for path in paths]
     if len(set(whole)) < len(whole):
         raise InputError("a run is named twice")
-    short = [path.name for path in whole]
-    names = (
-        short if len(set(short)) == len(short) else [os.path.relpath(path, os.path.commonpath(whole)) for path in whole]
-    )
+    names = [path.name for path in whole]
+    if len(set(names)) < len(names):
+        names = [os.path.relpath(path, os.path.commonpath(whole)) for path in whole]
     return [name.encode(errors="replace").decode() for name in names]
 
 
 def _read_run(name: str, path: Path, baseline: Baseline | None) -> _Run:
     folder = RunFolder(path if path.is_dir() else path.parent)
-    evaluations, rows = read_evaluations(folder), folder.best_and_worst()
+    evaluations = read_evaluations(folder)
+    rows = folder.best_and_worst()
     was_only_evaluated = evaluations and path.is_dir() and not folder.metrics_file.exists()
     curves = {} if was_only_evaluated else read_curves(path)
-    shown = rows[:: -math.ceil(len(rows) / _MOST_STEPS_SHOWN) or -1]
+    stride = max(math.ceil(len(rows) / _MOST_STEPS_SHOWN), 1)
+    shown = rows[::-stride]  # the last step first
     findings = baseline.compare(curves) if baseline else []
     return _Run(name, curves, list(troubles(curves)), findings, shown, evaluations)
 
@@ -72,40 +75,52 @@ def _last_step(curves: Curves) -> str:
 
 
 def _change(curves: Curves, metric: str) -> str:
+    """`first → last` for a metric, or nothing if the run lacks it."""
     values = list(curves.get(metric, {}).values())
     # Each evaluation is of a whole set, and needs no averaging.
     first, last = (values[0], values[-1]) if values and metric.startswith("eval/") else ends(curves, metric)
-    return (
-        " → ".join(f"{v:,.0f}" if abs(v) >= 100 else f"{v:.3g}" for v in (first, last)) if math.isfinite(last) else ""
-    )
+    if not math.isfinite(last):
+        return ""
+    return " → ".join(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" for value in (first, last))
 
 
 def write_report(paths: Sequence[Path], output: Path | None, baseline: Baseline | None) -> tuple[Path, list[str]]:
-    """The page, and a line for each trouble."""
+    """Write one report of the runs at `paths`. Returns the page's path, and a line for each trouble found.
+
+    Without an `output` folder it goes to `report/`: in the run's folder if `paths` is just that, or else in the working
+    directory.
+    """
     runs = [_read_run(name, path, baseline) for name, path in zip(_names(paths), paths, strict=True)]
-    folder = output or (paths[0] if len(paths) == 1 and paths[0].is_dir() else Path()) / "report"
+    if output:
+        folder = output
+    elif len(paths) == 1 and paths[0].is_dir():
+        folder = paths[0] / "report"
+    else:
+        folder = Path("report")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}; set --output") from None
-    pictures, files = [], {}
+    pictures = []
+    files = {}
     # As text, the page's labels get the browser's fonts, which cover more scripts than matplotlib's.
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         bands = baseline.bands(runs[0].curves) if baseline else []
         for name, title, figure in charts({run.name: run.curves for run in runs}, bands):
-            figure.savefig(picture := io.BytesIO(), format="png", dpi=150)
-            files[f"{name}.png"] = picture.getvalue()
-            figure.savefig(drawing := io.BytesIO(), format="svg")
-            pictures.append((title, base64.b64encode(drawing.getvalue()).decode()))
+            png, svg = io.BytesIO(), io.BytesIO()
+            figure.savefig(png, format="png", dpi=150)
+            files[f"{name}.png"] = png.getvalue()
+            figure.savefig(svg, format="svg")
+            pictures.append((title, base64.b64encode(svg.getvalue()).decode()))
     summary = [("steps", [_last_step(run.curves) for run in runs])]
     summary += [(label, [_change(run.curves, metric) for run in runs]) for label, metric in _SUMMARY.items()]
     template = jinja2.Template(Path(__file__).with_name("report.html.jinja").read_text("utf-8"), autoescape=True)
     page = template.render(
         runs=runs,
-        summary=[row for row in summary if any(row[1])],
+        summary=[(label, cells) for label, cells in summary if any(cells)],
         charts=pictures,
-        baseline=baseline and baseline.path.name,
+        baseline=baseline.path.name if baseline else None,
     )
     write_report_files(folder, {**files, "report.html": page.encode(errors="replace")})
     found = [f"{run.name}: {one.name}. {one.evidence} {one.remedy}" for run in runs for one in run.troubles]

@@ -20,6 +20,7 @@ def _record(folder: Path) -> Record:
 
 
 def _unrecorded_files(folder: Path) -> list[Path]:
+    """The files of a report from a release that kept no record, known by their names."""
     page = folder / "report.html"
     if _record(folder).exists() or not page.is_file() or b": mindrl report</title>" not in page.read_bytes():
         return []
@@ -39,6 +40,7 @@ def write_report_files(folder: Path, files: Mapping[str, bytes]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     record.add({path: digest(path) for path in _unrecorded_files(folder)})
     for name, content in files.items():
-        with naming(path := folder / name):
+        path = folder / name
+        with naming(path):
             record.claim(path).write_bytes(content)
     record.forget([folder / name for name in files], but={folder / name: digest(folder / name) for name in files})

@@ -33,9 +33,16 @@ def _as_lines(rows: Iterable[Mapping[str, Any]]) -> str:
 
 
 class RunFolder:
+    """The folder `run.dir`: its metrics, samples, rollouts, evaluations, profiles and logs.
+
+    `record` lists the files that mindrl wrote, so that a user's own are never replaced or deleted.
+    """
+
     def __init__(self, path: Path) -> None:
-        self.path, self.worker_logs = path, path / "worker_logs"
-        self.metrics_file, self.samples_file = path / "metrics.jsonl", path / "samples.jsonl"
+        self.path = path
+        self.worker_logs = path / "worker_logs"
+        self.metrics_file = path / "metrics.jsonl"
+        self.samples_file = path / "samples.jsonl"
         self.log_file = path / "train.log"
         self.record = Record(path / RECORD_FILE, lambda text: log.warning("%s", text))
         # What others are writing for this step, and what trackers write until the run ends.
@@ -44,6 +51,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Make the folder, and hold its lock within the block. Raises InputError if another run holds it."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = open(self.path / ".lock", "a")  # noqa: SIM115
@@ -94,21 +102,24 @@ class RunFolder:
         return {step: path for path in sorted(found) if (step := self.step_of(path)) is not None and path.is_file()}
 
     def saved_rollouts(self) -> dict[int, Path]:
-        """The files that the run wrote, by step."""
+        """The files of rollouts that the run wrote, by step."""
         return self._saved("rollouts")
 
     def saved_evaluations(self) -> dict[int, Path]:
-        """The files that the run wrote, by step."""
+        """The files of evaluation responses that the run wrote, by step."""
         return self._saved("evaluations")
 
     def write(self, path: Path, text: str) -> None:
-        """Write a small file of the run's."""
+        """Write a small file atomically, and record it as the run's."""
         with naming(path):
             write_atomically(self.record.claim(path), text)
         self.record.seal(path)
 
     def write_recipe(self, text: str) -> None:
-        """A recipe.yaml that the user wrote or edited may be the one that they train from, so it stays in place."""
+        """Write the run's recipe to recipe.yaml, or to recipe.resolved.yaml if the user wrote or edited that.
+
+        The user's file may be the one that they train from, so it stays in place.
+        """
         usual, other = self.path / "recipe.yaml", self.path / "recipe.resolved.yaml"
         if not os.path.lexists(usual) or self.record.owns(usual):
             self.write(usual, text)
@@ -121,7 +132,8 @@ class RunFolder:
     @contextmanager
     def recording_new_entries(self, name: str) -> Iterator[Path]:
         """Yield a folder for a library that names its own files. What it makes there in the block is the run's."""
-        self.record.make_folder(folder := self.path / name)
+        folder = self.path / name
+        self.record.make_folder(folder)
 
         def entries() -> set[tuple[Path, str | None]]:
             return {(path, digest(path) if path.is_symlink() else None) for path in folder.iterdir()}
@@ -139,19 +151,22 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """This ends the step: its files must be complete."""
+        """Append a step's line to metrics.jsonl. This ends the step, so its other files must be complete."""
         self._seal(self._of_this_step)
         finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
         self._append(self.metrics_file, {"step": step, **finite})
 
     def metrics(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl, each with its `step`. A value that was not finite is None."""
         return _rows(self.metrics_file)
 
     def add_best_and_worst(self, step: int, samples: Sequence[Sample], hide: Callable[[str], str]) -> None:
+        """Append a step's best and worst samples to samples.jsonl. `hide` takes secrets out of texts."""
         if row := step_record(samples, hide):
             self._append(self.samples_file, {"version": _SAMPLES_VERSION, "step": step, **row})
 
     def best_and_worst(self) -> list[dict[str, Any]]:
+        """The lines of samples.jsonl, each with `step`, `best` and `worst`. Empty if the file is not the run's."""
         if self.record.exists() and not self.record.owns(self.samples_file):
             return []
         rows = _rows(self.samples_file)
@@ -169,7 +184,8 @@ class RunFolder:
         for path in filter(self.record.owns, (self.metrics_file, self.samples_file)):
             with naming(path):
                 write_atomically(path, _as_lines(row for row in _rows(path) if row["step"] <= step))
-        if later := [path for path in self.files_after(step) if not path.is_dir()]:
+        later = [path for path in self.files_after(step) if not path.is_dir()]
+        if later:
             for path in later:
                 path.unlink()
             remove_emptied(later, self.path)

@@ -24,16 +24,18 @@ def step_record(samples: Sequence[Sample], hide: Callable[[str], str]) -> dict[s
 
 
 def with_short_texts(record: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a sample's record, with the middle of each long text cut out."""
     return {key: shortened(v, _KEPT_CHARACTERS) if isinstance(v, str) else v for key, v in record.items()}
 
 
 def response_line(step: int, set_name: str, is_greedy: bool, sample: Sample, hide: Callable[[str], str]) -> str:
-    """One response of an evaluation, whole."""
+    """The line of JSON that stores one response of an evaluation, with its texts whole."""
     place = {"version": _RESPONSES_VERSION, "step": step, "set": set_name, "group": sample.group, "greedy": is_greedy}
     return json.dumps({**place, **explanation(sample, hide), "tokens": len(sample.response_ids)}) + "\n"
 
 
 def read_responses(path: Path) -> Iterator[dict[str, Any]]:
+    """The records in a file of `response_line`s. Raises InputError for another format version."""
     for record in read_records(path):
         if record.get("version") != _RESPONSES_VERSION:
             raise InputError(f"{path} is not of format version {_RESPONSES_VERSION}; upgrade mindrl")

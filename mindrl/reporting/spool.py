@@ -28,7 +28,7 @@ _folder: Path | None = None
 
 @contextmanager
 def spool() -> Iterator[Path]:
-    """A private folder for this process's logs. `SpoolReader.close` removes it."""
+    """Yield a private folder, in which `open_log` makes its files within the block. `SpoolReader.close` removes it."""
     global _folder
     _folder = Path(tempfile.mkdtemp(prefix="mindrl-logs-"))
     try:
@@ -38,12 +38,12 @@ def spool() -> Iterator[Path]:
 
 
 def open_log(name: str) -> IO[bytes]:
-    """A file to append to, and to read back. Without a spool, nobody else reads it."""
+    """Open the log `name` in this process's spool, to append to and read. Without a spool it is a temporary file."""
     return open(_folder / f"{name}.log", "a+b", 0) if _folder else tempfile.TemporaryFile("a+b", 0)
 
 
 def redirect_own_output() -> None:
-    """By file descriptor, which also catches C libraries and child processes."""
+    """Send stdout and stderr to the spool, by file descriptor, which also catches C libraries and child processes."""
     with open_log(OWN_OUTPUT) as file:
         for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
             stream.flush()
@@ -55,11 +55,12 @@ def redirect_own_output() -> None:
 
 
 def new_server_key() -> str:
-    """For a server of the run's own. Only one rank knows it, so logs are searched for its form."""
+    """A random API key for a server of the run's own. Only one rank knows it, so logs are searched for its form."""
     return f"mindrl-key-{secrets.token_hex(16)}"
 
 
 def without_server_keys(text: str) -> str:
+    """`text` with every key from `new_server_key` hidden."""
     return _SERVER_KEY.sub("<key>", text)
 
 
@@ -67,11 +68,15 @@ class SpoolReader:
     """Reads the spools of one node, and hides the secrets of that node's environment."""
 
     def __init__(self, recipe: Recipe, spools: list[Path]) -> None:
-        self.spools, self.secrets = spools, Secrets(recipe)
+        self.spools = spools
+        self.secrets = Secrets(recipe)
         self.files: list[tuple[Path, str, IO[bytes]]] = []
 
     def read(self, to_the_end: bool) -> list[tuple[Path, str, str]]:
-        """(spool, name of the log, its new text)"""
+        """The spool, the name and the new text of each log that has grown since the last call.
+
+        An unfinished last line waits for a later call, unless `to_the_end`.
+        """
         for folder in self.spools:
             for path in folder.glob("*.log"):
                 self.files.append((folder, path.stem, open(path, "rb")))  # noqa: SIM115
@@ -89,6 +94,7 @@ class SpoolReader:
         return found
 
     def close(self) -> None:
+        """Close the logs, and remove the spools."""
         for _, _, file in self.files:
             file.close()
         for folder in self.spools:

@@ -62,30 +62,37 @@ _SENDERS = {"tensorboard": _to_tensorboard, "wandb": _to_wandb}
 
 
 class _Tracker(threading.Thread):
+    """A thread that sends the steps in its `queue` to the tracker `name`, until it gets None."""
+
     def __init__(self, name: str, *arguments: Any) -> None:
         super().__init__(name=name, daemon=True)
-        self.arguments, self.queue = arguments, SimpleQueue[Any]()
+        self.arguments = arguments
+        self.queue = SimpleQueue[Any]()
         self.start()
 
     def run(self) -> None:
         try:
             _SENDERS[self.name](iter(self.queue.get, None), *self.arguments)
         except (Exception, SystemExit) as error:
-            advice = f"; pip install {self.name}" * isinstance(error, ImportError)
+            advice = f"; pip install {self.name}" if isinstance(error, ImportError) else ""
             log.warning(
                 "the run goes on without %s, which failed (%s: %s)%s", self.name, type(error).__name__, error, advice
             )
 
 
 class Trackers:
+    """The trackers that `run.trackers` names. `done` is the number of steps that a resumed run has made already."""
+
     def __init__(self, recipe: Recipe, folder: RunFolder, done: int) -> None:
         self.trackers = [_Tracker(name, recipe, folder, done) for name in dict.fromkeys(recipe.run.trackers)]
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Queue a step's finite metrics for each tracker that has not failed. It does not wait."""
         for tracker in filter(_Tracker.is_alive, self.trackers):
             tracker.queue.put((step, {key: value for key, value in metrics.items() if math.isfinite(value)}))
 
     def close(self) -> None:
+        """Let the trackers send what is queued, and wait a limited time for them."""
         deadline = time.monotonic() + _CLOSING_SECONDS
         for tracker in self.trackers:
             tracker.queue.put(None)

@@ -9,27 +9,35 @@ from mindrl.reporting.curves import Curves
 
 
 class Trouble(NamedTuple):
+    """Something wrong with a run: what its curves show, and what to change."""
+
     name: str
     evidence: str
     remedy: str
 
 
 def ends(curves: Curves, metric: str) -> tuple[float, float]:
-    """The means of its first and last tenth, or up to five values if that is more; NaN without any."""
+    """A metric's mean at the start of a run and at its end, or NaN without any finite value.
+
+    Each mean is over a tenth of the values, or up to five if that is more.
+    """
     values = [value for value in curves.get(metric, {}).values() if math.isfinite(value)]
     count = max(len(values) // 10, min(len(values) // 2, 5), 1)
     return (fmean(values[:count]), fmean(values[-count:])) if values else (math.nan, math.nan)
 
 
 def troubles(curves: Curves) -> Iterator[Trouble]:
-    if (flat := ends(curves, "reward/flat_groups")[1]) >= 0.9:
+    """The troubles that a run's curves show. A metric that the run lacks shows none."""
+    _, flat = ends(curves, "reward/flat_groups")
+    if flat >= 0.9:
         yield Trouble(
             "Groups are flat",
             f"In the last steps, {flat:.0%} of the groups have equal rewards, which give no gradient.",
             "Raise `rollout.samples_per_prompt` or `algorithm.dynamic_sampling_rounds`. If every response is right, "
             "`data.train` is too easy; if none is, read some below and check `reward.verifiers`.",
         )
-    if (truncated := ends(curves, "response/truncated")[1]) > 0.5:
+    _, truncated = ends(curves, "response/truncated")
+    if truncated > 0.5:
         yield Trouble(
             "Most responses are truncated",
             f"In the last steps, {truncated:.0%} of them hit the length limit.",
@@ -56,6 +64,7 @@ def troubles(curves: Curves) -> Iterator[Trouble]:
         ("timeouts", "Raise `reward.timeout`."),
         ("errors", "Mend the function in `reward.verifiers`."),
     ):
-        if (count := ends(curves, f"reward/{kind}")[1]) >= 1:
+        _, count = ends(curves, f"reward/{kind}")
+        if count >= 1:
             evidence = f"In the last steps, {count:.3g} samples a step scored 0 or got no grade; train.log names them."
             yield Trouble(f"Verifiers have {kind}", evidence, remedy)
