@@ -13,19 +13,25 @@ _ROUNDED = frozenset({"linear", "addmm", "matmul", "mul", "add", "silu", "gelu",
 
 
 class AsOnDevice(TorchFunctionMode):
-    """Rounding to `dtype` shows how far a correct model in that type is from float32, on these very numbers."""
+    """A torch mode in which float32 operations have their results, and those results' gradients, rounded to `dtype`.
+
+    That shows how far a correct model in that type is from float32, on these very numbers. `routes`, [tokens, top k],
+    replace the router's choice among `expert_count` experts, and that choice is kept as `own_routes`.
+    """
 
     def __init__(self, dtype: torch.dtype, routes: Tensor | None = None, expert_count: int = 0) -> None:
-        """`routes` [tokens, k] replace the router's choice, which is kept as `own_routes`."""
         super().__init__()
-        self.dtype, self.routes, self.expert_count = dtype, routes, expert_count
+        self.dtype = dtype
+        self.routes = routes
+        self.expert_count = expert_count
         self.own_routes: Tensor | None = None
 
     def _round(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype).float()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
+        result = function(*args, **(kwargs or {}))
+        name = getattr(function, "__name__", "")
         if name == "topk" and self.routes is not None:
             scores = args[0]
             if scores.shape[-1] == self.expert_count and result.indices.shape == self.routes.shape:

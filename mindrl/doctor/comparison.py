@@ -23,17 +23,22 @@ _OUTLIER = 4
 
 
 class Error(NamedTuple):
+    """How far the device is from float32 in one measure, and how far it may be."""
+
     found: float
     allowed: float
 
     @property
     def excess(self) -> float:
+        """The error as a multiple of what is allowed. Above 1, it is a fault."""
         if not math.isfinite(self.allowed):  # the CPU's result is not finite either, so the cause lies elsewhere
             return 0.0
         return math.inf if math.isnan(self.found) else self.found / self.allowed
 
 
 class ModuleErrors(NamedTuple):
+    """A module's row in the doctor's table: its worst error of each kind."""
+
     module: str
     # The layer in which it is; None for the embedding, the final norm and the head.
     layer: str | None
@@ -42,36 +47,51 @@ class ModuleErrors(NamedTuple):
 
     @property
     def wrong(self) -> list[str]:
+        """The kinds of error that exceed what is allowed."""
         return [kind for kind, error in self.errors.items() if error.excess > 1]
 
 
 def _spread(errors: Tensor) -> float:
+    """One number for the errors of [tokens]: their root mean square, unless the worst is an outlier."""
     return float(torch.maximum(errors.square().mean().sqrt(), errors.max() / _OUTLIER))
 
 
 def token_error(found: Tensor, exact: Tensor) -> float:
-    """Relative to each token's own norm, or to the median token's where that is larger."""
+    """The relative error of `found` against `exact`, both [tokens, hidden], as one number.
+
+    A token's error is relative to its own norm, or to the median token's where that is larger.
+    """
     norms = exact.norm(dim=1)
     usual = float(norms[norms > 0].median()) if norms.any() else torch.finfo().tiny
     return _spread((found.float() - exact).norm(dim=1) / norms.clamp(min=usual))
 
 
 def _other_experts(found: Tensor, exact: Tensor) -> float:
+    """The share of tokens whose experts differ between two routings of [tokens, top k]."""
     return float((found.sort().values != exact.sort().values).any(1).float().mean())
 
 
 class _Judge:
+    """Measures the device's record against `replay(float32)`, and allows for what `replay(dtype)` is off by."""
+
     def __init__(self, trace: Trace, dtype: torch.dtype, replay: Callable[[torch.dtype], Record]) -> None:
-        self.device, self.exact, self.floor = trace.record, replay(torch.float32), _FLOORS[dtype]
+        self.device = trace.record
+        self.exact = replay(torch.float32)
+        self.floor = _FLOORS[dtype]
         self.rounded = self.exact if dtype == torch.float32 else replay(dtype)
-        # The stream's filler belongs to no sample.
+        # The stream's padding belongs to no sample.
         self.used = torch.from_numpy(np.unique(np.concatenate(trace.paths)))
 
     def _error(self, measure: Callable[[Record], float], floor: float | None = None) -> Error:
         return Error(measure(self.device), _MARGIN * measure(self.rounded) + (floor or self.floor))
 
     def _states(self, kind: str, point: Point, measure: Callable[[Tensor, Tensor], float]) -> Callable[[Record], float]:
-        return lambda record: measure(*(getattr(one, kind)[point][self.used] for one in (record, self.exact)))
+        """A measure of a record's `values` or `gradients` at `point`, against the exact ones."""
+
+        def states_of(record: Record) -> Tensor:
+            return getattr(record, kind)[point][self.used]
+
+        return lambda record: measure(states_of(record), states_of(self.exact))
 
     def forward(self, points: Iterable[Point]) -> list[Error]:
         return [self._error(self._states("values", p, token_error)) for p in points if p in self.exact.values]
@@ -84,7 +104,7 @@ class _Judge:
         return [self._error(self._states("values", point, _other_experts), _TIES)] if point in self.exact.values else []
 
     def outputs(self) -> list[Error]:
-        """In nats."""
+        """The errors of the log-probs and of the entropy, in nats."""
 
         def measure(name: str) -> Callable[[Record], float]:
             return lambda record: _spread((record.outputs[name] - self.exact.outputs[name]).abs())
@@ -111,7 +131,8 @@ def _worst(module: str, layer: str | None, **found: list[Error]) -> ModuleErrors
 
 
 def _module(judge: _Judge, reference: Reference, name: str, layer: str | None, **more: list[Error]) -> ModuleErrors:
-    forward, backward = judge.forward([Point(name, "output")]), judge.backward([Point(name, "input")])
+    forward = judge.forward([Point(name, "output")])
+    backward = judge.backward([Point(name, "input")])
     weights = judge.weights(reference.stored_names(name))
     return _worst(name, layer, forward=forward, backward=backward, weights=weights, **more)
 
@@ -119,6 +140,11 @@ def _module(judge: _Judge, reference: Reference, name: str, layer: str | None, *
 def compare_layer(
     reference: Reference, name: str, trace: Trace, read: Read, dtype: torch.dtype, routes_are_given: bool
 ) -> list[ModuleErrors]:
+    """Replay the layer `name` on CPU. Returns a row for each of its parts, and one for the residuals between them.
+
+    `read` gives weights by name, and `dtype` is the device's. With `routes_are_given`, as under routing replay, the
+    router's choice of experts is not judged.
+    """
     judge = _Judge(trace, dtype, lambda rounding: reference.layer(name, trace, read, rounding))
     parts = parts_of(name, reference.outline.layers[name])
     # In the order in which the model calls them.
@@ -133,11 +159,13 @@ def compare_layer(
 
 
 def compare_ends(reference: Reference, trace: Trace, read: Read, dtype: torch.dtype) -> list[ModuleErrors]:
-    """The embedding first, and then what follows the layers."""
+    """Replay on CPU what is outside the layers. Returns rows for the embedding, the final norm and the head."""
     judge = _Judge(trace, dtype, lambda rounding: reference.ends(trace, read, rounding))
-    module, outline = reference.module, reference.outline
+    module = reference.module
+    outline = reference.outline
     names = {one: name for name, one in module.named_modules()}
-    embedding, head = names[module.get_input_embeddings()], names[module.get_output_embeddings()]
+    embedding = names[module.get_input_embeddings()]
+    head = names[module.get_output_embeddings()]
     layers = list(outline.layers)
     into_head = [Point(name, "output") for name in outline.others] or [Point(layers[-1], "output")]
     return [

@@ -28,12 +28,17 @@ STEPS = 2
 _NEW_TOKENS = 32
 # The responses to these cross a page of the KV cache, at any usual page size. A fourth prompt is as long as any may be.
 _SHORT_PROMPTS = (115, 245, 370)
-_LONGEST_ON_CPU, _SHORTEST_WORTH_TRYING = 2048, 1024
+_LONGEST_ON_CPU = 2048
+_SHORTEST_WORTH_TRYING = 1024
 _LORA_RATE = 5e-3
 
 
 class Cut:
-    """`recipe` is the cut recipe, whose files are in `folder`. `untested` says what the cut has left out."""
+    """The recipe `real` and its `models`, cut to the `available` devices of this machine.
+
+    `recipe` is the cut recipe, whose files go into `folder`, and `longest` is its longest sample in tokens. With
+    `one_layer_at_a_time`, as for `--step`, only the actor is laid out, with no pipeline and as few layers as can be.
+    """
 
     def __init__(
         self,
@@ -44,7 +49,10 @@ class Cut:
         folder: Path,
         one_layer_at_a_time: bool,
     ) -> None:
-        self.real, self.device, self.folder, self.on_cpu = real, device, folder, device.traits.is_host
+        self.real = real
+        self.device = device
+        self.folder = folder
+        self.on_cpu = device.traits.is_host
         self.dtype = getattr(torch, device.default_dtype if real.model.dtype == "auto" else real.model.dtype)
         self.real_models = models
         self.devices = real_devices(real, self.on_cpu, available)
@@ -54,7 +62,7 @@ class Cut:
         stages = [value["pp"] * value["vpp"] for key, value in layouts.items() if key.endswith(".parallel")]
         # With two layers, the second's keys depend on all of the first, as they do in the real model.
         fewest = 1 if one_layer_at_a_time else max(2, *stages)
-        self.models = {name: cut_model(model, fewest) for name, model in self.real_models.items()}
+        self.models = {role: cut_model(model, fewest) for role, model in self.real_models.items()}
         self.longest = self.real_longest = self._real_longest()
         if self.on_cpu:
             self.longest = min(self.longest, _LONGEST_ON_CPU)
@@ -66,34 +74,40 @@ class Cut:
         rollout = self.real.rollout
         stated = (self.real.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS) + (rollout.max_new_tokens or _NEW_TOKENS)
         contexts = [model.shape.context for model in self.real_models.values()]
-        return min((rollout.uses_server and rollout.max_model_len) or stated, *contexts)
+        if rollout.uses_server and rollout.max_model_len:
+            stated = rollout.max_model_len
+        return min(stated, *contexts)
 
     @property
     def new_tokens(self) -> int:
         return min(self.real.rollout.max_new_tokens or _NEW_TOKENS, _NEW_TOKENS, self.longest // 2)
 
-    def _lora(self, name: Role) -> dict[str, Any]:
-        """New adapters, in the places of any that the recipe loads."""
-        lora = self.real.config_of(name).lora
-        if not (lora.path and (adapters := role_adapters(self.real, name, self.real_models[name]))):
+    def _lora(self, role: Role) -> dict[str, Any]:
+        """The settings of new adapters, in the places of any that the recipe loads."""
+        lora = self.real.config_of(role).lora
+        adapters = role_adapters(self.real, role, self.real_models[role]) if lora.path else None
+        if not adapters:
             return lora.model_dump()
         targets = {re.sub(r"^.*?\.\d+\.|(?<=experts)\.\d+|\.weight$", "", weight) for weight in adapters.weights}
         return {"rank": adapters.rank, "alpha": adapters.alpha, "targets": sorted(targets - {"score"})}
 
     def _roles(self) -> dict[str, Any]:
+        """The overrides that give each role its cut model, and the trained ones settings that suit it."""
         overrides: dict[str, Any] = {"model.config": None, "model.rope_scaling": None, "critic.warmup_steps": 0}
         overrides["model.path"] = str(self.folder / "actor")
-        for name in self.models.keys() - {Role.ACTOR}:
-            has_own = self.real.own_path(name)
-            overrides.update({f"{name}.path": has_own and str(self.folder / name), f"{name}.config": None})
-        for name in self.models.keys() & TRAINED:
-            role, model = self.real.config_of(name), self.models[name]
-            check = listed_freeze_problems if role.backend == "fsdp2" else freeze_problems
+        for role in self.models.keys() - {Role.ACTOR}:
+            own_path = self.real.own_path(role)
+            overrides[f"{role}.path"] = str(self.folder / role) if own_path else own_path
+            overrides[f"{role}.config"] = None
+        for role in self.models.keys() & TRAINED:
+            config = self.real.config_of(role)
+            model = self.models[role]
+            problems_of = listed_freeze_problems if config.backend == "fsdp2" else freeze_problems
             # At this rate each update shows in the log-probs, and so does an engine that has missed one.
-            rate = _LORA_RATE if role.lora.is_on else 0.1 / model.shape.hidden_size
+            rate = _LORA_RATE if config.lora.is_on else 0.1 / model.shape.hidden_size
             own = {
-                "freeze": [pattern for pattern in role.freeze if not check("", [pattern], model)],
-                "lora": self._lora(name),
+                "freeze": [pattern for pattern in config.freeze if not problems_of("", [pattern], model)],
+                "lora": self._lora(role),
                 "recompute.layers": 1,
                 "moe": {},
                 "optimizer.lr": rate,
@@ -101,10 +115,11 @@ class Cut:
                 "optimizer.schedule": "constant",
                 "optimizer.warmup_steps": 0,
             }
-            overrides.update({f"{name}.{key}": value for key, value in own.items()})
+            overrides.update({f"{role}.{key}": value for key, value in own.items()})
         return overrides
 
     def _task(self) -> dict[str, Any]:
+        """The overrides that put a few generated prompts in the place of the recipe's data and rewards."""
         real, rollout = self.real, self.real.rollout
         data = {"train": str(self.folder / "prompts.jsonl"), "use_chat_template": False, "shuffle": False}
         overrides = {
@@ -132,21 +147,23 @@ class Cut:
         return overrides
 
     def _running(self) -> dict[str, Any]:
+        """The overrides for a short run on this machine alone."""
         hardware = "cpu" if self.on_cpu else f"{self.device.api.get_device_properties(0).total_memory / GB:.0f}"
-        cluster = {"device": self.device.name if self.real.cluster.device == "auto" else self.real.cluster.device}
-        cluster.update(devices_per_node="auto", hardware=hardware)
         return {
-            **{f"cluster.{key}": value for key, value in cluster.items()},
+            "cluster.device": self.device.name if self.real.cluster.device == "auto" else self.real.cluster.device,
+            "cluster.devices_per_node": "auto",
+            "cluster.hardware": hardware,
             "cluster.address": None,
             "cluster.no_shared_storage": False,
             "run": {"dir": str(self.folder / "run"), "steps": STEPS, "save_interval": STEPS, "save_rollouts": True},
         }
 
     def _fit_memory(self) -> None:
+        """Halve the longest sample until the planner expects no OOM."""
         recipe = self.recipe
         if not recipe.rollout.devices:
             recipe.rollout.max_staleness = 0
-        models = {name: self.models[Role.ACTOR if name is Role.SAMPLER else name] for name in recipe.roles()}
+        models = {role: self.models[Role.ACTOR if role is Role.SAMPLER else role] for role in recipe.roles()}
         pools = planned_pools(recipe, self.on_cpu)
         while warnings := memory_warnings(estimator_for(recipe, models, choose_hardware(recipe)), pools):
             if self.longest <= _SHORTEST_WORTH_TRYING:
@@ -156,33 +173,39 @@ class Cut:
             recipe.data.max_prompt_tokens = self.longest - self.new_tokens
 
     def write_files(self) -> None:
-        for name, model in self.models.items():
-            if name is Role.ACTOR or self.real.own_path(name):
-                generated.write_weights(generated.write_config(self.folder / name, model), model, self.dtype)
+        """Write what the cut recipe reads: its models with random weights, a tokenizer and prompts."""
+        for role, model in self.models.items():
+            if role is Role.ACTOR or self.real.own_path(role):
+                model_folder = generated.write_config(self.folder / role, model)
+                generated.write_weights(model_folder, model, self.dtype)
         vocab_size = min(model.shape.vocab_size for model in self.models.values())
         generated.write_tokenizer(self.folder / "tokenizer", vocab_size)
         longest = self.longest - self.new_tokens
         lengths = [min(length, max(longest * (index + 1) // 4, 1)) for index, length in enumerate(_SHORT_PROMPTS)]
         generated.write_prompts(self.folder / "prompts.jsonl", [*lengths, longest], vocab_size)
 
-    def _sizes(self, recipe: Recipe, name: Role, devices: int) -> dict[str, int]:
-        return sizes_of(recipe.config_of(name).parallel, devices)
+    def _sizes(self, recipe: Recipe, role: Role, devices: int) -> dict[str, int]:
+        return sizes_of(recipe.config_of(role).parallel, devices)
 
     def smaller_layouts(self) -> Iterator[str]:
-        for name, devices in self.devices.items():
-            own_devices = self.recipe.config_of(name).devices
-            if name is not Role.ACTOR and self.real.config_of(name).devices and not own_devices:
-                yield f"the {name}'s own devices: here it shares the actor's"
-            real = self._sizes(self.real, name, devices)
-            cut = self._sizes(self.recipe, name, own_devices or self.recipe.actor.devices or 1)
+        """For the report's "Not tested": each way in which the cut's placement or parallelism falls short."""
+        for role, devices in self.devices.items():
+            own_devices = self.recipe.config_of(role).devices
+            if role is not Role.ACTOR and self.real.config_of(role).devices and not own_devices:
+                yield f"the {role}'s own devices: here it shares the actor's"
+            real = self._sizes(self.real, role, devices)
+            cut = self._sizes(self.recipe, role, own_devices or self.recipe.actor.devices or 1)
             if smaller := [kind for kind in real if cut[kind] < real[kind]]:
-                theirs, ours = (" ".join(f"{kind}={sizes[kind]}" for kind in smaller) for sizes in (real, cut))
-                yield f"the {name} at {theirs}: here it has {ours}"
+                real_sizes = " ".join(f"{kind}={real[kind]}" for kind in smaller)
+                cut_sizes = " ".join(f"{kind}={cut[kind]}" for kind in smaller)
+                yield f"the {role} at {real_sizes}: here it has {cut_sizes}"
         if self.real.cluster.address or sum(one.devices for one in planned_pools(self.real, self.on_cpu)) > 16:
             yield "the network between nodes"
 
     def untested(self) -> Iterator[str]:
-        real, model = self.real, self.real_models[Role.ACTOR]
+        """For the report's "Not tested": all that a run of the cut recipe leaves out."""
+        real = self.real
+        model = self.real_models[Role.ACTOR]
         yield from self.smaller_layouts()
         yield f"memory at the real batch, and at {model.shape.layers} layers: `mindrl plan` estimates it"
         if self.longest < self.real_longest:

@@ -10,10 +10,12 @@ from checkpoint_convert.model_config import ModelConfig, parse_model_config
 from mindrl.errors import InputError
 
 _IN_A_LAYER = re.compile(r"(.*?)\.(\d+)\.(.*)")
+# The cut model is not quantized, and has no MTP layers.
 _LEFT_OUT = ("quantization_config", "num_nextn_predict_layers")
 
 
 def with_fields(model: ModelConfig, fields: dict[str, Any]) -> ModelConfig:
+    """The model that `fields` describe, as a config.json would, read in the same way as `model` was."""
     return parse_model_config(fields) if model.has_family else describe(fields, vars(model)["code"])
 
 
@@ -22,7 +24,7 @@ def _transformers_config(model: ModelConfig) -> Any:
 
 
 def layer_kinds(model: ModelConfig) -> list[Hashable]:
-    """Layers of one kind have the same tensors, and attend in the same way."""
+    """A key for each layer of the model. Layers with equal keys have the same tensors, and attend in the same way."""
     tensors = defaultdict(set)
     for name, shape in model.tensor_shapes.items():
         if found := _IN_A_LAYER.fullmatch(name):
@@ -32,8 +34,10 @@ def layer_kinds(model: ModelConfig) -> list[Hashable]:
 
 
 def cut_model(real: ModelConfig, fewest_layers: int) -> ModelConfig:
+    """The model's first layers: enough to hold one of every kind, and `fewest_layers` if it has so many."""
     kinds = layer_kinds(real)
-    depth = min(max(fewest_layers, *(kinds.index(kind) + 1 for kind in set(kinds))), len(kinds))
+    depths_needed = [kinds.index(kind) + 1 for kind in set(kinds)]
+    depth = min(max(fewest_layers, *depths_needed), len(kinds))
     fields = {key: value for key, value in real.fields.items() if key not in _LEFT_OUT}
     for key, value in fields.items():
         if key == "mlp_only_layers" and value:

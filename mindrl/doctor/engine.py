@@ -15,6 +15,8 @@ _ALLOWED = {"float32": 2e-4, "float16": 0.008, "bfloat16": 0.05}
 
 
 class Case(NamedTuple):
+    """A batch of random prompts, sized to take one path through the rollout engine."""
+
     name: str
     # For each replica.
     prompts: int
@@ -24,6 +26,8 @@ class Case(NamedTuple):
 
 
 class Agreement(NamedTuple):
+    """A case's samples, and the worst replica's ratio between its probabilities and the trainer's: 1 is exact."""
+
     case: Case
     # By replica.
     samples: list[list[Sample]]
@@ -36,8 +40,11 @@ class Agreement(NamedTuple):
 
 
 def cases(longest: int, max_sequences: int) -> list[Case]:
-    short, new, few = min(8, longest // 2), min(32, longest // 2), min(4, max_sequences)
+    """The cases for an engine that takes `max_sequences` at a time, of up to `longest` tokens. The longest is last."""
+    short = min(8, longest // 2)
     medium = min(64, longest - 1)
+    new = min(32, longest // 2)
+    few = min(4, max_sequences)
     # Engines choose their kernels by the tokens in a pass. vllm-ascend's limit for MC2 follows `max_sequences`.
     prefilled = max(32, 4 * max_sequences // medium)
     return [
@@ -49,32 +56,42 @@ def cases(longest: int, max_sequences: int) -> list[Case]:
 
 
 def _draw(engine: RolloutEngine, case: Case) -> list[list[Sample]]:
-    spec, replicas = engine.actor.spec, engine.replica_count
+    spec = engine.actor.spec
+    replicas = engine.replica_count
     random = np.random.default_rng([case.prompts, case.prompt_tokens, case.samples_per_prompt])
     prompts = random.integers(spec.model.shape.vocab_size, size=(case.prompts * replicas, case.prompt_tokens))
     return draw_by_replica(engine, list(prompts.astype(np.int32)), case.samples_per_prompt, case.new_tokens)
 
 
 def routes_may_differ(trainer: RoleHandle) -> bool:
+    """Whether the trainer chooses experts for itself: in a mixture of experts without routing replay."""
     return bool(trainer.spec.model.shape.experts) and not trainer.spec.replays_routes
 
 
 def _median_ratio(pairs: list[LogprobPair]) -> float:
-    """Rounding gives a fifth of the tokens another last expert, and those would make up most of a mean."""
+    """The median ratio of the two probabilities of a token, the larger over the smaller.
+
+    Rounding gives a fifth of the tokens another last expert, and those would make up most of a mean.
+    """
     differences = [np.abs(trainer - sampler) for trainer, sampler in pairs]
     return float(np.exp(np.median(np.concatenate(differences))))
 
 
 def worst_error(trainer: RoleHandle, by_replica: list[list[Sample]]) -> float:
+    """The worst replica's `token_mult_prob_error` against the trainer, or its median ratio if routes may differ."""
     return worst_replicas_error(trainer, by_replica, _median_ratio if routes_may_differ(trainer) else mult_prob_error)
 
 
 def measure(engine: RolloutEngine, version: int, chosen: list[Case]) -> list[Agreement]:
-    """After a sleep, a weight sync and a wake, as at the start of a step."""
+    """Sample each case, and compare its log-probs with the trainer's.
+
+    As at the start of a step, the engine first sleeps, gets the actor's weights of `version`, and wakes.
+    """
     engine.sleep()
     engine.load_weights(version)
     drawn = [_draw(engine, case) for case in chosen]
     engine.sleep()
     actor = engine.actor
-    allowed = 1 + max(_ALLOWED[role.spec.dtype] for role in (actor, engine.sampler)) / min(actor.spec.temperature, 1)
+    tolerance = max(_ALLOWED[handle.spec.dtype] for handle in (actor, engine.sampler))
+    allowed = 1 + tolerance / min(actor.spec.temperature, 1)
     return [Agreement(case, own, worst_error(actor, own), allowed) for case, own in zip(chosen, drawn, strict=True)]

@@ -1,4 +1,7 @@
-"""Printed as it goes, so that a crash in a driver or a kernel shows where it happened."""
+"""`mindrl doctor` without a recipe: the installed packages, and the device's kernels and collectives.
+
+Findings are printed as they come, so that a crash in a device's driver or a kernel shows where it happened.
+"""
 
 import importlib
 from contextlib import ExitStack
@@ -13,32 +16,34 @@ if TYPE_CHECKING:
     from patches import Device
 
 
-def _say(status: str, text: str) -> bool:
+def _say(status: str, text: str) -> None:
     print(f"  {status:8}{text}", flush=True)
-    return status != "FAIL"
 
 
 def _examine_packages() -> tuple[bool, bool]:
-    """(whether nothing conflicts, whether torch and Megatron import)"""
+    """Returns whether no packages conflict, and whether torch and Megatron import."""
     versions = packages.installed()
     print(f"{packages.interpreter()}\n  " + ", ".join(f"{name} {version}" for name, version in versions.items()))
-    conflicts = [_say("FAIL", conflict) for conflict in packages.conflicts(versions)]
+    conflicts = packages.conflicts(versions)
+    for conflict in conflicts:
+        _say("FAIL", conflict)
     try:
         importlib.import_module("patches").import_megatron()
     except Exception as error:
         cause = error.__cause__ or error
-        advice = "; source CANN's set_env.sh first" * ("torch_npu" in str(error))
-        return False, _say("FAIL", f"torch and Megatron-Core do not import: {type(cause).__name__}: {cause}{advice}")
-    return not conflicts and _say("ok", "no known conflicts"), True
+        advice = "; source CANN's set_env.sh first" if "torch_npu" in str(error) else ""
+        _say("FAIL", f"torch and Megatron-Core do not import: {type(cause).__name__}: {cause}{advice}")
+        return False, False
+    if not conflicts:
+        _say("ok", "no known conflicts")
+    return not conflicts, True
 
 
 def _show_device(device: "Device") -> None:
     from patches.mcore.applying import patches_for
 
-    print(
-        f"Device {device.name}, with {device.backend}"
-        + f", which lacks {', '.join(sorted(device.lacks))}" * bool(device.lacks)
-    )
+    lacking = f", which lacks {', '.join(sorted(device.lacks))}" if device.lacks else ""
+    print(f"Device {device.name}, with {device.backend}{lacking}")
     for index in range(device.count()):
         print(f"  {index}: {device.describe(index)}")
     print("Patches in force")
@@ -55,18 +60,21 @@ def _examine_device(name: str, devices: int | None, dtype: str | None) -> bool:
     # Two processes on CPU, so that the collectives have something to do.
     devices = devices or (2 if device.traits.is_host else max(device.count(), 1))
     recipe = Recipe.model_validate({"model": {"path": "none"}})
-    recipe.cluster, recipe.kernels = Cluster(device=name, devices=devices, hang_timeout=180), Kernels(use_mc2=True)
+    recipe.cluster = Cluster(device=name, devices=devices, hang_timeout=180)
+    recipe.kernels = Kernels(use_mc2=True)
     with ExitStack() as stack:
         cluster, device, pools = connect(recipe, {Role.ACTOR: RoleConfig(parallel=Parallel(tp=devices))}, stack)
         _show_device(device)
         dtype = dtype or device.default_dtype
         print(f"Collectives and kernels, in {dtype} on {devices} rank(s)", flush=True)
         findings = self_test(cluster.start(pools)[Role.ACTOR], dtype, quick=False)
-    return all([_say(finding.status, f"{finding.name}: {finding.detail}") for finding in findings])  # noqa: C419
+    for finding in findings:
+        _say(finding.status, f"{finding.name}: {finding.detail}")
+    return all(finding.status != "FAIL" for finding in findings)
 
 
 def examine(device: str, devices: int | None, dtype: str | None) -> bool:
-    """Whether all is well."""
+    """Check the packages, then the kernels and collectives in `dtype` on `devices` ranks. Returns whether all pass."""
     fits, imports = _examine_packages()
     if not imports:
         return False

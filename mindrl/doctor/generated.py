@@ -24,27 +24,34 @@ def _pool() -> Tensor:
 
 
 def _random_tensor(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Scaled so that hidden states and logits stay near 1, and every module has a say in the log-probs."""
-    count, start = int(np.prod(shape)), zlib.crc32(name.encode()) % _POOL_SIZE
-    values = torch.cat([_pool()[start : start + count], _pool()[: min(start, max(start + count - _POOL_SIZE, 0))]])
+    """Weights seeded by `name`, scaled so that hidden states and logits stay near 1 and every module matters."""
+    count = int(np.prod(shape))
+    start = zlib.crc32(name.encode()) % _POOL_SIZE
+    wrapped = min(start, max(start + count - _POOL_SIZE, 0))
+    values = torch.cat([_pool()[start : start + count], _pool()[:wrapped]])
     if "bias" in name:
         values = 0.01 * values
     elif len(shape) == 1:
         values = 1 + 0.1 * values
     else:
         values = values * shape[-1] ** -0.5
-    return values.to(dtype).repeat(-(-count // len(values)))[:count].view(shape)
+    repeats = -(-count // len(values))
+    return values.to(dtype).repeat(repeats)[:count].view(shape)
 
 
 def write_config(folder: Path, model: ModelConfig) -> Path:
+    """Make `folder` with the model's config.json and any remote code of its own, and return it."""
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(dict(model.fields), indent=2))
-    for path in code.glob("*.py") if (code := vars(model).get("code")) else ():
-        shutil.copyfile(path, folder / path.name)
+    code_folder = vars(model).get("code")
+    if code_folder:
+        for path in code_folder.glob("*.py"):
+            shutil.copyfile(path, folder / path.name)
     return folder
 
 
 def write_weights(folder: Path, model: ModelConfig, dtype: torch.dtype) -> None:
+    """Write random weights for the model into `folder`, as a Hugging Face checkpoint in `dtype`."""
     planned = {}
     for name, shape in model.tensor_shapes.items():
         own = torch.float32 if name in model.fp32_tensors else dtype
@@ -53,7 +60,7 @@ def write_weights(folder: Path, model: ModelConfig, dtype: torch.dtype) -> None:
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> Path:
-    """Each token is the word that spells its id."""
+    """Make `folder` with a tokenizer in which each token is the word that spells its id, and return it."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     end = f"<{vocab_size - 1}>"
@@ -68,9 +75,13 @@ def write_tokenizer(folder: Path, vocab_size: int) -> Path:
 
 
 def write_prompts(path: Path, lengths: list[int], vocab_size: int) -> Path:
-    """Of random tokens. All begin alike, as after a system prompt."""
+    """Write a JSONL file with a random prompt of each length, for that tokenizer, and return its path.
+
+    All begin alike, as after a system prompt.
+    """
     random = np.random.default_rng(0)
     common = random.integers(vocab_size - 1, size=min(lengths) * 2 // 3)
     prompts = [[*common, *random.integers(vocab_size - 1, size=length - len(common))] for length in lengths]
-    path.write_text("".join(json.dumps({"prompt": " ".join(map(str, one)), "answer": "0"}) + "\n" for one in prompts))
+    rows = [{"prompt": " ".join(map(str, prompt)), "answer": "0"} for prompt in prompts]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

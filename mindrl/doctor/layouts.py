@@ -15,16 +15,19 @@ _MOST_STAGES = 2
 
 
 def _layouts(real: Parallel, devices: int, pipelines: bool) -> Iterator[Parallel]:
-    stages = range(1, (min(real.pp, _MOST_STAGES) if pipelines else 1) + 1)
+    """The layouts that fit `devices`, and whose sizes of TP, CP, EP and ETP divide the real ones."""
+    most_stages = min(real.pp, _MOST_STAGES) if pipelines else 1
+    stages = range(1, most_stages + 1)
     choices = [divisors(size, most=devices) for size in (real.tp, real.cp, real.ep, real.etp)]
     for pp, tp, cp, ep, etp in product(stages, *choices):
         sizes = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "etp": etp, "vpp": min(real.vpp, pp)}
         parallel = real.model_copy(update={**sizes, "layers": None})
-        if not (devices % parallel.replica_size or devices % parallel.expert_span or tp % etp):
+        if devices % parallel.replica_size == 0 and devices % parallel.expert_span == 0 and tp % etp == 0:
             yield parallel
 
 
 def sizes_of(parallel: Parallel, devices: int) -> dict[str, int]:
+    """The size of each kind of parallelism on so many devices, by `tp`, `pp`, `vpp`, `cp`, `ep`, `etp` and `dp`."""
     sizes = {kind: getattr(parallel, kind) for kind in ("tp", "pp", "vpp", "cp", "ep", "etp")}
     return {**sizes, "dp": devices // parallel.replica_size}
 
@@ -34,19 +37,24 @@ def _suits_the_engine(recipe: Recipe, parallel: Parallel) -> bool:
     return not any(broken for broken, _ in engine_rules(recipe.model_copy(update={"rollout": rollout})))
 
 
-def _best(recipe: Recipe, name: Role, real_devices: int, choices: range, pipelines: bool) -> tuple[Parallel, int]:
-    """Every kind of parallelism first, and then the widths that a rank sees in the real run."""
-    real = recipe.config_of(name).parallel
+def _best(recipe: Recipe, role: Role, real_devices: int, choices: range, pipelines: bool) -> tuple[Parallel, int]:
+    """The layout, and the number of devices among `choices`, that come closest to the role's real ones.
+
+    Keeping every kind of parallelism comes first, and then the widths that a rank sees in the real run.
+    """
+    real = recipe.config_of(role).parallel
     kinds = [kind for kind, size in sizes_of(real, real_devices).items() if size > 1]
 
     def merit(option: tuple[Parallel, int]) -> tuple[int, ...]:
-        sizes = sizes_of(*option)
+        parallel, devices = option
+        sizes = sizes_of(parallel, devices)
         kept = [kind for kind in kinds if sizes[kind] > 1]
-        return len(kept), "dp" not in kept, sizes["tp"], sizes["ep"], sizes["cp"], option[1]
+        return len(kept), "dp" not in kept, sizes["tp"], sizes["ep"], sizes["cp"], devices
 
     options = [(parallel, devices) for devices in choices for parallel in _layouts(real, devices, pipelines)]
-    if name is Role.SAMPLER:
-        options = [option for option in options if _suits_the_engine(recipe, option[0])] or options
+    if role is Role.SAMPLER:
+        suitable = [(parallel, devices) for parallel, devices in options if _suits_the_engine(recipe, parallel)]
+        options = suitable or options
     return max(options, key=merit)
 
 
@@ -56,24 +64,29 @@ def real_devices(recipe: Recipe, on_cpu: bool, available: int) -> dict[Role, int
     sizes = [pool.devices for pool in pools]
     if recipe.cluster.devices == "auto" and not (on_cpu or recipe.actor.devices):
         sizes[0] = max(sizes[0], available - sum(sizes[1:]))
-    found = {name: size for pool, size in zip(pools, sizes, strict=True) for name in pool.roles}
+    found = {role: size for pool, size in zip(pools, sizes, strict=True) for role in pool.roles}
     return {Role.SAMPLER: sizes[0], **found} if recipe.rollout.shares_devices else found
 
 
 def cut_layouts(recipe: Recipe, real: dict[Role, int], available: int, pipelines: bool) -> dict[str, Any]:
-    """The overrides for the roles of `real`. Those with pools of their own keep them, if each can have a device."""
-    apart = [name for name in real if name is not Role.ACTOR and recipe.config_of(name).devices]
-    apart = apart if available > len(apart) else []
+    """The overrides that place the roles on `available` devices. `real` has each role's real number of devices.
+
+    Roles with pools of their own keep them, if each can have a device. The others are colocated with the actor.
+    """
+    apart = [role for role in real if role is not Role.ACTOR and recipe.config_of(role).devices]
+    if available <= len(apart):
+        apart = []
     overrides: dict[str, Any] = {}
     used = 0
-    for name in [*apart, Role.ACTOR]:
-        most = available - used if name is Role.ACTOR else available // (len(apart) + 1)
-        parallel, devices = _best(recipe, name, real[name], range(1, min(most, real[name]) + 1), pipelines)
-        overrides.update({f"{name.section}.parallel": parallel.model_dump(), f"{name.section}.devices": devices})
+    for role in [*apart, Role.ACTOR]:
+        most = available - used if role is Role.ACTOR else available // (len(apart) + 1)
+        parallel, devices = _best(recipe, role, real[role], range(1, min(most, real[role]) + 1), pipelines)
+        overrides.update({f"{role.section}.parallel": parallel.model_dump(), f"{role.section}.devices": devices})
         used += devices
-    for name in real.keys() - {Role.ACTOR, *apart}:
-        own = _best(recipe, name, real[name], range(devices, devices + 1), pipelines)[0]
-        follows_actor = name is not Role.SAMPLER and recipe.config_of(name).parallel == recipe.actor.parallel
+    # The actor came last, so `parallel` and `devices` are its.
+    for role in real.keys() - {Role.ACTOR, *apart}:
+        own, _ = _best(recipe, role, real[role], range(devices, devices + 1), pipelines)
+        follows_actor = role is not Role.SAMPLER and recipe.config_of(role).parallel == recipe.actor.parallel
         layout = parallel if follows_actor else own
-        overrides.update({f"{name.section}.parallel": layout.model_dump(), f"{name.section}.devices": None})
+        overrides.update({f"{role.section}.parallel": layout.model_dump(), f"{role.section}.devices": None})
     return {**overrides, "cluster.devices": used}

@@ -17,6 +17,7 @@ _RIVALS = "mindspeed transformer-engine apex"
 
 
 def installed() -> dict[str, str]:
+    """The version of each installed package that bears on mindrl, by its name."""
     found = {}
     for name in f"{_PACKAGES} {_RIVALS}".split():
         with suppress(metadata.PackageNotFoundError):
@@ -25,7 +26,7 @@ def installed() -> dict[str, str]:
 
 
 def _unmet_pins(versions: Mapping[str, str]) -> Iterator[str]:
-    """Between the listed packages only."""
+    """A message for each requirement that one of these packages has of another, and that is not met."""
     for name in versions:
         for wanted in map(Requirement, metadata.requires(name) or ()):
             found = versions.get(canonicalize_name(wanted.name))
@@ -35,6 +36,7 @@ def _unmet_pins(versions: Mapping[str, str]) -> Iterator[str]:
 
 
 def _rules(versions: Mapping[str, str]) -> Iterator[tuple[object, str]]:
+    """For each known conflict: whether this machine has it, and its message."""
     release = {name: Version(text).release for name, text in versions.items()}
     yield (
         "torch-npu" in release and release["torch-npu"][:2] != release.get("torch", ())[:2],
@@ -63,8 +65,10 @@ def _rules(versions: Mapping[str, str]) -> Iterator[tuple[object, str]]:
 
 
 def conflicts(versions: Mapping[str, str]) -> list[str]:
+    """A message for each conflict among the packages of `installed`, or between them and the machine's drivers."""
     return [*_unmet_pins(versions), *(message for broken, message in _rules(versions) if broken)]
 
 
 def interpreter() -> str:
+    """Python's version, the operating system and the CPU's architecture, as one line."""
     return f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"

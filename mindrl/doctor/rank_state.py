@@ -15,11 +15,15 @@ from mindrl.roles import Role
 if TYPE_CHECKING:
     from mindrl.cluster.worker import Worker
 
+# A rank's part of a tensor: the tensor's name in Hugging Face's checkpoint, and the rectangle of it.
 Block = tuple[str, Region]
 
 
 def gradient_sketches(engine: Any, prefixes: tuple[str, ...]) -> dict[Block, Tensor]:
-    """After an update without momentum, Adam's first moment is the gradient, summed over all ranks."""
+    """A sketch of the gradient of each block that this rank updates, among tensors whose names begin with `prefixes`.
+
+    It must follow an update without momentum, after which Adam's first moment is the all-reduced gradient.
+    """
     shapes = (engine.spec.adapters or engine.spec).model.tensor_shapes
     return {
         (name, region): sketch(block.cpu(), region, shapes[name])
@@ -30,13 +34,16 @@ def gradient_sketches(engine: Any, prefixes: tuple[str, ...]) -> dict[Block, Ten
 
 def _all_state(engine: Any) -> Iterator[tuple[str, Region, Tensor]]:
     with engine.blocks("adapters" if engine.adapters else "base") as weights:
-        yield from ((name, *block) for name, blocks in weights.items() for block in blocks)
+        for name, blocks in weights.items():
+            for region, block in blocks:
+                yield name, region, block
     for kind in ("exp_avg", "exp_avg_sq", "master"):
-        yield from ((f"{kind} of {name}", region, block) for name, region, block in engine.optimizer_blocks(kind))
+        for name, region, block in engine.optimizer_blocks(kind):
+            yield f"{kind} of {name}", region, block
 
 
 def checksums(worker: "Worker", role: Role) -> dict[Block, int]:
-    """Of all that training changes."""
+    """The CRC-32 of each block of a role's weights and optimizer state on this rank. Under LoRA, of its adapters'."""
     return {
         (name, region): zlib.crc32(block.to("cpu", copy=True).contiguous().view(torch.uint8).numpy().data)
         for name, region, block in _all_state(worker.engines[role])
@@ -44,7 +51,7 @@ def checksums(worker: "Worker", role: Role) -> dict[Block, int]:
 
 
 def stale_weights(worker: "Worker", role: Role) -> list[str]:
-    """Those that are not what the optimizer has made of them, as after a failed all-gather."""
+    """The names of this rank's weights that differ from their master copies, as after a failed all-gather."""
     engine = worker.engines[role]
     with engine.blocks("adapters" if engine.adapters else "base") as weights:
         own = {(name, region): view for name, blocks in weights.items() for region, view in blocks}
@@ -57,7 +64,7 @@ def stale_weights(worker: "Worker", role: Role) -> list[str]:
 
 @torch.no_grad()
 def load_renamed(worker: "Worker", weights: SavedWeights, saved_names: Mapping[str, str]) -> None:
-    """Fill some of the actor's tensors from those of another model."""
+    """Fill some of the actor's tensors from `weights`. `saved_names` maps the actor's names to the names there."""
     source = weights.source()
     with worker.engines[Role.ACTOR].blocks("base") as own:
         for name in saved_names.keys() & own.keys():

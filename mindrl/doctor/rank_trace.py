@@ -22,6 +22,7 @@ from mindrl.roles import Role
 if TYPE_CHECKING:
     from mindrl.cluster.worker import Worker
 
+# Megatron's names for the parts of a layer, and Hugging Face's.
 _MEGATRON_PARTS = {
     "input_layernorm": "input_layernorm",
     "self_attention": "self_attn",
@@ -37,19 +38,23 @@ class LinearLoss:
     entropy_coef: float
 
     def __call__(self, tokens: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        scores = tokens["logprobs"] + self.entropy_coef * tokens["entropy"] if self.entropy_coef else tokens["logprobs"]
+        """The loss and no statistics, from `logprobs`, `entropy` and `weights`, each [live tokens]."""
+        scores = tokens["logprobs"]
+        if self.entropy_coef:
+            scores = scores + self.entropy_coef * tokens["entropy"]
         return scores @ tokens["weights"], {}
 
 
 @dataclass(frozen=True)
 class PassOrder:
-    """For one rank. Tensors are [its tokens, hidden]."""
+    """What the driver asks of one rank in a traced pass. Tensors are [the rank's tokens, hidden]."""
 
     samples: list[Sample]
     # The same micro-batch so many times, so that gradients accumulate and every pipeline stage is busy.
     repeats: int
-    # Forward only, without one.
+    # With None, there is no backward pass.
     loss: LinearLoss | None
+    # Positions are multiplied by this, so that a short sample reaches the rope of a long one.
     position_stride: int
     # The beginnings of the names of the modules to report; and whether this rank reports their hidden states.
     prefixes: tuple[str, ...]
@@ -61,6 +66,8 @@ class PassOrder:
 
 @dataclass
 class RankTrace:
+    """What one rank kept of a traced pass. Hidden states and their gradients are [the rank's tokens, hidden]."""
+
     values: dict[Point, Tensor] = field(default_factory=dict)
     gradients: dict[Point, Tensor] = field(default_factory=dict)
     sketches: dict[Block, Tensor] = field(default_factory=dict)
@@ -74,8 +81,11 @@ class RankTrace:
 
 
 class _Recorder:
+    """Fills a `RankTrace` from the model's hooks, and puts the order's given tensors in place of the model's."""
+
     def __init__(self, order: PassOrder) -> None:
-        self.order, self.trace = order, RankTrace()
+        self.order = order
+        self.trace = RankTrace()
 
     def _keep(self, kept: dict[Point, Tensor], given: Mapping[Point, Tensor], point: Point, tensor: Tensor) -> Tensor:
         if point in given:
@@ -99,14 +109,18 @@ class _Recorder:
 
 
 def _megatron_modules(network: Any, recorder: _Recorder, stack: ExitStack) -> dict[str, Module]:
+    """The modules to tap on this rank, by Hugging Face's names. Hooks on the routers go on `stack`."""
+
     def on_routing(layer: str, router: Any, args: Any, output: tuple[Tensor, Tensor]) -> None:
-        recorder.keep_routes(layer, output[1].float().topk(router.topk).indices)
+        routing_map = output[1]  # [tokens, experts], true for the chosen ones
+        recorder.keep_routes(layer, routing_map.float().topk(router.topk).indices)
 
     modules = {}
-    for layer in (layer for chunk in network.chunks for layer in chunk.decoder.layers):
+    layers = [layer for chunk in network.chunks for layer in chunk.decoder.layers]
+    for layer in layers:
         name = f"model.layers.{layer.layer_number - 1}"
         modules[name] = layer
-        modules.update({f"{name}.{theirs}": getattr(layer, ours) for ours, theirs in _MEGATRON_PARTS.items()})
+        modules.update({f"{name}.{hf_name}": getattr(layer, part) for part, hf_name in _MEGATRON_PARTS.items()})
         if hasattr(layer.mlp, "router"):
             stack.enter_context(layer.mlp.router.register_forward_hook(partial(on_routing, name)))
     if network.chunks[-1].post_process:
@@ -115,6 +129,8 @@ def _megatron_modules(network: Any, recorder: _Recorder, stack: ExitStack) -> di
 
 
 def _transformers_modules(network: Any, recorder: _Recorder, stack: ExitStack) -> dict[str, Module]:
+    """As `_megatron_modules`, for FSDP2's transformers model."""
+
     def on_experts(layer: str, experts: Module, args: Any) -> None:
         recorder.keep_routes(layer, args[1])
 
@@ -133,14 +149,19 @@ def _transformers_modules(network: Any, recorder: _Recorder, stack: ExitStack) -
 
 @contextmanager
 def _keeping_the_gradient(engine: Any) -> Iterator[None]:
+    """Turn momentum and clipping off, so that an update leaves its gradient in Adam's first moment."""
     settings = engine.spec.role_config.optimizer
     with mock.patch.object(settings, "betas", [0.0, settings.betas[1]]), mock.patch.object(engine.optimizer, "clip", 0):
         yield
 
 
 def trace_pass(worker: "Worker", order: PassOrder) -> RankTrace:
-    engine, recorder = worker.engines[Role.ACTOR], _Recorder(order)
-    network, trace, batches = engine.network, recorder.trace, [order.samples] * order.repeats
+    """Run the actor's forward pass with every module tapped, or with a loss its update at a learning rate of 0."""
+    engine = worker.engines[Role.ACTOR]
+    network = engine.network
+    recorder = _Recorder(order)
+    trace = recorder.trace
+    batches = [order.samples] * order.repeats
     with ExitStack() as stack:
         find_modules = _megatron_modules if engine.spec.role_config.backend == "megatron" else _transformers_modules
         modules = find_modules(network, recorder, stack)

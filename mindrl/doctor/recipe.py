@@ -32,6 +32,7 @@ _CPU_PROCESSES = 4
 
 
 def _available(device: Device, asked: int | None) -> int:
+    """How many devices to use: `--devices`, or else all that are visible, or a few processes on CPU."""
     if device.traits.is_host:
         return asked or _CPU_PROCESSES
     if not (visible := device.count()):
@@ -42,16 +43,18 @@ def _available(device: Device, asked: int | None) -> int:
 
 
 def _real_models(recipe: Recipe, on_cpu: bool) -> dict[Role, ModelConfig]:
-    """By the config.json that the run would read. The planner's own table has the sizes only."""
+    """Each role's model, by the config.json that the run would read. The planner's own table has the sizes only."""
     roles = [role for role in recipe.roles() if role is not Role.SAMPLER]
     fetched = {}
     for role in roles:
         section = "model" if role is Role.ACTOR else role.section
-        if (path := getattr(recipe, section).path) and not stated_fields(recipe, role):
+        path = getattr(recipe, section).path
+        if path and not stated_fields(recipe, role):
             fetched[f"{section}.path"] = str(find_model(path, weights=False))
     shapes = Shapes(overridden(recipe, fetched), roles, certain=True)
     problems = refusals_of_a_trial(recipe, shapes, on_cpu)
-    if not shapes.problems and (unknown := [role for role in roles if role not in shapes.models]):
+    unknown = [role for role in roles if role not in shapes.models]
+    if unknown and not shapes.problems:
         problems.insert(0, f"{model_location(recipe, unknown[0])} has no config.json; set model.config")
     refuse(recipe.provenance.name, problems)
     return shapes.models
@@ -67,7 +70,8 @@ def _new_folder(recipe: Recipe) -> Path:
 
 
 def _summary(cut: Cut, step: int | None) -> str:
-    recipe, real = cut.recipe, cut.real_models[Role.ACTOR]
+    recipe = cut.recipe
+    real = cut.real_models[Role.ACTOR]
     sizes = sizes_of(recipe.actor.parallel, recipe.actor.devices or 1)
     layout = " ".join(f"{kind}={size}" for kind, size in sizes.items() if size > 1 or kind == "dp")
     depth = f"step {step}, all" if step else f"{cut.models[Role.ACTOR].shape.layers} of"
@@ -79,13 +83,18 @@ def _summary(cut: Cut, step: int | None) -> str:
 
 
 def examine_recipe(recipe: Recipe, devices: int | None, step: int | None, tokens: int) -> bool:
-    """Whether all is well."""
+    """Examine a recipe on this machine's `devices`, and log and write the report. Returns whether all is well.
+
+    With `step`, it examines that step of the recipe's own run, and otherwise a short run of the cut recipe. Up to
+    `tokens` tokens of a sample are compared with CPU.
+    """
     device = get_device(recipe.cluster.device)
     available = _available(device, devices)
     models = _real_models(recipe, device.traits.is_host)
     if step:
-        rollouts_of(recipe, step)
-    folder, report = _new_folder(recipe), Report(recipe, device)
+        rollouts_of(recipe, step)  # which refuses a step that was not saved, before a folder is made
+    folder = _new_folder(recipe)
+    report = Report(recipe, device)
     for conflict in packages.conflicts(packages.installed()):
         report.add("packages", False, conflict)
         report.diagnoses.append(conflict)
@@ -96,7 +105,10 @@ def examine_recipe(recipe: Recipe, devices: int | None, step: int | None, tokens
         report.summary = _summary(cut, step)
         log.info("examining %s", report.summary)
         logs = folder / "worker_logs"
-        (SavedStep(cut, report, logs, tokens, step) if step else CutRun(cut, report, logs, tokens)).examine()
+        if step:
+            SavedStep(cut, report, logs, tokens, step).examine()
+        else:
+            CutRun(cut, report, logs, tokens).examine()
         report.write(folder / "report.txt", cut.recipe, json.dumps(dict(cut.models[Role.ACTOR].fields), indent=1))
         log.info("\n%s\n\nTo report a bug, attach %s", report.text(), folder / "report.txt")
     return report.passed

@@ -25,46 +25,67 @@ from mindrl.doctor.sketches import sketch
 from mindrl.doctor.taps import Exchange, Point, outline_of, parts_of, tapped
 from mindrl.doctor.trace import Record, Trace
 
+# Gives a weight by its name in the checkpoint.
 Read = Callable[[str], Tensor]
 
 
 class _Rows:
-    """Between the trace's stream, which has a shared prefix once, and a row for each sample."""
+    """Converts between the trace's stream, which has a shared prefix once, and a padded row for each sample."""
 
     def __init__(self, trace: Trace) -> None:
-        shape = len(trace.paths), max(map(len, trace.paths))
-        tokens, places = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-        first_copies, live = np.zeros(len(trace.copies), np.int64), list[np.ndarray]()
+        width = max(map(len, trace.paths))
+        shape = len(trace.paths), width
+        tokens = np.zeros(shape, np.int64)
+        places = np.zeros(shape, np.int64)
+        first_copies = np.zeros(len(trace.copies), np.int64)
+        live: list[np.ndarray] = []
+        # Backwards, so that a shared token is left with the first row that has it.
         for row, (sample, path) in reversed(list(enumerate(zip(trace.samples, trace.paths, strict=True)))):
             tokens[row, : len(path)] = np.concatenate([sample.prompt_ids, sample.response_ids])[:-1]
             places[row, : len(path)] = path
-            first_copies[path] = row * shape[1] + np.arange(len(path))
-            live.insert(0, row * shape[1] + np.arange(len(sample.prompt_ids) - 1, len(path)))
-        self.tokens, self.places, self.first_copies = map(torch.from_numpy, (tokens, places, first_copies))
+            first_copies[path] = row * width + np.arange(len(path))
+            live.insert(0, row * width + np.arange(len(sample.prompt_ids) - 1, len(path)))
+        # [samples, width]: each token's id, its index in the stream, and its position.
+        self.tokens = torch.from_numpy(tokens)
+        self.places = torch.from_numpy(places)
+        self.positions = (torch.arange(width) * trace.position_stride).expand(shape)
+        # Indices into the flattened rows: of each token of the stream, and of those that predict a live token.
+        self.first_copies = torch.from_numpy(first_copies)
         self.live = torch.from_numpy(np.concatenate(live))
-        self.positions = (torch.arange(shape[1]) * trace.position_stride).expand(shape)
 
     def to_stream(self, rows: Tensor) -> Tensor:
+        """[samples, width, features], or [samples * width, features], to [stream, features]."""
         return rows.flatten(0, -2)[self.first_copies]
 
     def to_rows(self, stream: Tensor) -> Tensor:
+        """[stream, features] to [samples, width, features]."""
         return stream[self.places]
 
 
 class Reference:
+    """The actor as a transformers model with no weights of its own, which replays parts of a `Trace` on CPU."""
+
     def __init__(self, model: ModelConfig, temperature: float, adapters: AdapterSpec | None = None) -> None:
-        self.model, self.temperature, self.adapters = model, temperature, adapters
+        self.model = model
+        self.temperature = temperature
+        self.adapters = adapters
         self.module = build_empty(model.fields, getattr(model, "code", None))
         self.module.config._experts_implementation = "eager"
         if getattr(self.module.config.get_text_config(), "attn_logit_softcapping", None):
             self.module.config._attn_implementation = "eager"  # SDPA leaves the cap out
-        self.outline, self.stored = outline_of(self.module), storage_map(self.module)
+        self.outline = outline_of(self.module)
+        # For each tensor of the running model, the checkpoint's tensors that make it up.
+        self.stored = storage_map(self.module)
         self.tensors = self.module.state_dict(keep_vars=True)
 
     def stored_names(self, module: str) -> list[str]:
-        """A checkpoint's names for the tensors of a module."""
-        own = [one.name for name, parts in self.stored.items() if name.startswith(f"{module}.") for one in parts]
-        factors = [factor for name in own if self._is_adapted(name) for factor in factor_names(name)]
+        """A checkpoint's names for the tensors of a module, and then for their LoRA factors."""
+        own: list[str] = []
+        for name, parts in self.stored.items():
+            if name.startswith(f"{module}."):
+                own += [part.name for part in parts]
+        adapted = [name for name in own if self._is_adapted(name)]
+        factors = [factor for name in adapted for factor in factor_names(name)]
         return own + factors
 
     def outside_the_layers(self) -> list[str]:
@@ -84,6 +105,8 @@ class Reference:
 
     @contextmanager
     def _loaded(self, names: list[str], read: Read, trace: Trace, record: Record) -> Iterator[None]:
+        """Give the model the tensors `names` within the block. Sketches of their gradients go into `record`."""
+
         def keep_sketch(name: str, leaf: Tensor) -> None:
             assert leaf.grad is not None
             record.sketches[name] = sketch(leaf.grad, full(leaf.shape), tuple(leaf.shape)) / trace.loss_scale
@@ -106,15 +129,18 @@ class Reference:
             is_stacked = self.stored[name][0].expert is not None
             loaded[id(self.tensors[name])] = joined if is_stacked else joined[0]
         with ExitStack() as stack:
-            for slots in (slots for one in self.module.modules() for slots in (one._parameters, one._buffers)):
-                if own := {key: loaded[id(tensor)] for key, tensor in slots.items() if id(tensor) in loaded}:
-                    stack.enter_context(mock.patch.dict(slots, own))
+            for module in self.module.modules():
+                for slots in (module._parameters, module._buffers):
+                    own = {key: loaded[id(tensor)] for key, tensor in slots.items() if id(tensor) in loaded}
+                    if own:
+                        stack.enter_context(mock.patch.dict(slots, own))
             yield
 
     @contextmanager
     def _following(self, modules: Mapping[str, Module], trace: Trace, rows: _Rows, record: Record) -> Iterator[None]:
         """At each point, keep what the CPU has computed, and go on with what the device had."""
-        device, copies = trace.record, trace.copies[:, None]
+        device = trace.record
+        copies = trace.copies[:, None]
 
         def on_value(point: Point, value: Tensor) -> Tensor:
             record.values[point] = value.detach()
@@ -130,7 +156,8 @@ class Reference:
             if point not in device.values:
                 return hidden
             stream = rows.to_stream(hidden)
-            stream = stream if stream.requires_grad else stream.requires_grad_()
+            if not stream.requires_grad:
+                stream.requires_grad_()
             exchanged = Exchange.apply(stream, partial(on_value, point), partial(on_gradient, point))
             return rows.to_rows(exchanged).view(hidden.shape)
 
@@ -153,8 +180,13 @@ class Reference:
             return self.module(input_ids=rows.tokens, use_cache=False, **inputs)
 
     def ends(self, trace: Trace, read: Read, rounding: torch.dtype) -> Record:
-        """The embedding, the final norm and the head."""
-        rows, record, layers = _Rows(trace), Record(), list(self.outline.layers.items())
+        """Replay the embedding, the final norm, the head and the loss, forward and backward.
+
+        `read` gives their weights, and results are rounded to `rounding` as a device's would be.
+        """
+        rows = _Rows(trace)
+        record = Record()
+        layers = list(self.outline.layers.items())
         modules = dict([layers[0], layers[-1], *self.outline.others.items()])
         head = self.module.get_output_embeddings()
         with (
@@ -172,7 +204,8 @@ class Reference:
             }
             weights = torch.from_numpy(np.concatenate([sample.columns["weights"] for sample in trace.samples]))
             weights = weights * trace.copies[rows.places.flatten()[rows.live]] * trace.loss_scale
-            trace.loss({**outputs, "weights": weights})[0].backward()
+            loss, _ = trace.loss({**outputs, "weights": weights})
+            loss.backward()
         record.outputs = {name: output.detach() for name, output in outputs.items()}
         return record
 
@@ -197,19 +230,30 @@ class Reference:
         raise ValueError(f"the model does not call {layer}")
 
     def layer(self, name: str, trace: Trace, read: Read, rounding: torch.dtype) -> Record:
-        rows, record, layer = _Rows(trace), Record(), self.outline.layers[name]
-        modules, (args, kwargs) = {name: layer, **parts_of(name, layer)}, self._arguments(name, trace, rows)
-        arithmetic, routes = AsOnDevice(rounding), trace.record.values.get(Point(name, "routes"))
-        if routes is not None and (experts := self.model.shape.experts):
+        """Replay the layer `name`, forward and backward, with the experts that the device chose.
+
+        `read` gives its weights, and results are rounded to `rounding` as a device's would be.
+        """
+        rows = _Rows(trace)
+        record = Record()
+        layer = self.outline.layers[name]
+        modules = {name: layer, **parts_of(name, layer)}
+        args, kwargs = self._arguments(name, trace, rows)
+        routes = trace.record.values.get(Point(name, "routes"))
+        experts = self.model.shape.experts
+        if routes is not None and experts:
             arithmetic = AsOnDevice(rounding, rows.to_rows(routes).flatten(0, 1).long(), experts.count)
+        else:
+            arithmetic = AsOnDevice(rounding)
         with (
             self._loaded([one for one in self.stored if one.startswith(f"{name}.")], read, trace, record),
             self._following(modules, trace, rows, record),
         ):
             with arithmetic:
                 output = layer(rows.to_rows(trace.record.values[Point(name, "input")].float()), *args, **kwargs)
+            hidden = output[0] if isinstance(output, tuple) else output
             # The last tap puts the device's gradient in the place of this one.
-            (output[0] if isinstance(output, tuple) else output).sum().backward()
+            hidden.sum().backward()
         if arithmetic.own_routes is not None:
             record.values[Point(name, "routes")] = rows.to_stream(arithmetic.own_routes)
         return record

@@ -17,7 +17,9 @@ from mindrl.errors import InputError, Stopped
 from patches import Device
 from patches.selftest.finding import Finding
 
+# The kinds of error, in the order of the table's columns.
 _KINDS = ("forward", "backward", "weights", "routes")
+# The same, in the order in which a fault is looked for.
 _WORDS = {
     "forward": "in the forward pass",
     "routes": "in its choice of experts",
@@ -36,12 +38,16 @@ def _aligned(rows: list[list[str]]) -> list[str]:
 
 
 def first_wrong(modules: list[ModuleErrors]) -> ModuleErrors | None:
-    """A fault in the forward pass comes before any in the backward pass, and that before any in a weight's gradient."""
-    return next((row for kind in _WORDS for row in modules if kind in row.wrong), None)
+    """The module to blame, if any: the first that is wrong in the forward pass, or else in a later kind of error."""
+    for kind in _WORDS:
+        for row in modules:
+            if kind in row.wrong:
+                return row
+    return None
 
 
 def first_not_finite(modules: list[ModuleErrors]) -> str | None:
-    """In the order of the passes."""
+    """The module and the pass in which the device's numbers first stop being finite, in words; or None."""
     for kind, rows in (("forward", modules), ("backward", modules[::-1]), ("weights", modules)):
         for row in rows:
             if kind in row.errors and not math.isfinite(row.errors[kind].found):
@@ -50,6 +56,7 @@ def first_not_finite(modules: list[ModuleErrors]) -> str | None:
 
 
 def described(row: ModuleErrors, dtype: str) -> str:
+    """A sentence that says how the first wrong module differs from float32, and by how much."""
     kind = next(kind for kind in _WORDS if kind in row.wrong)
     error = row.errors[kind]
     return (
@@ -60,6 +67,8 @@ def described(row: ModuleErrors, dtype: str) -> str:
 
 @dataclass
 class Report:
+    """The findings about one recipe on one device, gathered as the checks go."""
+
     recipe: Recipe
     device: Device
     summary: str = ""
@@ -73,12 +82,15 @@ class Report:
 
     @property
     def passed(self) -> bool:
+        """Whether no check has failed, and no module is wrong."""
         return not first_wrong(self.modules) and all(finding.status != "FAIL" for finding in self.findings)
 
     def add(self, name: str, is_right: bool, detail: str) -> None:
+        """Add the result of the check `name`."""
         self.findings.append(Finding(name, "ok" if is_right else "FAIL", detail))
 
     def add_modules(self, modules: list[ModuleErrors]) -> None:
+        """Take the table of the comparison with CPU. Numbers that are not finite on both sides fail a check too."""
         self.modules = modules
         if not first_wrong(modules) and (where := first_not_finite(modules)):
             self.add("finite numbers", False, f"first lost in {where}")
@@ -86,7 +98,10 @@ class Report:
 
     @contextmanager
     def checking(self, name: str, tries_the_recipe: bool = False) -> Iterator[None]:
-        """A crash is a finding like any other, and the checks that do not depend on this one go on."""
+        """Turn an error in the block into a failure of the check `name`, so that the other checks go on.
+
+        A request to stop is raised still. So is an InputError if `tries_the_recipe`, since the recipe is then at fault.
+        """
         try:
             yield
         except Exception as error:  # on one device, the rank is this process
@@ -101,11 +116,12 @@ class Report:
         rows = [["", "error against float32 on CPU (allowed)", *kinds]]
         for row in self.modules:
             cells = ["{:.1e} ({:.1e})".format(*row.errors[kind]) if kind in row.errors else "" for kind in kinds]
-            marked = [cell + " !" * (kind in row.wrong) for kind, cell in zip(kinds, cells, strict=True)]
+            marked = [f"{cell} !" if kind in row.wrong else cell for kind, cell in zip(kinds, cells, strict=True)]
             rows.append(["FAIL" if row.wrong else "ok", row.module, *marked])
         return _aligned(rows)
 
     def text(self) -> str:
+        """The report as the console shows it, with secrets hidden."""
         lines = [self.summary, *_aligned([[one.status, one.name, one.detail] for one in self.findings])]
         if self.modules:
             lines += ["", *self._module_table()]
@@ -114,7 +130,10 @@ class Report:
         return Secrets(self.recipe).hidden("\n".join(lines + [f"  - {item}" for item in self.diagnoses]))
 
     def write(self, path: Path, cut: Recipe, model_config: str) -> None:
-        """It holds no weights, prompts or responses."""
+        """Write the file for a bug report: the findings, the machine, both recipes and the cut model's config.
+
+        It holds no weights, prompts or responses.
+        """
         machine = [packages.interpreter(), *(f"{name} {version}" for name, version in packages.installed().items())]
         machine += [
             f"{self.device.name} {index}: {self.device.describe(index)}" for index in range(self.device.count())

@@ -25,10 +25,11 @@ _NEGLIGIBLE = 1.00005
 
 
 def _other_ropes(fields: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """(what an engine might take instead, the config's fields for that)"""
+    """Each rope that an engine might use by mistake: its description, and the config's fields that give it."""
     key = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
     rope = dict(fields.get(key) or {})
-    kind, base = rope.get("rope_type", rope.get("type", "default")), {k: rope[k] for k in rope.keys() & {"rope_theta"}}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    base = {"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {}
     if kind == "yarn":
         truncate = not rope.get("truncate", True)
         yield f"truncate={str(truncate).lower()}", {key: {**rope, "truncate": truncate}}
@@ -54,18 +55,26 @@ def _other_models(model: ModelConfig) -> Iterator[tuple[str, ModelConfig]]:
 
 
 def _set_rope(worker: "Worker", model: ModelConfig) -> None:
-    """On a rank of the actor."""
+    """Make a rank of the actor compute with the rope of `model`."""
     engine = worker.engines[Role.ACTOR]
     engine.network.config.shape = model.shape
-    if engine.spec.role_config.backend == "fsdp2" and hasattr(base := engine.network.module.base_model, "rotary_emb"):
+    if engine.spec.role_config.backend != "fsdp2":
+        return
+    base = engine.network.module.base_model
+    if hasattr(base, "rotary_emb"):
         rotary = build_empty(model.fields, vars(model).get("code")).base_model.rotary_emb
         base.rotary_emb = rotary.to(worker.device.torch_device)
 
 
 def engines_rope(run: StartedRun, late: Agreement) -> tuple[str, float] | None:
-    """The setting that fits clearly best, with the `token_mult_prob_error` under it; None if that is the model's."""
-    actor, samples = run.roles[Role.ACTOR], [[sample for own in late.samples for sample in own]]
-    if (own := worst_error(actor, samples)) < _NEGLIGIBLE:
+    """The rope setting that fits the engine's samples clearly better than the model's own, and the error under it.
+
+    None if there is no such setting. `late` is the case with the highest positions, where ropes differ most.
+    """
+    actor = run.roles[Role.ACTOR]
+    samples = [[sample for of_replica in late.samples for sample in of_replica]]  # as if from one replica
+    own_error = worst_error(actor, samples)
+    if own_error < _NEGLIGIBLE:
         return None
     errors = {}
     for setting, model in _other_models(actor.spec.model):
@@ -73,6 +82,6 @@ def engines_rope(run: StartedRun, late: Agreement) -> tuple[str, float] | None:
         errors[setting] = worst_error(actor, samples)
     run.on_ranks(Role.ACTOR, _set_rope, actor.spec.model)
     best = min(errors, key=errors.__getitem__, default=None)
-    if best is None or errors[best] > min(late.allowed, 1 + _BETTER_FIT * (own - 1)):
+    if best is None or errors[best] > min(late.allowed, 1 + _BETTER_FIT * (own_error - 1)):
         return None
     return best, errors[best]

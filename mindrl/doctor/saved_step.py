@@ -37,8 +37,10 @@ log = logging.getLogger("mindrl")
 
 
 def rollouts_of(recipe: Recipe, step: int) -> Path:
+    """The file of rollouts that the recipe's run saved at `step`. Raises InputError if there is none."""
     folder = RunFolder(Path(recipe.run.dir or "").expanduser())
-    if step not in (files := folder.saved_rollouts()):
+    files = folder.saved_rollouts()
+    if step not in files:
         saved = [str(number) for number in files]
         advice = f"its last saved steps are {', '.join(saved[-5:])}" if saved else "train with run.save_rollouts=true"
         raise InputError(f"--step {step}: {folder.path} has no rollouts of that step; {advice}")
@@ -46,9 +48,19 @@ def rollouts_of(recipe: Recipe, step: int) -> Path:
 
 
 class SavedStep:
+    """The examination of one step of a real run, whose findings go into `report`.
+
+    `logs` is the folder for the workers' logs, and `tokens` the most tokens of a sample that are compared with CPU.
+    """
+
     def __init__(self, cut: Cut, report: Report, logs: Path, tokens: int, step: int) -> None:
-        self.cut, self.report, self.logs, self.tokens, self.step = cut, report, logs, tokens, step
-        self.model, self.real_model = cut.models[Role.ACTOR], cut.real_models[Role.ACTOR]
+        self.cut = cut
+        self.report = report
+        self.logs = logs
+        self.tokens = tokens
+        self.step = step
+        self.model = cut.models[Role.ACTOR]
+        self.real_model = cut.real_models[Role.ACTOR]
         self.rollouts = rollouts_of(cut.real, step)
         self.groups = choose_samples(Replay(self.rollouts, self.real_model.shape).samples(1), tokens)
         if not self.groups:
@@ -56,6 +68,7 @@ class SavedStep:
         self.weights = self._find_weights()
         self.source = self.weights.source()
         self.reference = Reference(self.model, cut.real.rollout.temperature or 1.0)
+        # The names of the cut model's layers. `place_of` has the one into which each real layer is loaded.
         self.places = list(self.reference.outline.layers)
         self.prefix = self.places[0].rpartition(".")[0]
         kinds = layer_kinds(self.real_model)
@@ -65,8 +78,9 @@ class SavedStep:
         self.gradients: dict[int, Tensor] = {}
 
     def _find_weights(self) -> SavedWeights:
-        """Those from which the step began, or else the last before them."""
-        real, model = self.cut.real, self.real_model
+        """The weights from which the step began, or else the last that were saved before them."""
+        real = self.cut.real
+        model = self.real_model
         run = Path(real.run.dir or "").expanduser()
         wanted = checkpoint_folder(run, self.step - 1)
         checkpoint = max((path for path in complete_checkpoints(run) if path <= wanted), default=None)
@@ -75,11 +89,14 @@ class SavedStep:
             self.report.untested.append(
                 f"the weights after step {self.step - 1}, which were not kept: {stand_in} stands in"
             )
-        adapters, layout = role_adapters(real, Role.ACTOR, model), real.actor.parallel.layout
+        adapters = role_adapters(real, Role.ACTOR, model)
+        layout = real.actor.parallel.layout
         if not adapters:
             return SavedWeights(checkpoint or find_model(real.model.path), model, layout=layout)
         self.report.untested.append("the adapters' own gradients: they are merged into the weights here")
-        factors = checkpoint or (real.actor.lora.path and Path(real.actor.lora.path).expanduser()) or None
+        factors = checkpoint
+        if not factors and real.actor.lora.path:
+            factors = Path(real.actor.lora.path).expanduser()
         return SavedWeights(find_model(real.model.path), model, adapters if factors else None, factors, layout)
 
     @contextmanager
@@ -100,7 +117,7 @@ class SavedStep:
             yield run
 
     def _load(self, run: StartedRun, layer: int | None) -> Read:
-        """Put a real layer, or with None all that is not a layer, on the device. Returns the same for the CPU."""
+        """Put a real layer, or with None all that is not a layer, on the device. Returns its reader for the CPU."""
         if layer is None:
             outside = self.reference.outside_the_layers()
             names = {one.name: one.name for name in outside for one in self.reference.stored[name]}
@@ -119,7 +136,8 @@ class SavedStep:
 
     def _compare_layer(self, run: StartedRun, tracer: Tracer, layer: int) -> list[ModuleErrors]:
         log.info("replaying layer %d", layer)
-        read, place = self._load(run, layer), self.place_of[layer]
+        read = self._load(run, layer)
+        place = self.place_of[layer]
         trace = self._trace(tracer, layer, backward=True)
         self.gradients[layer] = trace.record.gradients[Point(place, "input")]
         rows = compare_layer(self.reference, place, trace, read, self.cut.dtype, routes_are_given=False)
@@ -127,7 +145,9 @@ class SavedStep:
         return [row._replace(module=row.module.replace(place, name, 1), layer=name) for row in rows]
 
     def _trace_ends(self, run: StartedRun, tracer: Tracer) -> tuple[Trace, Read]:
-        first, last, depth = Point(self.places[0], "input"), Point(self.places[-1], "output"), len(self.place_of)
+        first = Point(self.places[0], "input")
+        last = Point(self.places[-1], "output")
+        depth = len(self.place_of)
         read = self._load(run, None)
         gradients = {first: self.gradients[0]} if 0 in self.gradients else {}
         trace = tracer.trace(values={last: self.hidden[depth]}, gradients=gradients)
@@ -135,10 +155,11 @@ class SavedStep:
         return trace, read
 
     def _compare_ends(self, run: StartedRun, tracer: Tracer) -> list[ModuleErrors]:
-        return compare_ends(self.reference, *self._trace_ends(run, tracer), self.cut.dtype)
+        trace, read = self._trace_ends(run, tracer)
+        return compare_ends(self.reference, trace, read, self.cut.dtype)
 
     def _tracer(self, run: StartedRun) -> Tracer:
-        """It has made a pass, and so knows how the samples are packed."""
+        """A tracer that has made a pass through the embedding, and so knows how the samples are packed."""
         tracer = Tracer(run.roles[Role.ACTOR], self.groups, LinearLoss(self.cut.real.algorithm.entropy_coef), 1)
         self._load(run, None)
         embedded = tracer.trace((f"{self.places[0]}.",), backward=False).record.values[Point(self.places[0], "input")]
@@ -146,7 +167,9 @@ class SavedStep:
         return tracer
 
     def _sweep(self, run: StartedRun) -> list[ModuleErrors]:
-        tracer, layers = self._tracer(run), range(len(self.place_of))
+        """Go forward through the real layers, then back, comparing each. Returns the rows in the model's order."""
+        tracer = self._tracer(run)
+        layers = range(len(self.place_of))
         for layer in layers:
             self._load(run, layer)
             output = Point(self.place_of[layer], "output")
@@ -157,6 +180,7 @@ class SavedStep:
         return [embedding, *(row for rows in reversed(backwards) for row in rows), *rest]
 
     def examine(self) -> None:
+        """Compare every module of the real model with CPU, and seek a switch that avoids the first fault."""
         report = self.report
         report.untested += self.cut.smaller_layouts()
         report.untested.append(f"all but {sum(map(len, self.groups))} samples, and their tokens after {self.tokens}")
@@ -175,6 +199,7 @@ class SavedStep:
                 report.diagnoses.append(f"{described(wrong, dtype)}. {switches.verdict(options, found)}")
 
     def _is_right(self, wrong: ModuleErrors, overrides: switches.Overrides) -> bool:
+        """Whether a module that was wrong agrees with CPU once the actor is started again with `overrides`."""
         with self._started(overrides) as run:
             tracer = self._tracer(run)
             if wrong.layer:

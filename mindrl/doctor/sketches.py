@@ -22,9 +22,13 @@ def _signs(rows: int) -> Tensor:
 
 
 def sketch(block: Tensor, region: Region, shape: tuple[int, ...]) -> Tensor:
-    """[the block's rows, a few columns], for a block on the host of a tensor of `shape`."""
+    """The sketch of a CPU `block` that is `region` of a tensor of `shape`: [the block's rows, 16] in float32.
+
+    A vector is its own sketch, as [the block's rows, 1].
+    """
     if block.dim() == 1:
         return block.float()[:, None].clone()
     signs = _signs(math.prod(shape[1:]))
-    # Only a matrix is ever cut along its columns.
-    return block.float().flatten(1) @ (signs[region[1].start : region[1].stop] if block.dim() == 2 else signs)
+    if block.dim() == 2:  # only a matrix is ever sharded along its columns
+        signs = signs[region[1].start : region[1].stop]
+    return block.float().flatten(1) @ signs

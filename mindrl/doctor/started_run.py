@@ -20,13 +20,15 @@ from mindrl.roles import Role
 
 @dataclass
 class StartedRun:
+    """A session whose roles are up on their ranks."""
+
     session: Session
     roles: dict[Role, RoleHandle]
 
     def on_ranks(
         self, role: Role, function: Callable[[Worker, Unpack[Arguments]], Result], *arguments: Unpack[Arguments]
     ) -> list[Result]:
-        """Call a module's function on each of a role's ranks, with the rank's worker first."""
+        """Call a module's function on each of a role's ranks, with the worker first. Returns each rank's result."""
         return on_workers(self.roles[role].workers).call(WorkerInterface.apply, function, arguments).result()
 
 
@@ -34,7 +36,11 @@ class StartedRun:
 def started(
     recipe: Recipe, logs: Path, checkpoint: Path | None = None, loads_weights: bool = True, engine_sleeps: bool = True
 ) -> Iterator[StartedRun]:
-    """Start the recipe's roles, from `checkpoint` whatever its own recipe was. The workers' logs go to `logs`."""
+    """Keep the recipe's roles up within the block, resumed from `checkpoint` whatever its own recipe was.
+
+    The workers' logs go to `logs`. Without `loads_weights` the caller fills the weights in, and without `engine_sleeps`
+    a colocated engine stays awake.
+    """
     with ExitStack() as stack:
         state = read_state(checkpoint) if checkpoint else None
         session = open_session(recipe.model_copy(deep=True), stack, checkpoint=checkpoint, state=state)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mindrl.cluster.worker import Worker
 
 log = logging.getLogger("mindrl")
+# Values by their dotted keys in a recipe.
 Overrides = dict[str, Any]
 
 _OVERLAPS = ("overlap_grad_reduce", "overlap_expert_all_to_all")
@@ -32,7 +33,7 @@ _OF_SAMPLING = (
 
 
 def switches_in_use(worker: "Worker") -> set[str]:
-    """On a rank."""
+    """The names of the `kernels` switches that make a difference on this rank's device."""
     device = worker.device
     if device.traits.is_host:  # which keeps its kernels whatever the switches say
         return set()
@@ -41,26 +42,33 @@ def switches_in_use(worker: "Worker") -> set[str]:
 
 
 def _each_off(suspects: Iterable[str], in_use: Collection[str]) -> list[Overrides]:
-    """One at a time, and then all together, for faults in two."""
+    """Overrides that turn off the suspects in use: one at a time, and then all together, for faults in two."""
     alone = [{f"kernels.{name}": False} for name in dict.fromkeys(suspects) if name in in_use]
-    return alone + [{key: False for one in alone for key in one}] * (len(alone) > 1)
+    if len(alone) <= 1:
+        return alone
+    together = {key: False for one in alone for key in one}
+    return [*alone, together]
 
 
 def for_module(row: ModuleErrors, in_use: Collection[str]) -> list[Overrides]:
+    """The overrides to try, in order, for a module of the trainer that is wrong."""
     own_name = row.module.rpartition(".")[2]
     own = next((names for word, names in _OF_MODULES.items() if word in own_name), ("use_flash_attn",))
     return _each_off([*_OF_WEIGHTS, *own] if row.wrong == ["weights"] else own, in_use)
 
 
 def for_native_sampler(in_use: Collection[str]) -> list[Overrides]:
+    """The overrides to try, in order, for a native sampler that disagrees with the trainer."""
     return _each_off(_OF_SAMPLING, in_use)
 
 
 def spelled(overrides: Overrides) -> str:
+    """Overrides as they are written on the command line: `kernels.use_mc2=false`."""
     return " ".join(f"{key}={str(value).lower()}" for key, value in overrides.items())
 
 
 def first_that_works(options: Iterable[Overrides], works: Callable[[Overrides], bool]) -> Overrides | None:
+    """The first of `options` for which `works` is true, or None. One whose run fails is passed over."""
     for overrides in options:
         log.info("trying %s", spelled(overrides))
         try:
@@ -72,6 +80,7 @@ def first_that_works(options: Iterable[Overrides], works: Callable[[Overrides], 
 
 
 def verdict(options: list[Overrides], found: Overrides | None) -> str:
+    """A sentence that names the overrides `found` to avoid a fault, or else the `options` that were tried."""
     if found:
         return f"{spelled(found)} avoids it"
     tried = ", ".join(dict.fromkeys(spelled(one) for one in options if len(one) == 1))

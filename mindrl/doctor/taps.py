@@ -13,6 +13,8 @@ from checkpoint_convert.any_model import blocks_of
 
 
 class Point(NamedTuple):
+    """A place in the model at which a tensor is recorded."""
+
     module: str
     # `input`, `output`, or a layer's `routes`.
     side: str
@@ -31,11 +33,15 @@ class Outline(NamedTuple):
 
 
 def parts_of(name: str, layer: Module) -> dict[str, Module]:
+    """The direct children of the module `name` that have parameters, by their full names."""
     return {f"{name}.{own}": part for own, part in layer.named_children() if any(True for _ in part.parameters())}
 
 
 def outline_of(model: Any) -> Outline:
-    names, layers = {module: name for name, module in model.named_modules()}, blocks_of(model)
+    """Find a transformers model's decoder layers, and the modules beside them."""
+    names = {module: name for name, module in model.named_modules()}
+    layers = blocks_of(model)
+    # `model`, for `model.layers.0`.
     holder = names[layers[0]].rpartition(".")[0].rpartition(".")[0]
     others = {
         name: part
@@ -60,7 +66,7 @@ class Exchange(torch.autograd.Function):
 
 @contextmanager
 def tapped(modules: Mapping[str, Module], width: int, visit: Visit) -> Iterator[None]:
-    """Visit the hidden states, which are `width` wide, as they enter and leave each module."""
+    """Within the block, call `visit` on the hidden states, [..., width], as they enter and leave each module."""
 
     def visited(point: Point, item: Any) -> Any:
         is_hidden = isinstance(item, Tensor) and item.is_floating_point() and item.shape[-1] == width
@@ -76,7 +82,8 @@ def tapped(modules: Mapping[str, Module], width: int, visit: Visit) -> Iterator[
 
     with ExitStack() as stack:
         for name, module in modules.items():
-            on_input, on_output = partial(before, Point(name, "input")), partial(after, Point(name, "output"))
+            on_input = partial(before, Point(name, "input"))
+            on_output = partial(after, Point(name, "output"))
             stack.enter_context(module.register_forward_pre_hook(on_input, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(on_output))
         yield
