@@ -161,7 +161,7 @@ def _warn_of_lost_calls() -> None:
     log.warning("the chat template leaves out the tool_calls of the prompts' messages, so the model does not see them")
 
 
-def render_chat(messages: list[Message], render: Callable[[list[Message]], str], origin: str) -> str:
+def render_chat(messages: list[Message], render: Callable[[list[Message]], str]) -> str:
     """`render(messages)`, with tool calls spelled as its chat template expects. `render` raises InputError."""
     if not any(message.get("tool_calls") for message in messages):
         return render(messages)

@@ -75,8 +75,7 @@ def read_sample(row: dict[str, Any], where: str, vocab_size: int, context: int) 
         raise InputError(f"{where}: step must be a whole number, and group a whole number or text")
     if not isinstance(row["reward"], int | float) or not math.isfinite(row["reward"]):
         raise InputError(f"{where}: reward must be a finite number, not {row['reward']!r}")
-    finish = row.get("finish") or "stop"
-    if finish not in ("stop", "length"):
+    if (finish := row.get("finish") or "stop") not in ("stop", "length"):
         raise InputError(f"{where}: finish must be stop or length, not {finish!r}")
 
     prompt = _numbers(row, "prompt_ids", "i", where)

@@ -228,7 +228,7 @@ class Tokenizer:
                 "the chat template shows the environment's tools only in a system message; set data.system_prompt",
                 row.origin,
             )
-        return render_chat(messages, partial(template.render, origin=row.origin), row.origin), True
+        return render_chat(messages, partial(template.render, origin=row.origin)), True
 
 
 def _as_messages(row: Row) -> list[Message]:
