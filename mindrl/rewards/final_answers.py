@@ -1,4 +1,4 @@
-"""Finding a response's final answer to a mathematics question: a box, a block, an `Answer:` line or a last statement."""
+"""Finding the final answer to a mathematics question: a box, a block, an `Answer:` line or a last statement."""
 
 import re
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ _BULLET = re.compile(r"(?m)^[ \t]*[-*\u2022>] (?=\S)")
 _OR = r",? *\(?or(?: (?:maybe|perhaps|possibly|about))?|,? *(?:maybe|perhaps)"
 _VERB = re.compile(r"\b(?:is|are|was|equals|equal to|gives|be|get|has|have)[ :]*$")
 _REASON = re.compile(r"\b(?:because|since|as|which|where|when|if|for|not)\b|\(")
+_DENIAL = re.compile(r"(?i)\b(?:not|(?:less|fewer|more|greater) than) \Z")
 _PLAIN_NUMBER = re.compile(rf"-?{NUMBER}")
 
 
@@ -90,7 +91,7 @@ def _last_statement(text: str, question: Question | None) -> list[str]:
     formulas = _values(text, factorials=question is None)
     for index in reversed(range(len(formulas))):
         formula = formulas[index]
-        if text.endswith(" not ", 0, formula.start):
+        if _DENIAL.search(text, max(formula.start - 20, 0), formula.start):
             continue
         clauses = split_outside_brackets(formula.text, ", ")
         if len(clauses) == 2 and re.match(r" [a-z]", text[formula.end : formula.end + 2]):  # "Of the 45, 38 remain"

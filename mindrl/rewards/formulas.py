@@ -8,7 +8,9 @@ from mindrl.rewards.extraction import closing_brace
 
 FUNCTIONS = "sqrt|pi|ln|log|exp|(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?"
 UNITS = "[kcmdn]m|[km]g|m[lLs]|ft|yd|mi|lbs?|oz|hrs?|min|mph|kph|kmh|sq|cc|k?Hz|kWh?|kJ|eV|Pa|st|nd|rd|th"
-_NOT_WORDS = re.compile(rf"{FUNCTIONS}|inf|infinity|mod|abcd?|percent")
+# Each with its power of ten.
+SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_NOT_WORDS = re.compile(rf"{FUNCTIONS}|{'|'.join(SCALES)}|inf|infinity|mod|abcd?|percent")
 _SHORT_WORDS = re.compile(
     rf"{UNITS}|(?i:is|of|to|so|or|by|be|in|it|as|at|we|if|an|on|no|the|and|are|get|for|was|has|per|not)"
 )
@@ -21,7 +23,7 @@ _TOKEN = re.compile(
     r"|(?P<time>(?<=\d) ?[apAP]\.?[mM]\b)|\\(?:[A-Za-z]+|.)|(?P<group>\{)"
     rf"|(?P<letters>{_LETTERS})"
     r"|(?P<exclamation>(?<=\d)!+(?=\s|$)(?! *[-+*/=\\]))"
-    r"|(?P<stop>\n|[?\"#\u201c\u201d\u2014\u3002\u2192]|[=-]>|\.{2,}|\.(?!\d|\\overline|\\bar)"
+    r"|(?P<stop>\n|[?\"#\u201c\u201d\u2014\u3002\u2192]|[=-]>|\.{2,}|\.(?!\d|\\overline|\\bar|/\d|[eE][-+]?\d)"
     r"|(?<=[A-Za-z])[.:!]|(?<! ):(?=\s|$)"
     r"|(?<=\d) (?=\([^A-Za-z()\n]{1,80}\))|[\u2600-\u27bf\U0001f000-\U0001faff])",
     re.DOTALL,
@@ -74,9 +76,10 @@ def _breaks(text: str, factorials: bool) -> Iterator[tuple[int, int]]:
         elif kind == "group" and braces_close:
             end = closing_brace(text, position)
             position, braces_close = position if end is None else end, end is not None
+        elif kind == "letters":
+            if _is_word(token, in_prose):
+                yield token.span()
         elif kind == "stop" or (kind == "exclamation" and (in_prose or not factorials)):
-            yield token.span()
-        elif kind == "letters" and _is_word(token, in_prose):
             yield token.span()
     yield len(text), len(text)
 
@@ -98,7 +101,7 @@ def formulas_in(text: str, factorials: bool = False) -> list[Formula]:
     for end, resume in _breaks(text, factorials):
         stretch = text[start:end]
         formula = _trimmed(stretch) if stretch.strip() else ""
-        if re.search(r"[^\W_]|[\u221e\u2205]", formula):
+        if re.search(r"[^\W_]|[\u221e\u2205]|\\\{ ?\\\}", formula):
             found.append(Formula(formula, end - len(stretch.lstrip(_EDGE)), start + len(stretch.rstrip(_EDGE))))
         start = resume
     return found

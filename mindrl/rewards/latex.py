@@ -5,12 +5,13 @@ import unicodedata
 from decimal import Decimal
 
 from mindrl.rewards.extraction import boxed_answers, without_styles
-from mindrl.rewards.formulas import FUNCTIONS, UNITS, words_in
+from mindrl.rewards.formulas import FUNCTIONS, SCALES, UNITS, words_in
 
 _SUPERSCRIPTS = re.compile(r"[\u2070\u00b9\u00b2\u00b3\u2074-\u207b\u207f]+")
 _SUBSCRIPTS = re.compile(r"[\u2080-\u2089]+")
 _VULGAR_FRACTION = re.compile(r"[\u00bc-\u00be\u2150-\u215e]")
 _TEXT = r"\\(?:text(?:bf|it|rm|normal)?|mathrm|mbox|operatorname)\s*"
+_SCALE = "|".join(SCALES)
 # In order: later rules count on earlier ones.
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -26,12 +27,20 @@ _REWRITES = [
         (r"\u2264|\\leqslant|\\leq?(?![a-z])|<=", r"\\le "),
         (r"\u2265|\\geqslant|\\geq?(?![a-z])|>=", r"\\ge "),
         (r"\u221a", r"\\sqrt "),
+        (r"\u221b *(\w+)", r"\\sqrt[3]{\1}"),
+        (r"\u2205|\\varnothing", r"\\emptyset "),
+        (r"\u27e8|\\langle(?=[^|]*,)", "("),
+        (r"(,[^|,]*?)(?:\u27e9|\\rangle)", r"\1)"),
+        (r"\\log_(?:e|\{e\})", r"\\ln "),
+        (r"(?<=\d)\.(?=/)", ""),
         (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
         (r"\\[dtc]frac", r"\\frac"),
         (r"(?<=\d)(?:\{,\}|,\\!|\\,|\\ |~) ?(?=\d{3}(?!\d))", ""),
         (r"(?<=\d)\{,\}(?=\d)", "."),
         (r"(?<!\\)\{([1-9]\d{0,2}),(\d{3})\}", r"{\1\2}"),
         (r"(?<!\\)\\[()\[\]]|\\?\$|[\u00a3\u00a5\u20ac\u20b9]|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?", ""),
+        # Two equations with nothing but a gap between them are a list, not a chain.
+        (r"(=[^=]*?[\w})\]]) *(?:\\q?quad|\n)\s*(?=[A-Za-z](?:_\w|_\{\w+\})?(?:\([a-z]\))? ?=)", r"\1, "),
         (r"(?<!\\)\\[,;:! ]|~|\\q?quad|\\displaystyle|\s+", " "),
         (rf"{_TEXT}\{{ *([eid]) *\}}", r"\1"),
         (rf"{_TEXT}\{{ *({FUNCTIONS}) *\}}|(?<![\\A-Za-z])({FUNCTIONS})(?![A-Za-z])", r"\\\1\2 "),
@@ -40,6 +49,7 @@ _REWRITES = [
         (r"\^ *(-\d+)", r"^{\1}"),
         (r"(?:\^ *(?:\\circ|\{ *\\circ *\})|\^?\u00b0|\\degree)(?: *[CF]\b)?", ""),
         (rf" *(?:{_TEXT}\{{ *(?:percent|\\?%) *\}}|\bper ?cent\b|\\?%)", "%"),
+        (rf"(?<=\d) *{_TEXT}\{{ *({_SCALE})\b[^{{}}]*\}}|(?<=\d) ({_SCALE})\b(?: [a-z]{{3,}}$)?", r" \1\2"),
         (rf",? *(?:{_TEXT}\{{[ ,]*(?:or|and) *\}}|(?<![\w{{] )(?<![\w{{])(?:or|and)\b| (?:or|and) )", ", "),
         (r"(?<![\d.^_])(\d+) (\d+) ?/ ?(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
         (r" +", " "),
@@ -55,7 +65,9 @@ _SCIENTIFIC = re.compile(
     r"(?<![\w.^])(\d+(?:\.\d*)?|\.\d+)"
     r"(?:[eE]([-+]?\d{1,3})| ?(?:\\times|\\cdot|\*) ?10 ?\^ ?(?:\{ ?([-+]?\d{1,3}) ?\}|(\d{1,3})))(?![\d.^])"
 )
+_SCALED = re.compile(rf"(?<![\w.,^])(\d+(?:\.\d+)?) ({_SCALE})\b")
 _REPEATING = re.compile(r"(?<![\d.])(\d*)\.(\d*) ?\\(?:overline|bar)\{(\d+)\}")
+_SUBSCRIPTED = {"e": r"\varrho", "E": r"\varkappa"}
 
 
 def _fraction(match: re.Match[str]) -> str:
@@ -98,7 +110,8 @@ def without_unit_letter(formula: str) -> str:
 
 
 def written_out(formula: str) -> str:
-    """Scientific notation as plain decimals. The parser takes the e of `1.5e3` for Euler's number."""
+    """Scientific notation and `2 million` as plain decimals. The parser takes the e of `1.5e3` for Euler's number."""
+    formula = _SCALED.sub(lambda match: f"{match[1]}e{SCALES[match[2]]}", formula)
     formula = re.sub(r"^(-?\d+),(?=\d+[eE][-+]?\d+$)", r"\1.", formula)
     return _SCIENTIFIC.sub(lambda match: format(Decimal(f"{match[1]}e{match[match.lastindex or 0]}"), "f"), formula)
 
@@ -115,6 +128,8 @@ def for_the_parser(formula: str) -> str:
     # It adds whole numbers that stand side by side, as if they were a mixed number: 2(3) and `2 3` are both 5.
     formula = re.sub(r"(?<=\d) (?=\d)", ", ", re.sub(r"(\\frac ?\d|[_^]\d) (\d)", r"\1{\2}", formula))
     formula = re.sub(r"(?<![\d^_])(\d+\)?) ?(?=\((?:[\d/ ]+|\\frac\{\d+\}\{\d+\})\)|\\d?binom)", r"\1\\cdot ", formula)
+    # It takes e and E for Euler's number, which can have no subscript. Rare letters stand in.
+    formula = re.sub(r"(\\[A-Za-z]+)|[eE](?=_)", lambda match: match[1] or _SUBSCRIPTED[match[0]], formula)
     # Hydra pins ANTLR 4.9, and the parser generated for that version lacks the rule for gamma as a symbol. That
     # also breaks percentages, which are converted after it. Two rare letters stand in for gamma.
     formula = re.sub(r"\\gamma|\u03b3", r"\\varsigma ", formula)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from mindrl.rewards.echoes import Question
 from mindrl.rewards.extraction import after_thinking, boxed_answers, closing_brace
 from mindrl.rewards.final_answers import find_final_answer
-from mindrl.rewards.formulas import formulas_in, words_in
+from mindrl.rewards.formulas import SCALES, formulas_in, words_in
 from mindrl.rewards.latex import tidied, wording
-from mindrl.rewards.math_equality import parsed, same_answer
+from mindrl.rewards.math_equality import same_answer
+from mindrl.rewards.math_values import parsed
 from mindrl.rewards.score import Score
 from mindrl.rewards.spellings import is_missing_value, key_texts, ordinary_characters
 
@@ -52,6 +53,18 @@ def _read_key(text: str) -> _Key:
     return _Key(formula, wording(tidied(text)))
 
 
+def _states(key: str, formulas: list[str], prompt: str) -> bool:
+    """Several formulas are right if each is the key, as in "1/2 or 0.5", or if together they are its list."""
+    asks_for_ratio = _ASKS_FOR_RATIO.search(prompt) is not None
+    if all(same_answer(key, formula, asks_for_ratio) for formula in formulas):
+        return True
+    if len(formulas) > 1:
+        return same_answer(key, ", ".join(formulas), asks_for_ratio)
+    # To a question that counts in millions, "5 million" may be the key 5.
+    amount, _, scale = formulas[0].rpartition(" ")
+    return scale in SCALES and scale in prompt.lower() and same_answer(key, amount)
+
+
 def math(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
     """1 when the response's final answer equals `answer`, or any of a list of answers; else 0.
 
@@ -75,11 +88,5 @@ def judge(text: str, answer: Any, prompt: str) -> Score:
     stated = ", ".join(found.formulas)
     if len(stated) > _LONGEST_ANSWER or len(found.formulas) > _MOST_FORMULAS:
         return Score(0, stated)
-    formulas, asks_for_ratio = list(map(tidied, found.formulas)), _ASKS_FOR_RATIO.search(prompt) is not None
-    for key in keys:
-        # Several formulas are right if each is the key, as in "1/2 or 0.5", or if together they are its list.
-        if all(same_answer(key.formula, formula, asks_for_ratio) for formula in formulas):
-            return Score(1, stated)
-        if len(formulas) > 1 and same_answer(key.formula, ", ".join(formulas), asks_for_ratio):
-            return Score(1, stated)
-    return Score(0, stated)
+    formulas = list(map(tidied, found.formulas))
+    return Score(any(_states(key.formula, formulas, prompt) for key in keys), stated)

@@ -16,6 +16,7 @@ SPACE_GROUPS = re.compile(r"[1-9]\d{0,2}(?:[ '\u2019]\d{3})+(?:[.,]\d+)?")
 ONE_COMMA = re.compile(r"\d+,\d+")
 
 _NO_VALUE = re.compile(r"(?i)nan|null|n/a|<na>|#(?:n/a|div/0|value|ref|name|num|null|error|spill)[!?]?|\W*")
+_ARABIC_SEPARATORS = {"\u066b": ".", "\u066c": ","}
 _QUOTED_LIST = re.compile(r"""\[\s*['"].*['"]\s*\]""", re.DOTALL)
 _CLOCK = re.compile(r"(?i)(\d{1,2})(?::([0-5]\d)(?::([0-5]\d))?)? ?(?:([ap])\.? ?m\.?)?")
 
@@ -24,6 +25,8 @@ def _ordinary_character(match: re.Match[str]) -> str:
     character = match[0]
     if character.isdecimal():
         return str(int(character))
+    if character in _ARABIC_SEPARATORS:
+        return _ARABIC_SEPARATORS[character]
     if unicodedata.category(character) == "Cf":  # zero-width spaces, direction marks
         return ""
     if unicodedata.decomposition(character).startswith(("<super>", "<sub>", "<fraction>")):
