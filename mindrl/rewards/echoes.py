@@ -2,7 +2,9 @@
 
 import re
 from fractions import Fraction
+from functools import cached_property
 
+from mindrl.rewards.formulas import formulas_in
 from mindrl.rewards.spellings import NUMBER
 
 _OPERATORS = {
@@ -13,6 +15,15 @@ _OPERATORS = {
     "^": r"\*\*",
 }
 _ARITHMETIC = re.compile(rf"[-(]*{NUMBER}\)*(?:[-+*/^][-(]*{NUMBER}\)*)+")
+_OPERATION = re.compile(r"[\w)][-+*/^(!]|\\[a-z]+[\w(\[]*\d|\\frac")
+_WORK_OUT = (
+    r"simplif(?:y|ied)|evaluate|compute|calculate|expand|distribute|factor(?:i[sz]e)?|multiply|divide|combine"
+    r"|rationali[sz]e|reduce|solve|express|(?:re)?write|convert|approximate|work out"
+)
+_ASKS_TO_WORK_OUT = re.compile(rf"(?i)\b(?:{_WORK_OUT})\b")
+_LEADS_TO_A_TASK = re.compile(rf"(?i)\b(?:{_WORK_OUT}|add|subtract|find|what is)\b(?: [a-z]+){{0,4}}[\s:.]*\Z")
+# The derivative or the inverse of a formula may well be that formula.
+_LEADS_TO_AN_OPERAND = re.compile(r"(?i)(?<!value)(?<!limit) of\s*\Z")
 _ASKS_TO_CHOOSE = re.compile(r"(?i)\b(?:which|pick|choose|select|least|(?:bigg|larg|small|great|less)(?:er|est))\b")
 
 
@@ -37,6 +48,18 @@ class Question:
         self.numbers = set(re.findall(NUMBER, text))
         self.offers_choices = _ASKS_TO_CHOOSE.search(text) is not None
 
+    @cached_property
+    def tasks(self) -> set[str]:
+        """The formulas that the question asks to have worked out, as in "Simplify ...", squeezed."""
+        formulas = [one for one in formulas_in(self.text, factorials=True) if _OPERATION.search(_squeezed(one.text))]
+        is_only_one = len(formulas) == 1 and _ASKS_TO_WORK_OUT.search(self.text) is not None
+        tasks = set()
+        for formula in formulas:
+            lead_in = self.text[max(formula.start - 80, 0) : formula.start]
+            if (is_only_one or _LEADS_TO_A_TASK.search(lead_in)) and not _LEADS_TO_AN_OPERAND.search(lead_in):
+                tasks.add(_squeezed(formula.text).rstrip(".?"))
+        return {task for task in tasks if not _is_reduced_fraction(task)}
+
     def without_sentences(self, response: str) -> str:
         """The response, less the sentences that it copies from the question."""
         for sentence in re.split(r"(?<=[.?!])\s+", self.text):
@@ -47,16 +70,24 @@ class Question:
     def is_echoed_by(self, formula: str) -> bool:
         """Whether an unmarked formula is copied from the question, or only strings its numbers together."""
         squeezed = _squeezed(formula)
-        if self._quotes(squeezed) and re.search(r"[\w)][-+*/^(]|\\[a-z]+[\w(]*\d", squeezed):
+        if self._quotes(squeezed) and _OPERATION.search(squeezed):
             return not self.offers_choices
         return self._is_arithmetic_on_givens(squeezed) and not _is_reduced_fraction(squeezed)
 
     def is_left_undone_by(self, formula: str) -> bool:
-        """Whether all of a marked answer is the question's sum. A fraction or a power is a result, unless asked for."""
-        with_numbers = [side for side in _squeezed(formula).split("=") if re.search(r"\d", side)]
+        """Whether all of a marked answer is the question's task or sum. A fraction or a power may be a result."""
+        squeezed = _squeezed(formula).rstrip(".")
+        if self._is_task(squeezed):
+            return True
+        with_numbers = [side for side in squeezed.split("=") if re.search(r"\d", side)]
         return bool(with_numbers) and all(map(self._is_undone, with_numbers))
 
+    def _is_task(self, squeezed: str) -> bool:
+        return squeezed in self.squeezed and not self.offers_choices and squeezed in self.tasks
+
     def _is_undone(self, squeezed: str) -> bool:
+        if self._is_task(squeezed):
+            return True
         if not self._is_arithmetic_on_givens(squeezed) or _is_reduced_fraction(squeezed):
             return False
         if self._quotes(squeezed):

@@ -67,7 +67,7 @@ _SCIENTIFIC = re.compile(
 )
 _SCALED = re.compile(rf"(?<![\w.,^])(\d+(?:\.\d+)?) ({_SCALE})\b")
 _REPEATING = re.compile(r"(?<![\d.])(\d*)\.(\d*) ?\\(?:overline|bar)\{(\d+)\}")
-_SUBSCRIPTED = {"e": r"\varrho", "E": r"\varkappa"}
+_SUBSCRIPTED = {"e": r"\varrho", "E": r"\omicron"}
 
 
 def _fraction(match: re.Match[str]) -> str:

@@ -120,6 +120,11 @@ def same_answer(key: str, answer: str, asks_for_ratio: bool = False) -> bool:
             key = key_value
     elif key_name and answer_name and wording(answer_name) == wording(key_name):
         key, answer = key_value, answer_value
+    elif key_name and answer_name and _NAME.fullmatch(key_name) and is_constant(key_value):
+        # `2x = 10` has the solution `x = 5`, but does not state it.
+        if wording(answer_value) == wording(key_name):
+            return same_answer(key_value, answer_name, asks_for_ratio)
+        return wording(answer_name).lower() == wording(key_name).lower() and same_answer(key_value, answer_value)
 
     keys = _values_of_key(key)
 

@@ -139,6 +139,8 @@ def _same_object(key: Any, answer: Any, fewest_places: int = 0) -> bool:
             expected, given = ([side for link in _equations(one) for side in link.args] for one in (key, answer))
             orders = (given, given[::-1]) if len(expected) == len(given) else ()
             return any(all(map(_same_object, expected, order)) for order in orders)
+    elif isinstance(key, sympy.Eq) and isinstance(answer, sympy.Set) and not key.lhs.is_Symbol:
+        return False  # math-verify would take an equation's roots for the equation
     elif len(key.free_symbols | answer.free_symbols) == 1:
         expected_set, given_set = _solution_set(key), _solution_set(answer)
         if expected_set is not None and expected_set == given_set:

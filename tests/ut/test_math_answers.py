@@ -38,6 +38,31 @@ SPELLINGS = [
     (r"\frac13", ["0.333333", r"0.\overline{3}", r"\frac{1}{3} \approx 0.33"], ["0.33", "3"]),
     ("38", [], [r"37 \approx 38", "38.1", "380"]),
     (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", [r"\begin{bmatrix}1\\2.0\end{bmatrix}"], ["2"]),
+    (r"\alpha", [r"\frac{2\alpha}{2}"], [r"\beta", r"2\alpha"]),
+    ("E_1 + e_2", ["e_{2} + E_{1}"], ["E_2 + e_1"]),
+    (r"\ln 2", [r"\log_e 2"], [r"\log_2 2"]),
+    (r"\sqrt[3]{2}", ["\u221b2", "2^{1/3}"], [r"\sqrt{2}"]),
+    (r"\emptyset", [r"\varnothing", "\u2205", r"\{\}"], ["0"]),
+    (r"\langle 1, 2 \rangle", ["(1, 2)"], [r"\langle 2, 1 \rangle"]),
+    ("52_8", ["52_{8}", "52"], ["52_9"]),
+    ("-3./2", ["-1.5"], ["2", "-3"]),
+    ("2", [], ["-3./2", "2.e3", "2 million", r"2\text{ billion}"]),
+    ("2500000", ["2.5 million", r"2.5 \text{ million dollars}"], ["2.5", "2.5 billion"]),
+    ("2.5 million", ["2,500,000", "2.5"], ["2.5 billion"]),
+    # Equations, lists, inequalities and estimates.
+    (r"\log_2 8 = 3", ["3", r"3 = \log_{2}(8)"], ["1 = 2", "4 = 4", r"\log_2 9 = 3", r"\log_2 8 = 4", "8"]),
+    ("x^2 + y^2 = 1", ["2y^2 + 2x^2 - 2 = 0"], ["x^2 + y^2 = 2", "x^2 + z^2 = 1", "1"]),
+    ("x^2 - 7 = 0", ["x^2 = 7"], [r"\pm\sqrt{7}", "0"]),
+    ("x = 5", ["5 = x", "X = 5"], ["2x = 10", "y = 5"]),
+    ("x = 2, y = 1", ["y = 1, x = 2", "(2, 1)", "2, 1"], ["x = 1, y = 2", "(1, 2)", "1"]),
+    (r"y = 3x \quad y = -x", ["y = -x, y = 3x"], [r"y = 4x \quad y = -x", "y = -x"]),
+    ("1, 1, 2", ["2, 1, 1"], ["1, 2, 2"]),
+    (r"1 \pm \sqrt{2}", [r"1 - \sqrt{2}, 1 + \sqrt{2}"], [r"1 + \sqrt{2}"]),
+    ("-1 < x < 2", ["2 > x > -1", "(-1, 2)", "x > -1 and x < 2"], [r"-1 < x \le 2"]),
+    (r"(-\infty, 1) \cup (2, \infty)", ["x < 1 or x > 2"], ["x < 1", "x < 1 or x > 3"]),
+    (r"\sqrt{2} \approx 1.41", [r"\sqrt2", "1.41", r"\sqrt{2} \approx 1.414"], ["1.42", r"\sqrt{2} \approx 2.41"]),
+    (r"\sin(40^\circ) \approx 0.643", ["0.643"], [r"\sin(40^\circ)", r"\sin(40^\circ) \approx 1.643"]),
+    (r"x \approx 2.5", ["2.5", "x = 2.5"], ["2.6"]),
     # What ANTLR 4.9 breaks.
     (r"40\%", ["40", "0.4", "40%", "40 percent", r"\frac{2}{5}", r"40.0\,\%"], ["4", r"0.4\%", "4000"]),
     ("12.5", [r"12.5\%"], ["0.125"]),
@@ -65,6 +90,8 @@ SPELLINGS = [
     ("1 234,50 \u20ac", ["1234.5"], ["123450"]),
     ("1'000", ["1000"], ["1"]),
     ("1,00,000", ["100000"], ["100"]),
+    ("12,5 %", [r"12.5\%", "0.125"], ["125", "12, 0.05"]),
+    ("\u0663\u066b\u0665", ["3.5"], ["35"]),
     ("1,5E-03", ["0.0015"], ["1.5"]),
     ("\uff11\uff12\u200b", ["12"], ["1"]),
     ("$1,200.00", ["1200", r"\$1{,}200"], ["200"]),
@@ -116,7 +143,17 @@ def test_an_answer_is_graded_alike_however_it_is_marked(key, right, wrong):
         ("The answer is 38.", "38", "Q: 40 - 2? The answer is 38. Q: 45 - 7?", 1),
         ("The answer is 45 - 7, which is 38.", "38", "What is 45 - 7?", 1),
         ("38 = 45 - 7", "38", "What is 45 - 7?", 1),
+        (r"\boxed{e^x}", r"\exp(x)", "Compute the derivative of $e^x$.", 1),
+        (r"\boxed{\sqrt{53}}", r"\sqrt{53}", r"Simplify $\sqrt{53}$.", 1),
+        (r"\boxed{\sqrt{50} = 5\sqrt2}", r"5\sqrt{2}", r"Simplify $\sqrt{50}$.", 1),
+        (r"\boxed{\sqrt{8}}", r"2\sqrt{2}", r"A square has a side of $\sqrt{8}$. How tall is it?", 1),
         # Echoes.
+        (r"\boxed{\sqrt{50}}", r"5\sqrt{2}", r"Simplify $\sqrt{50}$.", 0),
+        (r"<answer>Simplify: $3(x+2)$</answer>", "3x+6", "Simplify: $3(x+2)$", 0),
+        (r"Answer: \binom{6}{2}", "15", "Compute\n" r"\[\binom{6}{2}.\]", 0),
+        (r"\boxed{x^{-2} x^5}", "x^3", "Simplify. Leave no negative exponent in it: $x^{-2} x^5$", 0),
+        (r"\boxed{2x + 1 > 5}", "x > 2", "Solve $2x + 1 > 5$ for $x$.", 0),
+        (r"It is \sqrt[3]{16}", r"2\sqrt[3]{2}", r"Simplify: $\sqrt[3]{16}$", 0),
         ("We must expand $(y+2)^2$ now", "y^2+4y+4", "Expand $(y+2)^2$.", 0),
         (r"To simplify \sqrt{50}, we", r"5\sqrt{2}", r"Simplify $\sqrt{50}$.", 0),
         ("<answer>45 - 7</answer>", "38", "What is 45 - 7?", 0),
@@ -132,6 +169,9 @@ def test_an_answer_is_graded_alike_however_it_is_marked(key, right, wrong):
         ("### Final Answer\n\\[\n38\n\\]\nIt took 2 steps.", "38", "", 1),
         ("The answer is 37. No, the answer is 38!", "38", "", 1),
         ("The answer is not 38.", "38", "", 0),
+        ("<answer>less than 38</answer>", "38", "", 0),
+        ("So 38 are left, which is more than 30.", "38", "", 1),
+        ("The answer is 38 million.", "38", "How many millions are left?", 1),
         ("Of the 45, 38 remain.", "38", "", 1),
         ("So 38 is the value of $x$.", "38", "", 1),
         ("He pays $7 and keeps $38.", "38", "", 1),
@@ -204,13 +244,17 @@ def test_an_unreadable_key_raises_whatever_the_response(key):
 
 
 PIECES = [
-    *r"\boxed{ } { ( ) [ ] $ \frac \sqrt ^ _ = , . : % ! / - 0 1 2.5 x e i \infty \approx \text{ \overline{3}".split(),
+    *"{}()[]$^_=,.:%!/-01xei",
+    *(r"\boxed{", r"\frac", r"\sqrt", "2.5", r"\infty", r"\approx", r"\text{", r"\overline{3}", " million", "<"),
     *(" ", "\n", " or ", "Answer: ", "<answer>", "\u00b2", "\u00bd", "\\"),
 ]
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
-@given(st.lists(st.sampled_from(PIECES), max_size=8), st.sampled_from(["77", "x^2=77", "(1,77)"]))
+@given(
+    st.lists(st.sampled_from(PIECES), max_size=8),
+    st.sampled_from(["77", "x^2=77", "(1,77)", "x=7, y=77", r"\approx 77"]),
+)
 def test_nonsense_scores_zero_and_never_raises(pieces, key):
     # A sample whose verifier raises is left out of the loss, so a policy could escape a 0 that way.
     assert math("".join(pieces), key) == math(rf"\boxed{{{''.join(pieces)}}}", key) == 0
