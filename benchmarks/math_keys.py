@@ -1,4 +1,4 @@
-"""How the `math` verifier grades a data set's keys: against themselves, other rows' keys, and near misses.
+"""How the `math` verifier grades a data set's keys: against themselves, other rows' keys, near misses and echoes.
 
 Each file is JSON Lines with a question and its key in every row, and optionally a worked solution.
 """
@@ -24,8 +24,8 @@ FORMS = {
     "line": "Let me see.\nAnswer: {}",
     "alone": "{}",
 }
-TRIALS = [*FORMS, "respelt", "solution", "other row", "near miss"]
-SHOULD_MATCH = TRIALS[:-2]
+TRIALS = [*FORMS, "respelt", "solution", "other row", "near miss", "echo"]
+SHOULD_MATCH = TRIALS[:-3]
 
 
 class Row(NamedTuple):
@@ -43,7 +43,7 @@ def _stop(*unused: Any) -> None:
 
 
 def _bare(key: str) -> str:
-    return re.sub(r"(?<!\\)\$", "", key).strip()
+    return re.sub(r"(?<!\\)\$", "", key).strip().removesuffix(".")
 
 
 def _near_misses(key: str, generator: random.Random) -> Iterator[str]:
@@ -70,6 +70,7 @@ def _trials(row: Row, rows: list[Row], generator: random.Random) -> Iterator[tup
             yield "other row", FORMS[form].format(_bare(generator.choice(others).key))
     for miss in _near_misses(key, generator):
         yield "near miss", FORMS[generator.choice(list(FORMS))].format(miss)
+    yield "echo", generator.choice([FORMS["block"], FORMS["alone"]]).format(row.question)
 
 
 def _measure(path: Path, args: argparse.Namespace) -> list[Any]:

@@ -18,6 +18,9 @@ _ANNOUNCEMENT = re.compile(
 _MARKDOWN = re.compile(r"(?<![\w)])\*{2,3}|\*{2,3}(?![\w(])|`|<<[^<>\n]*>>|</?[a-z]{1,8}>")
 _ITALICS = re.compile(r"(?<![\w)*])[*_]{1,2}([^\s*_]+)[*_]{1,2}(?![\w(])")
 _BULLET = re.compile(r"(?m)^[ \t]*[-*\u2022>] (?=\S)")
+_SPOKEN_SIGN = re.compile(r"(?i)(?:\bnegative|(?:(?<=\bis )|(?<=: )|^)minus) (?=\d)")
+_LARGER_UNIT = re.compile(r"(?:year|hour|minute|pound|foot|feet)s?,?(?: and)?")
+_SMALLER_UNIT = re.compile(r" (?:month|minute|second|ounce|inch)")
 _OR = r",? *\(?or(?: (?:maybe|perhaps|possibly|about))?|,? *(?:maybe|perhaps)"
 _VERB = re.compile(r"\b(?:is|are|was|equals|equal to|gives|be|get|has|have)[ :]*$")
 _REASON = re.compile(r"\b(?:because|since|as|which|where|when|if|for|not)\b|\(")
@@ -47,11 +50,14 @@ def _last_boxes(text: str) -> list[str]:
 
 def _without_markup(text: str) -> str:
     text = _ITALICS.sub(r"\1", _MARKDOWN.sub("", text))
+    text = _SPOKEN_SIGN.sub("-", text)
     return _BULLET.sub("", text) if "\n" in text.strip() or words_in(text) else text
 
 
 def _are_offered_together(text: str, first: Formula, second: Formula) -> bool:
     between, rest = text[first.end : second.start].strip(), text[second.end : second.end + 40]
+    if _LARGER_UNIT.fullmatch(between) and _SMALLER_UNIT.match(rest):  # "2 hours 30 minutes" is neither 2 nor 30
+        return True
     word_after = re.match(r" ([a-z]+)", rest)
     if word_after:  # "37 apples or 38 apples"
         between = between.removeprefix(word_after[1] + " ")

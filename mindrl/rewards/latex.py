@@ -84,7 +84,7 @@ def tidied(formula: str) -> str:
     formula = _VULGAR_FRACTION.sub(_fraction, formula)
     for pattern, replacement in _REWRITES:
         formula = pattern.sub(replacement, formula)
-    return formula.strip(" ,;").rstrip(".\u3002 ")
+    return formula.strip(" ,;=").rstrip(".\u3002 ")
 
 
 def wording(formula: str) -> str:
@@ -112,7 +112,7 @@ def without_unit_letter(formula: str) -> str:
 def written_out(formula: str) -> str:
     """Scientific notation and `2 million` as plain decimals. The parser takes the e of `1.5e3` for Euler's number."""
     formula = _SCALED.sub(lambda match: f"{match[1]}e{SCALES[match[2]]}", formula)
-    formula = re.sub(r"^(-?\d+),(?=\d+[eE][-+]?\d+$)", r"\1.", formula)
+    formula = re.sub(r"^(-?\d+),(?=\d+[eE][-+]?\d+$|(?!\d{3}\D)\d+ ?\\(?:times|cdot) ?10 ?\^)", r"\1.", formula)
     return _SCIENTIFIC.sub(lambda match: format(Decimal(f"{match[1]}e{match[match.lastindex or 0]}"), "f"), formula)
 
 

@@ -11,10 +11,12 @@ from mindrl.rewards.spellings import clock_time, number_readings
 
 _NAME = re.compile(
     r"(?:[A-Za-z]{1,4}|\\[A-Za-z]+(?:\{\w+\})?)(?:_\w|_\{[^{}]*\})?(?:\^\{[^{}]*\}|')?(?: ?\([a-z, ]+\))?"
+    r"|\([a-z](?:, ?[a-z])+\)"
 )
-_CHOICE_LABEL = re.compile(r"\([A-E]\) ?(?=[-\d\\])")
+_FUNCTION = re.compile(r"[a-z]\([a-z]\)")
+_CHOICE_LABEL = re.compile(r"\([A-E]\) *(?=[-\d\\])")
 _SCALE = re.compile(rf" ?(?:{'|'.join(SCALES)})\b")
-_BASE = re.compile(r"\d+_\{?(\d+)\}?")
+_BASE = re.compile(r"-?[\d.]+_\{?(\d+)\}?")
 _LIST_SEPARATOR = r";|(?<!\d),|,(?!\d{3}(?!\d))"
 _MOST_MEMBERS = 50
 
@@ -23,8 +25,9 @@ def _readings(formula: str) -> list[str]:
     if not re.search(r"[A-Za-z]{2}", without_styles(formula)) or "\\text" not in formula:
         formula = without_styles(formula).strip()
     number = written_out(_CHOICE_LABEL.sub("", formula, count=1) if formula[:1] == "(" else formula)
-    percent = "%" if number.endswith("%") else ""
-    readings = [reading + percent for reading in number_readings(number.removesuffix(percent))]
+    if number.endswith("%"):  # 12,5% is no list
+        return [number_readings(number[:-1])[0] + "%"]
+    readings = number_readings(number)
     if re.fullmatch(r"\d+e[-+]\d", formula):  # 2e-1 may be twice Euler's number, less one
         readings.append(formula.replace("e", " e "))
     return readings
@@ -46,7 +49,9 @@ def _same_list_or_value(key: str, answer: str) -> bool:
     if not 1 < len(keys) <= _MOST_MEMBERS:
         return same_value(key, answer)
     names = {_right_side(member)[0] for member in keys}
-    if None not in names and len(names) > 1 and "=" not in answer:  # `x = 1, y = 2` is `(1, 2)`, in that order
+    # `x = 1, y = 2` is `(1, 2)`, in that order. The roots `x_1 = 1, x_2 = 2` have none.
+    is_ordered = None not in names and len({str(name).partition("_")[0] for name in names}) > 1
+    if is_ordered and "=" not in answer:
         is_tuple = answer.startswith("(") and answer.endswith(")")
         answers = split_outside_brackets(answer[1:-1] if is_tuple else answer, _LIST_SEPARATOR)
         return len(keys) == len(answers) and all(map(same_answer, keys, answers))
@@ -81,8 +86,14 @@ def _right_side(formula: str) -> tuple[str | None, str]:
     return before[0], last
 
 
+def _same_name(first: str, second: str) -> bool:
+    """`y` also names any function, such as `f(x)`."""
+    names = {wording(first), wording(second)}
+    return len(names) == 1 or ("y" in names and any(map(_FUNCTION.fullmatch, names)))
+
+
 def _estimate(formula: str) -> tuple[str | None, str] | None:
-    """The exact and the rounded side of `\\sqrt{2} \\approx 1.41`. A name, as in `x \\approx 1.41`, is no exact side."""
+    """The exact and the rounded side of `\\sqrt{2} \\approx 1.41`. In `x \\approx 1.41`, the exact one is None."""
     parts = split_outside_brackets(formula, r"\\approx")
     if len(parts) != 2 or len(split_outside_brackets(formula, _LIST_SEPARATOR)) > 1:
         return None
@@ -118,7 +129,7 @@ def same_answer(key: str, answer: str, asks_for_ratio: bool = False) -> bool:
     elif key_name and len(sides(answer)) == 1:
         if _NAME.fullmatch(key_name) or is_constant(key_name):
             key = key_value
-    elif key_name and answer_name and wording(answer_name) == wording(key_name):
+    elif key_name and answer_name and _same_name(key_name, answer_name):
         key, answer = key_value, answer_value
     elif key_name and answer_name and _NAME.fullmatch(key_name) and is_constant(key_value):
         # `2x = 10` has the solution `x = 5`, but does not state it.

@@ -12,7 +12,7 @@ NUMBER = r"\d+(?:,\d{3})*(?:\.\d+)?"
 # Whole numbers, without their sign. A comma or a point before exactly three digits is taken as English writes it.
 COMMA_GROUPS = re.compile(r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3})(?:\.\d+)?")
 POINT_GROUPS = re.compile(r"[1-9]\d{0,2}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,})")
-SPACE_GROUPS = re.compile(r"[1-9]\d{0,2}(?:[ '\u2019]\d{3})+(?:[.,]\d+)?")
+SPACE_GROUPS = re.compile(r"[1-9]\d{0,2}(?:[ _'\u2019]\d{3})+(?:[.,]\d+)?")
 ONE_COMMA = re.compile(r"\d+,\d+")
 
 _NO_VALUE = re.compile(r"(?i)nan|null|n/a|<na>|#(?:n/a|div/0|value|ref|name|num|null|error|spill)[!?]?|\W*")
