@@ -1,6 +1,6 @@
 """How the `math` verifier grades a data set's keys: against themselves, other rows' keys, near misses and echoes.
 
-Each file is JSON Lines with a question and its key in every row, and optionally a worked solution.
+Each file is JSON Lines. A row has a `question` or a `problem`, and an `answer`, a `final_answer` or a boxed `solution`.
 """
 
 import argparse
@@ -73,9 +73,17 @@ def _trials(row: Row, rows: list[Row], generator: random.Random) -> Iterator[tup
     yield "echo", generator.choice([FORMS["block"], FORMS["alone"]]).format(row.question)
 
 
+def _row(record: dict[str, Any]) -> Row:
+    solution = record["solution"] if isinstance(record.get("solution"), str) else None
+    key = record.get("final_answer", record.get("answer"))
+    if key is None:
+        key = boxed_answers(record["solution"])[-1]
+    return Row(record.get("question") or record["problem"], str(key[0] if isinstance(key, list) else key), solution)
+
+
 def _measure(path: Path, args: argparse.Namespace) -> list[Any]:
     records = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
-    rows = [Row(one[args.prompt_key], str(one[args.answer_key]), one.get(args.solution_key)) for one in records]
+    rows = list(map(_row, records))
     generator = random.Random(0)
     chosen = generator.sample(rows, min(len(rows), args.rows or len(rows)))
     tried, matched, unusable, late, slowest = Counter[str](), Counter[str](), 0, 0, 0.0
@@ -109,9 +117,6 @@ def _measure(path: Path, args: argparse.Namespace) -> list[Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--prompt-key", default="prompt")
-    parser.add_argument("--answer-key", default="answer")
-    parser.add_argument("--solution-key", default="solution")
     parser.add_argument("--rows", type=int, help="a seeded sample of each file, in place of all its rows")
     parser.add_argument("--timeout", type=float, default=5, help="CPU seconds for one response")
     parser.add_argument("--show", action="store_true", help="print each unexpected or slow grade")

@@ -139,6 +139,15 @@ def _same_object(key: Any, answer: Any, fewest_places: int = 0) -> bool:
             expected, given = ([side for link in _equations(one) for side in link.args] for one in (key, answer))
             orders = (given, given[::-1]) if len(expected) == len(given) else ()
             return any(all(map(_same_object, expected, order)) for order in orders)
+        if isinstance(key, sympy.Eq) and isinstance(answer, sympy.Eq):  # and likewise all without a real root
+            as_complex = {symbol: sympy.Symbol(symbol.name) for symbol in key.free_symbols}
+            key, answer = (
+                sympy.Eq(one.lhs.xreplace(as_complex), one.rhs.xreplace(as_complex), evaluate=False)
+                for one in (key, answer)
+            )
+    elif isinstance(key, sympy.Expr) and isinstance(answer, sympy.Expr):
+        if key.has(sympy.Sum) != answer.has(sympy.Sum) and key.free_symbols != answer.free_symbols:
+            return False  # summing a series takes seconds
     elif isinstance(key, sympy.Eq) and isinstance(answer, sympy.Set) and not key.lhs.is_Symbol:
         return False  # math-verify would take an equation's roots for the equation
     elif len(key.free_symbols | answer.free_symbols) == 1:
