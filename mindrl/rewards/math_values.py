@@ -102,6 +102,14 @@ def _equations(value: Any) -> list[Any]:
     return links if all(isinstance(link, sympy.Eq) for link in links) else []
 
 
+def _are_proportional(first: Any, second: Any) -> bool:
+    """Whether one polynomial is a multiple of another."""
+    if not all(_is_scalar(one) and one.is_polynomial() for one in (first, second)):
+        return False
+    ratio = sympy.cancel(first / second)
+    return bool(ratio.is_number and ratio.is_finite and ratio != 0)
+
+
 def _solution_set(value: Any) -> Any:
     """Inequalities in one variable as a set of real numbers; None for what is neither."""
     if isinstance(value, sympy.Interval | sympy.Union):
@@ -140,6 +148,8 @@ def _same_object(key: Any, answer: Any, fewest_places: int = 0) -> bool:
             orders = (given, given[::-1]) if len(expected) == len(given) else ()
             return any(all(map(_same_object, expected, order)) for order in orders)
         if isinstance(key, sympy.Eq) and isinstance(answer, sympy.Eq):  # and likewise all without a real root
+            if _are_proportional(key.lhs - key.rhs, answer.lhs - answer.rhs):
+                return True
             as_complex = {symbol: sympy.Symbol(symbol.name) for symbol in key.free_symbols}
             key, answer = (
                 sympy.Eq(one.lhs.xreplace(as_complex), one.rhs.xreplace(as_complex), evaluate=False)
