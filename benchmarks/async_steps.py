@@ -1,4 +1,4 @@
-"""Sampling ahead of training, beside sampling in turn with it, with a slow, long-tailed environment."""
+"""Async RL beside synchronous steps, with a slow, long-tailed environment."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""How the `math` verifier grades a data set's keys: against themselves, other rows' keys, near misses and echoes.
+"""How the `math` verifier grades a dataset's keys: against themselves, other rows' keys, near misses and echoes.
 
 Each file is JSON Lines. A row has a `question` or a `problem`, and an `answer`, a `final_answer` or a boxed `solution`.
 """

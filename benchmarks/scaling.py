@@ -1,4 +1,4 @@
-"""Time and memory at ten times the batch, the response length and the data set, beside the growth of the work."""
+"""Time and memory at ten times the batch, the response length and the dataset, beside the growth of the work."""
 
 import json
 import shutil

@@ -157,7 +157,7 @@ def storage_map(model: Any) -> dict[str, list[Stored]]:
     return found
 
 
-def blocks_of(model: Any) -> list[torch.nn.Module]:
+def decoder_layers_of(model: Any) -> list[torch.nn.Module]:
     """A transformers model's decoder layers, taken to be the `ModuleList` with the most parameters."""
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList) and len(module)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from checkpoint_convert import prediction_layers, weights
+from checkpoint_convert import mtp, weights
 from checkpoint_convert.dialect import Dialect
 from checkpoint_convert.layout import Layout, Rank
 from checkpoint_convert.model_config import ModelConfig
@@ -116,10 +116,10 @@ def _mtp_shards(model: ModelConfig, layout: Layout, rank: Rank, dialect: Dialect
     """A rank's shards of the MTP layers, if the dialect stores any."""
     shape = model.shape
     for index in range(dialect.mtp_layers):
-        prefix = prediction_layers.hf_prefix(shape, index)
-        own = prediction_layers.own_weights(shape, index)
+        prefix = mtp.hf_prefix(shape, index)
+        own = mtp.own_weights(shape, index)
         if index == 0 and layout.stages > 1:
-            own.append(prediction_layers.embedding_copy(shape))
+            own.append(mtp.embedding_copy(shape))
         for weight in own:
             yield cut(weight, rank.tp, layout.tp, prefix, vocab_multiple=dialect.vocab_multiple)
         # Its transformer layer is of the same kind as the model's last.

@@ -10,7 +10,7 @@ from checkpoint_convert.dialect import Dialect, LatentNames
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.layout import Layout
 from checkpoint_convert.model_config import ModelConfig
-from checkpoint_convert.prediction_layers import declared_layers
+from checkpoint_convert.mtp import declared_layers
 from checkpoint_convert.shape import ModelShape
 from checkpoint_convert.target import Target
 
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-layers-per-virtual-pipeline-stage", type=int, metavar="N")
     add("--noop-layers", type=number_list, metavar="61,62,63", help="numbers of empty layers that even out the stages")
     add("--schedules-method", choices=("dualpipev",), help="two virtual stages a rank, the second in reverse order")
-    add("--mtp-num-layers", type=int, metavar="N", help="store this many prediction layers in the rank files")
+    add("--mtp-num-layers", type=int, metavar="N", help="store this many MTP layers in the rank files")
     add("--transformer-impl", choices=("local", "transformer_engine"), help="whose names the tensors get")
     add("--moe-grouped-gemm", action="store_true", help="store a layer's experts as weight1 and weight2")
     add("--mla-mm-split", action="store_true", help="store latent attention's up projections in halves")
@@ -197,7 +197,7 @@ def read_target(args: argparse.Namespace, source: Source) -> tuple[Target, list[
     mindspeed = args.save_model_type == "mg" or bool(args.load_dir and not args.to)
     transformer_engine = args.transformer_impl == "transformer_engine"
     if transformer_engine and args.mtp_num_layers:
-        raise CheckpointError("MindSpeed has prediction layers only under --transformer-impl local")
+        raise CheckpointError("MindSpeed has MTP layers only under --transformer-impl local")
     latent_names: LatentNames = "mcore"
     if args.mla_mm_split:
         latent_names = "mindspeed-split"

@@ -132,7 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     output.add_argument("--yaml", action="store_true", help="print the equivalent mindrl recipe")
     prepare = command("prepare", _prepare, "Tokenise data.train into Megatron's .bin and .idx files.")
     prepare.add_argument("--output", metavar="PREFIX", required=True, help="how the files' paths begin")
-    prepare.add_argument("--overwrite", action="store_true", help="replace a data set of that prefix")
+    prepare.add_argument("--overwrite", action="store_true", help="replace a dataset of that prefix")
     for added in (
         train,
         plan,

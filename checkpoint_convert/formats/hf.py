@@ -15,7 +15,7 @@ from checkpoint_convert.files.stored import PlannedTensor, StoredTensor
 from checkpoint_convert.files.torch_file import read_torch_file
 from checkpoint_convert.formats.leftovers import refuse_unexpected
 from checkpoint_convert.model_config import ModelConfig, read_json
-from checkpoint_convert.prediction_layers import declared_layers
+from checkpoint_convert.mtp import declared_layers
 from checkpoint_convert.regions import full
 from checkpoint_convert.source import Piece, Source
 from checkpoint_convert.weights import EMBEDDING, OUTPUT_HEAD

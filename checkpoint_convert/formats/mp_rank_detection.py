@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from checkpoint_convert import prediction_layers
+from checkpoint_convert import mtp
 from checkpoint_convert.dialect import Dialect
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.formats.megatron_arguments import recorded_layout
@@ -122,7 +122,7 @@ def detect_layout(
 def detect_dialect(files: list[RankFile], model: ModelConfig, tp: int) -> Dialect:
     """The dialect of rank files whose TP size is `tp`, from their tensors' names and shapes."""
     shape = model.shape
-    mtp_norms = [prediction_layers.output_norm_name(i) for i in range(prediction_layers.declared_layers(model))]
+    mtp_norms = [mtp.output_norm_name(i) for i in range(mtp.declared_layers(model))]
     dialect = Dialect(
         grouped_experts=find(files, "experts.weight1") is not None,
         dualpipe=_is_dualpipe(files[0], shape),

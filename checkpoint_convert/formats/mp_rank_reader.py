@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from checkpoint_convert import prediction_layers
+from checkpoint_convert import mtp
 from checkpoint_convert.dialect import Dialect
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.files.stored import StoredTensor
@@ -73,8 +73,8 @@ def _index_rank(source: Source, file: RankFile, layout: Layout, rank: Rank, dial
 def _share_with_mtp_layers(source: Source, count: int) -> None:
     """Give each of `count` MTP layers the model's embedding and head, which Hugging Face stores again there."""
     for index in range(count):
-        for own, shared in prediction_layers.SHARED_TENSORS.items():
-            name = prediction_layers.hf_prefix(source.model.shape, index) + own
+        for own, shared in mtp.SHARED_TENSORS.items():
+            name = mtp.hf_prefix(source.model.shape, index) + own
             if name not in source and shared in source:
                 source.carry(name, source.shape(shared), source.pieces(shared))
 

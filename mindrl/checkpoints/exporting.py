@@ -18,7 +18,7 @@ from checkpoint_convert.model_files import find_model
 from checkpoint_convert.target import Target
 from mindrl.checkpoints.model_fingerprints import check_models
 from mindrl.checkpoints.serving_files import check_served_tokenizer, write_serving_files
-from mindrl.checkpoints.state import STATE_FILE, read_state
+from mindrl.checkpoints.state import EXPORT_STEP_FILE, STATE_FILE, read_state
 from mindrl.cluster.interface import Cluster
 from mindrl.config.models import as_saved
 from mindrl.inputs.inputs import Inputs
@@ -26,9 +26,7 @@ from mindrl.reporting.run_folder import RunFolder
 from mindrl.roles import Role
 
 _EXPORTS = ("hf", "adapter")
-# Holds the name of the exported checkpoint.
-_STEP_FILE = "mindrl_step.txt"
-# Tells that checkpoint from another of the same step.
+# Tells the exported checkpoint from another of the same step.
 _ORIGIN_FILE = "mindrl_export.json"
 _CONFIGS = ("config.json", "adapter_config.json")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "adapter_model.safetensors")
@@ -45,7 +43,7 @@ def exported_files(folder: RunFolder) -> list[Path]:
 
 def exported_step(folder: RunFolder) -> int:
     """The step of the run's export, or 0 if it has none."""
-    marker = folder.path / "hf" / _STEP_FILE
+    marker = folder.path / "hf" / EXPORT_STEP_FILE
     if not folder.record.owns(marker):
         return 0
     match = re.match(r"step_(\d+)", marker.read_text(errors="replace"))
@@ -111,7 +109,7 @@ def export_policy(checkpoint: Path, folder: RunFolder, inputs: Inputs, cluster: 
     def finish(new: Path) -> None:
         write_serving_files(new, inputs)  # a checkpoint of an earlier release lacks some
         check_served_tokenizer(new, inputs)
-        (new / _STEP_FILE).write_text(f"step_{read_state(checkpoint).step:07d}")
+        (new / EXPORT_STEP_FILE).write_text(f"step_{read_state(checkpoint).step:07d}")
         (new / _ORIGIN_FILE).write_text(json.dumps(_origin(checkpoint)) + "\n")
 
     convert(source, checkpoint, folder.path / "hf", target, check=finish, record=folder.record)

@@ -3,13 +3,10 @@
 from pathlib import Path
 
 from checkpoint_convert.model_config import read_json
-from mindrl.checkpoints.state import complete_checkpoints, read_state
+from mindrl.checkpoints.state import EXPORT_STEP_FILE, complete_checkpoints, read_state
 from mindrl.config.schema import Recipe
 from mindrl.errors import InputError
 from mindrl.roles import Role
-
-# Every export of a run has it.
-_EXPORT_MARK = "mindrl_step.txt"
 
 
 def _resolved(location: str | Path) -> Path:
@@ -18,7 +15,7 @@ def _resolved(location: str | Path) -> Path:
 
 def is_export(location: str) -> bool:
     """Whether `location` is the folder that a run exported as its `hf/`."""
-    return (_resolved(location) / _EXPORT_MARK).is_file()
+    return (_resolved(location) / EXPORT_STEP_FILE).is_file()
 
 
 def holds_adapter(model: str, adapter: str) -> bool:

@@ -27,6 +27,8 @@ STATE_FILE = "state.json"
 # Stands in its place while a checkpoint is being written or deleted.
 UNFINISHED_FILE = "state.json.partial"
 RECORD_FILE = "mindrl_checkpoints.json"
+# Every export of a run has this file, with the name of the checkpoint that it was made from.
+EXPORT_STEP_FILE = "mindrl_step.txt"
 
 
 @dataclass

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from checkpoint_convert import CheckpointError, unrecorded
 from checkpoint_convert.model_config import read_json
 from checkpoint_convert.written import GROWING, digest, leaves
-from mindrl.checkpoints.state import STATE_FILE, written_checkpoints
+from mindrl.checkpoints.state import EXPORT_STEP_FILE, STATE_FILE, written_checkpoints
 from mindrl.reporting.run_folder import RunFolder
 
 _FIRST_WORDS = re.compile(rb"^ray_(grpo|ppo) in .*, (from the start|resuming from )", re.MULTILINE)
@@ -51,7 +51,7 @@ def _is_resolved_recipe(path: Path, checkpoints: Sequence[Path]) -> bool:
 def _exported_files(run: Path, checkpoints: Sequence[Path]) -> Iterator[Path]:
     """The files in `hf/` and `adapter/` that a run's export wrote."""
     hf = run / "hf"
-    if not (hf / "mindrl_step.txt").is_file():
+    if not (hf / EXPORT_STEP_FILE).is_file():
         return
     weights, tokenizer = unrecorded.model_files(hf)
     yield from weights

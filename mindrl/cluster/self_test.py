@@ -68,7 +68,7 @@ def self_test(workers: WorkerGroup, dtype: str, quick: bool) -> list[Finding]:
     return [_first_failure(of_one_check) for of_one_check in zip(*by_rank, strict=True)]
 
 
-def prove_device(groups: Iterable[WorkerGroup], device: Device, dtype: str) -> None:
+def require_self_test(groups: Iterable[WorkerGroup], device: Device, dtype: str) -> None:
     """Run the quick self-test on each worker group, and raise a `RunError` that lists any failures."""
     distinct = {id(workers): workers for workers in groups}.values()
     findings = [finding for workers in distinct for finding in self_test(workers, dtype, quick=True)]

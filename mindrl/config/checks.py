@@ -194,7 +194,7 @@ def _idle_settings(
     by_std = recipe.estimator == "grpo" or ":" in recipe.estimator
     yield not by_std, ("algorithm.normalize_by_std",), f"the estimator is {recipe.estimator}"
     yield algorithm.policy_loss in ("gspo", "cispo"), ("algorithm.dual_clip",), f"the loss is {algorithm.policy_loss}"
-    yield recipe.correction == "none", ("algorithm.importance.*",), "its correction is none"
+    yield recipe.importance_correction == "none", ("algorithm.importance.*",), "its correction is none"
     yield not algorithm.loss_aggregation.endswith("norm"), ("algorithm.horizon",), "the aggregation has no horizon"
     yield recipe.reward.truncated_reward != "soft", ("reward.overlong_*",), "reward.truncated_reward is not soft"
     yield not recipe.eval_sets, ("eval.*", "run.eval_interval"), "data.eval is unset"

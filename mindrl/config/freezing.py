@@ -25,7 +25,7 @@ def is_frozen(shard: Shard, patterns: Sequence[str]) -> bool:
     return name_is_frozen({name, *(prefix + part.name for part in shard.weight.parts)}, patterns)
 
 
-def listed_freeze_problems(key: str, patterns: Sequence[str], model: ModelConfig) -> list[str]:
+def fsdp_freeze_problems(key: str, patterns: Sequence[str], model: ModelConfig) -> list[str]:
     """Do what `freeze_problems` does for FSDP2, which knows a tensor by its Hugging Face name only."""
     names = list(model.tensor_shapes)
     found = [

@@ -57,7 +57,7 @@ def prepare(recipe: Recipe, prefix: str, overwrite: bool) -> Path:
         raise InputError("data.train is required")
     earlier = field_paths(prefix)
     if earlier and not overwrite:
-        raise InputError(f"{next(iter(earlier.values()))}.idx exists; pass --overwrite to replace that data set")
+        raise InputError(f"{next(iter(earlier.values()))}.idx exists; pass --overwrite to replace that dataset")
     rows = read_rows(recipe.data.train, recipe.data)
     others = _other_fields(rows[0])
     folder = Path(field_path(prefix, "")).parent

@@ -15,7 +15,7 @@ from mindrl.errors import InputError
 log = logging.getLogger("mindrl")
 
 # A dataset with more rows than this is tokenised lazily.
-_MOST_AT_ONCE = 10_000
+_MOST_EAGER_ROWS = 10_000
 # About this many of its rows are checked before step 1.
 _SAMPLED = 1_000
 
@@ -24,9 +24,9 @@ class LateInputError(InputError):
     """A row of a large dataset, found wrong in the middle of a run."""
 
 
-def checked_at_the_start(rows: Rows) -> Rows:
+def rows_to_check(rows: Rows) -> Rows:
     """The rows to check before step 1: all of a small dataset, or an evenly spaced sample of a large one."""
-    return rows if len(rows) <= _MOST_AT_ONCE else rows.part(None, None, len(rows) // _SAMPLED)
+    return rows if len(rows) <= _MOST_EAGER_ROWS else rows.part(None, None, len(rows) // _SAMPLED)
 
 
 class Fitted(NamedTuple):
@@ -88,7 +88,7 @@ class PromptMaker:
         self.check(kept)
         return Fitted(kept, long, unanswered)
 
-    def all_of(self, rows: Rows, among: str = "prompts") -> list[Prompt]:
+    def make_all(self, rows: Rows, among: str = "prompts") -> list[Prompt]:
         """The prompts that `fit` keeps, which must be at least one. The log counts the others, as so many `among`."""
         kept, long, unanswered = self.fit(rows)
         if not kept and long:
@@ -111,13 +111,13 @@ class PromptMaker:
 
         Only a sample of a large dataset is checked now, unless `checks_all`.
         """
-        sample = checked_at_the_start(rows)
+        sample = rows_to_check(rows)
         if len(sample) == len(rows):
-            return self.all_of(rows)
-        checked = self.all_of(sample, f"sampled prompts (the set has {len(rows)}, and the data/ metrics count on)")
+            return self.make_all(rows)
+        checked = self.make_all(sample, f"sampled prompts (the set has {len(rows)}, and the data/ metrics count on)")
         if checks_all:
-            for start in range(0, len(rows), _MOST_AT_ONCE):
-                self.fit(rows.part(start, start + _MOST_AT_ONCE))
+            for start in range(0, len(rows), _MOST_EAGER_ROWS):
+                self.fit(rows.part(start, start + _MOST_EAGER_ROWS))
         return LazyPrompts(rows, self, checked)
 
 

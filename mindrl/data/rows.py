@@ -200,7 +200,7 @@ def read_rows(names: str | list[str], data: Data, for_training: bool = True) -> 
         tables += open_tables(name, for_training, data.encoding, prompt_keys(data))
     starts = [0, *accumulate(map(len, tables))]
     if not starts[-1]:
-        raise InputError(f"the data set {', '.join(names_in(names))} is empty")
+        raise InputError(f"the dataset {', '.join(names_in(names))} is empty")
     readers = [_TokenisedRows(one, data) if isinstance(one, IndexedTable) else _TextRows(one, data) for one in tables]
     if partial := next((one for one in readers if isinstance(one, _TextRows) and one.columns.left_out), None):
         log.warning(

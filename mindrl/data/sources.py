@@ -84,7 +84,7 @@ def open_tables(name: str, for_training: bool, encoding: str | None, prompt_keys
     if not name.startswith("builtin:"):
         return [_open_file(path, encoding, prompt_keys) for path in _files(name, for_training)]
     if name not in BUILT_IN_SETS:
-        raise InputError(f"there is no data set {name}; {nearest(name, BUILT_IN_SETS)}")
+        raise InputError(f"there is no dataset {name}; {nearest(name, BUILT_IN_SETS)}")
     return [ListedTable(name, BUILT_IN_SETS[name]())]
 
 

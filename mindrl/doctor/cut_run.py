@@ -99,7 +99,7 @@ class CutRun:
         self.saved_state = self._state(run)
         self.checkpoint = checkpoint  # only now: a resume is checked against `saved_state`
         done = ["sampling"]
-        if rollout.shares_devices:
+        if rollout.colocates_engine:
             done.append("sleep and wake")
         if Role.SAMPLER in roles:
             done.append("weight sync")
@@ -246,7 +246,7 @@ class CutRun:
             return "A new engine agrees, so the fault comes with a later sync or sleep: look for stale weights or keys"
         if self.trainers_switch and self._engine_agrees(self.trainers_switch):
             return f"That follows from the fault above, and {switches.spelled(self.trainers_switch)} avoids it too"
-        if rollout.shares_devices:
+        if rollout.colocates_engine:
             log.info("trying an engine that never sleeps")
             # It has to leave room for the actor's state.
             smaller = [{"rollout.memory_fraction": rollout.memory_fraction / 2}]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from checkpoint_convert.model_config import ModelConfig
-from mindrl.config.freezing import freeze_problems, listed_freeze_problems
+from mindrl.config.freezing import freeze_problems, fsdp_freeze_problems
 from mindrl.config.keys import overridden
 from mindrl.config.models import role_adapters
 from mindrl.config.schema import Recipe
@@ -102,7 +102,7 @@ class Cut:
         for role in self.models.keys() & TRAINED:
             config = self.real.config_of(role)
             model = self.models[role]
-            problems_of = listed_freeze_problems if config.backend == "fsdp2" else freeze_problems
+            problems_of = fsdp_freeze_problems if config.backend == "fsdp2" else freeze_problems
             # At this rate each update shows in the log-probs, and so does an engine that has missed one.
             rate = _LORA_RATE if config.lora.is_on else 0.1 / model.shape.hidden_size
             own = {

@@ -22,7 +22,7 @@ from mindrl.doctor.saved_step import SavedStep, rollouts_of
 from mindrl.errors import InputError
 from mindrl.planning.checks import refusals_of_a_trial
 from mindrl.planning.shapes import Shapes
-from mindrl.rehearsal.run import folder_beside_the_run
+from mindrl.rehearsal.run import trial_folder
 from mindrl.reporting import console
 from mindrl.roles import Role
 from patches import Device, get_device
@@ -61,7 +61,7 @@ def _real_models(recipe: Recipe, on_cpu: bool) -> dict[Role, ModelConfig]:
 
 
 def _new_folder(recipe: Recipe) -> Path:
-    parent = folder_beside_the_run(recipe, "doctor")
+    parent = trial_folder(recipe, "doctor")
     try:
         parent.mkdir(parents=True, exist_ok=True)
         return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent)).resolve()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from checkpoint_convert.any_model import blocks_of
+from checkpoint_convert.any_model import decoder_layers_of
 
 
 class Point(NamedTuple):
@@ -40,7 +40,7 @@ def parts_of(name: str, layer: Module) -> dict[str, Module]:
 def outline_of(model: Any) -> Outline:
     """Find a transformers model's decoder layers, and the modules beside them."""
     names = {module: name for name, module in model.named_modules()}
-    layers = blocks_of(model)
+    layers = decoder_layers_of(model)
     # `model`, for `model.layers.0`.
     holder = names[layers[0]].rpartition(".")[0].rpartition(".")[0]
     others = {

@@ -11,7 +11,7 @@ from checkpoint_convert.formats.megatron_folder import iteration_name
 from checkpoint_convert.model_files import find_model
 from mindrl.checkpoints.state import role_folder
 from mindrl.cluster.role_handle import RoleHandle
-from mindrl.cluster.self_test import prove_device
+from mindrl.cluster.self_test import require_self_test
 from mindrl.config.models import as_saved
 from mindrl.driver.session import Session
 from mindrl.driver.sizing import size_to_memory
@@ -35,7 +35,7 @@ def _locate(weights: Weights, session: Session) -> Weights:
     for note in source.notes:
         log.warning("%s: %s", weights.location, note)
     if source.carried:
-        log.warning("%s: its prediction layer is not trained, and will not be exported", weights.location)
+        log.warning("%s: its MTP layer is not trained, and will not be exported", weights.location)
     return replace(weights, location=str(folder.resolve()))
 
 
@@ -150,7 +150,7 @@ def start_roles(session: Session, weights: Mapping[Role, Weights]) -> dict[Role,
     dtype = device.default_dtype if recipe.model.dtype == "auto" else recipe.model.dtype
     workers = session.cluster.start(session.pools)
     if not device.traits.is_host:
-        prove_device(workers.values(), device, dtype)
+        require_self_test(workers.values(), device, dtype)
     _choose_gemm(session, list(workers.values()), dtype)
 
     handles, loading = {}, []
@@ -158,7 +158,7 @@ def start_roles(session: Session, weights: Mapping[Role, Weights]) -> dict[Role,
         # First, since an engine measures the free memory as it starts.
         handles[Role.SAMPLER] = _inference_engine(session, workers.get(Role.SAMPLER, workers[Role.ACTOR]), dtype)
         loading.append(_add_engine(handles[Role.SAMPLER]))
-        if recipe.rollout.shares_devices:
+        if recipe.rollout.colocates_engine:
             wait_for_all(loading)
     trainers = [role for role in inputs.models if role not in handles]
     for role in trainers:

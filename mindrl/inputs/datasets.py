@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindrl.config.schema import Recipe
-from mindrl.data.prompts import checked_at_the_start
+from mindrl.data.prompts import rows_to_check
 from mindrl.data.rows import Rows, read_rows
 
 
@@ -26,7 +26,7 @@ class Datasets:
         """A digest of the training prompts and their order; for a large set, of their count and a sample."""
         if self.train is None:
             return None
-        rows = checked_at_the_start(self.train)
+        rows = rows_to_check(self.train)
         digest = hashlib.sha256(b"" if len(rows) == len(self.train) else b"%d" % len(self.train))
         for row in rows:
             digest.update(row.prompt.tobytes() if isinstance(row.prompt, np.ndarray) else ascii(row.prompt).encode())

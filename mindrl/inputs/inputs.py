@@ -65,7 +65,7 @@ def check_replay_suffices(inputs: Inputs) -> None:
         raise InputError(
             f"run.steps is {recipe.run.steps}, but {recipe.rollout.path} holds {len(replay.steps)} step(s)"
         )
-    if replay and recipe.correction != "none" and not replay.has_logprobs:
+    if replay and recipe.importance_correction != "none" and not replay.has_logprobs:
         raise InputError(f"algorithm.importance.correction needs logprobs on every line of {recipe.rollout.path}")
 
 

@@ -106,7 +106,7 @@ def make_prompts(recipe: Recipe, datasets: Datasets, tokenizer: Tokenizer, model
     for name, rows in datasets.eval.items():
         limit = recipe.eval.max_prompt_tokens or recipe.data.max_prompt_tokens
         maker = prompt_maker(limit, recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens)
-        held_out[name] = maker.all_of(rows)
+        held_out[name] = maker.make_all(rows)
         lengths.append(_longest_sample(held_out[name], maker, task))
         log_preview(f"data.eval.{name}".rstrip("."), rows, held_out[name][0], tokenizer)
     prompts = Prompts(tokenizer, train, held_out, max(lengths))

@@ -94,7 +94,7 @@ class Network:
                 source.fill(tensor, shard)
             self.on_progress()
 
-    def narrow(self) -> None:
+    def store_as_bfloat16(self) -> None:
         """Save memory in a float32 model that only scores, if it has no TP or PP.
 
         Matrices that bfloat16 holds exactly are stored in it, and upcast as they are used.

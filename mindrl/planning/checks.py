@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from checkpoint_convert import CheckpointError
 from checkpoint_convert.model_config import ModelConfig
 from mindrl.config.checks import recipe_problems
-from mindrl.config.freezing import freeze_problems, listed_freeze_problems
+from mindrl.config.freezing import freeze_problems, fsdp_freeze_problems
 from mindrl.config.models import role_adapters
 from mindrl.config.placement import Pool, model_problems, plan_pools, pool_problems
 from mindrl.config.schema import Recipe
@@ -24,7 +24,7 @@ def planned_pools(recipe: Recipe, on_cpu: bool, training: bool = True) -> list[P
     if on_cpu or recipe.cluster.devices != "auto":
         return plan_pools(recipe, roles, None)
     colocated = [config.parallel for role, config in roles.items() if role is Role.ACTOR or not config.devices]
-    if recipe.rollout.shares_devices:
+    if recipe.rollout.colocates_engine:
         colocated.append(recipe.rollout.parallel)
     fewest = math.lcm(*(size for parallel in colocated for size in (parallel.replica_size, parallel.expert_span)))
     in_own_pools = sum(config.devices or 0 for role, config in roles.items() if role is not Role.ACTOR)
@@ -72,13 +72,13 @@ def fit_problems(recipe: Recipe, models: Mapping[Role, ModelConfig], training: b
             own = model_problems(role, config, models[role].shape)
             found += [problem for problem in own if problem.replace(role, Role.ACTOR, 1) not in found]
         if role in models and role.is_trained:
-            check = listed_freeze_problems if config.backend == "fsdp2" else freeze_problems
+            check = fsdp_freeze_problems if config.backend == "fsdp2" else freeze_problems
             found += check(f"{role}.freeze", config.freeze, models[role]) + _adapter_problems(
                 recipe, role, models[role]
             )
     if Role.ACTOR in models and recipe.rollout.replay_routes and not models[Role.ACTOR].shape.experts:
         found.append("rollout.replay_routes is set, but the model has no experts")
-    if Role.ACTOR in models and recipe.rollout.shares_devices:
+    if Role.ACTOR in models and recipe.rollout.colocates_engine:
         found += model_problems(Role.SAMPLER, recipe.sampler, models[Role.ACTOR].shape)
     if models:
         found += _length_problems(recipe, min(model.shape.context for model in models.values()))

@@ -204,7 +204,7 @@ class Estimator:
         if (rollout.uses_server or Role.SAMPLER in recipe.roles()) and (samples or Role.ACTOR in pool.roles):
             awake = Counter(weights=self.engine.weights if samples and rollout.uses_server else 0)
             phases["sync"] = holding(Role.ACTOR) + awake + self._sync()
-        if samples and rollout.shares_devices:
+        if samples and rollout.colocates_engine:
             # The engine sleeps only once the samples have their rewards.
             probing = holding(Role.ACTOR) + self._working(Role.ACTOR, budgets, ranks[Role.ACTOR], training=False)
             phases["probe"] = probing + self._sampling(budgets)

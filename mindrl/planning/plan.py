@@ -63,7 +63,7 @@ def memory_warnings(estimator: Estimator, pools: list[Pool]) -> list[str]:
         phase, held = max(estimator.phases(pool).items(), key=lambda item: item[1]["total"])
         if held["total"] > estimator.limit(pools):
             remedy = "`mindrl plan --suggest` lists layouts that fit"
-            if rollout.shares_devices and Role.ACTOR in pool.roles and phase in ENGINE_PHASES:
+            if rollout.colocates_engine and Role.ACTOR in pool.roles and phase in ENGINE_PHASES:
                 remedy = "the engine is awake then, so lower rollout.memory_fraction, or offload more of the roles"
             found.append(
                 f"'{phase}' needs about {held['total'] / GB:.0f} GB on a device, and {estimator.hardware.name} has "

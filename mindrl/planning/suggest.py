@@ -75,7 +75,7 @@ def suggest_layouts(estimator: Estimator, pools: list[Pool], per_node: int) -> l
         peak = max(
             held["total"]
             for phase, held in phases.items()
-            if phase not in ENGINE_PHASES or not recipe.rollout.shares_devices
+            if phase not in ENGINE_PHASES or not recipe.rollout.colocates_engine
         )
         if peak <= estimator.limit(pools):
             sizes = {kind: getattr(actor.parallel, kind) for kind in ("tp", "pp", "cp", "ep")}

@@ -57,7 +57,7 @@ def _nodes(plan: Mapping[str, Any]) -> Iterator[str]:
 def _batch(plan: Mapping[str, Any]) -> Iterator[str]:
     batch, samples = plan["batch"], plan["samples_per_step"]
     if samples is None:
-        yield "  the saved rollouts decide each step's samples"
+        yield "  nothing is generated: the saved rollouts or the stage decide each step's samples"
         return
     yield f"  {batch['prompts']} prompts x {batch['samples_per_prompt']} = {samples:,} samples a step"
     yield f"  {batch['updates']} update(s) of {samples / batch['updates']:,.0f} samples, {batch['epochs']} epoch(s)"

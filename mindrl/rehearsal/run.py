@@ -26,7 +26,7 @@ log = logging.getLogger("mindrl")
 _NOT_LISTED = (".path", ".config", ".tokenizer", "data.train", "data.eval", "run.dir", "run.resume")
 
 
-def folder_beside_the_run(recipe: Recipe, name: str) -> Path:
+def trial_folder(recipe: Recipe, name: str) -> Path:
     """The folder for a rehearsal's or the doctor's files: `name` within the real run's folder.
 
     If that folder is on another machine, `runs/<recipe name>` takes its place.
@@ -61,7 +61,7 @@ def rehearse(recipe: Recipe) -> Path:
     Raises a RunError if a verifier raised or no weight changed.
     """
     shapes = Shapes(recipe, recipe.roles())
-    folder = folder_beside_the_run(recipe, "rehearsal")
+    folder = trial_folder(recipe, "rehearsal")
     refuse(recipe.provenance.name, refusals_of_a_trial(recipe, shapes, traits_of(recipe.cluster.device).is_host))
     stand_ins = StandIns(recipe, shapes, folder / "generated")
     small = overridden(recipe, {**shrinking_overrides(recipe), **stand_ins.overrides, "run.dir": str(folder)})

@@ -29,7 +29,7 @@ _DATE = re.compile(rf"\d\d?-{_MONTH}|{_MONTH}-\d\d|\d{{4}}-\d\d-\d\d(?:[ T]00:00
 
 
 def check_keys(prompts: Sequence[Prompt], scorer: Scorer) -> None:
-    """Grade a sample of one data set's keys against themselves, and look through all for ambiguous spellings.
+    """Grade a sample of one dataset's keys against themselves, and look through all for ambiguous spellings.
 
     Warns of what it finds, with the rows. Raises InputError if a built-in verifier matches none of the sample.
     """

@@ -1,4 +1,4 @@
-"""Keys, numbers and clock times as data sets, spreadsheets and keyboards spell them. Nothing here imports sympy."""
+"""Keys, numbers and clock times as datasets, spreadsheets and keyboards spell them. Nothing here imports sympy."""
 
 import ast
 import re

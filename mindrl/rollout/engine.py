@@ -25,7 +25,7 @@ class RolloutEngine:
         self._ranks = Remote[Sampler](self.sampler.workers, Role.SAMPLER if config.uses_server else NATIVE_SAMPLER)
         # The number of updates that its weights have had; None while it has none.
         self.version: int | None = None
-        self.asleep = config.shares_devices
+        self.asleep = config.colocates_engine
         # The request of each (group, position) that has no response yet.
         self.outstanding: dict[tuple[int, int], Request] = {}
         # Each group's replica, where its later turns find their earlier ones in the prefix cache.
@@ -61,7 +61,7 @@ class RolloutEngine:
         """Give the memory of colocated devices back to training."""
         if not self.config.max_staleness:
             self.release()
-        if self.config.shares_devices and not self.asleep:
+        if self.config.colocates_engine and not self.asleep:
             self._server.call(InferenceEngine.sleep).result()
             self.asleep = True
             if not self.config.keeps_weights_asleep:

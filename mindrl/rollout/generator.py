@@ -137,7 +137,7 @@ class Generator:
         """Take the environments' answers, send the engine what is ready, and take its responses."""
         if self.turns:
             has_nothing_else = not self._running and (self._in_lockstep or not self._waiting)
-            for episode in self.turns.answered(patient=has_nothing_else):
+            for episode in self.turns.answered(waits=has_nothing_else):
                 self._pass_on(episode)
         if not (self._in_lockstep and self._is_busy):
             self._submit_waiting()

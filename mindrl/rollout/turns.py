@@ -75,12 +75,12 @@ class Turns:
         problem = one_line(self.hide(problem), _SHOWN_CHARACTERS)
         return RunError(f"the environment {self.config.name}, on {episode.prompt.origin}, {problem}")
 
-    def answered(self, patient: bool) -> list[Episode]:
+    def answered(self, waits: bool) -> list[Episode]:
         """Write the finished calls' results into their episodes, and return those. Each has ended or can go on.
 
-        If `patient`, it waits a little for one. A call that raised, or that ran past its timeout, is a `RunError`.
+        If `waits`, it waits a little for one. A call that raised, or that ran past its timeout, is a `RunError`.
         """
-        done = wait(self.calls, 0.05 if patient else 0, FIRST_COMPLETED).done
+        done = wait(self.calls, 0.05 if waits else 0, FIRST_COMPLETED).done
         for episode, deadline in dict(self.deadlines).items():
             if time.monotonic() > deadline:
                 raise self._error(episode, f"took over {self.config.timeout:g} s (rollout.environment.timeout)")

@@ -63,7 +63,7 @@ class Rollouts:
             samples = self._sample_dynamically(self.generator, step)
             with step.phase("sync"):
                 self.generator.engine.sleep()
-            if self.recipe.rollout.lags:
+            if self.recipe.rollout.is_off_policy:
                 oldest = min(int(np.min(one.weight_versions)) for one in samples if one.weight_versions is not None)
                 step.metrics["rollout/lag"] = step.state.actor_version - oldest
             self.latest = samples

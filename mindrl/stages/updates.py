@@ -40,7 +40,7 @@ def _run_in_turns(*jobs: _Job) -> None:
 
 def _policy_objective(step: Step) -> PolicyObjective:
     config = step.recipe.algorithm
-    importance = config.importance.model_copy(update={"correction": step.recipe.correction})
+    importance = config.importance.model_copy(update={"correction": step.recipe.importance_correction})
     kl_coef = 0.0 if step.kl_in_reward else step.state.kl_coef
     return PolicyObjective(
         config.model_copy(update={"importance": importance}), step.inputs.algorithm.policy_loss, kl_coef

@@ -112,7 +112,7 @@ class Engine(TrainingEngine):
         return float(total)
 
     @torch.no_grad()
-    def score(self, micro_batches: MicroBatches, as_base: bool) -> list[Outputs] | None:
+    def score(self, micro_batches: MicroBatches, as_base: bool = False) -> list[Outputs] | None:
         adapters_off = self.adapters.off() if as_base and self.adapters else nullcontext()
         with self._resident(), adapters_off:
             result = self._run(self._batches(micro_batches, with_routes=not as_base), None, ())

@@ -47,7 +47,7 @@ class MegatronEngine(Engine):
             if not spec.trains_weights or is_frozen(shard, spec.role_config.freeze):
                 tensor.requires_grad_(False)
         if spec.only_scores:
-            network.narrow()
+            network.store_as_bfloat16()
         self.models = network.chunks
         self.sampling_factors: list[sampling_factors.SamplingFactors] = []
         if spec.adapters:

@@ -24,7 +24,7 @@ class CudaDevice(Device):
         flash = torch_kernels.flash_attention(capability)
         return {
             **triton_kernels(),
-            **torch_kernels.half_products(capability),
+            **torch_kernels.half_matmuls(capability),
             "tree_attention": flash,
             "prefill_attention": flash._replace(name="flash attention after cached tokens"),
             "grouped_matmul": torch_kernels.grouped_mm(capability),

@@ -11,7 +11,7 @@ from patches.devices.device import Device, R
 from patches.errors import DeviceError
 from patches.operators.kernel import Kernel
 from patches.operators.paged_batch import PagedBatch
-from patches.operators.torch_kernels import half_products
+from patches.operators.torch_kernels import half_matmuls
 
 
 class NpuDevice(Device):
@@ -84,5 +84,5 @@ class NpuDevice(Device):
             **npu_kernels.KERNELS,
             **npu_expert_kernels.KERNELS,
             **npu_decoding_kernels.KERNELS,
-            **half_products(None),
+            **half_matmuls(None),
         }

@@ -87,7 +87,7 @@ def _accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     torch.addmm(total, left.to(right.dtype), right, out_dtype=torch.float32, out=total)
 
 
-def half_products(capability: tuple[int, int] | None) -> dict[str, Kernel]:
+def half_matmuls(capability: tuple[int, int] | None) -> dict[str, Kernel]:
     """The kernels that multiply half-precision matrices with an fp32 result, by the name of their operator.
 
     `capability` is a GPU's compute capability, or None on Ascend.

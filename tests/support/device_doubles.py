@@ -12,7 +12,7 @@ from patches import Kernel
 from patches.devices.cuda import CudaDevice
 from patches.devices.host_api import HOST_API
 from patches.devices.npu import NpuDevice
-from patches.operators.torch_kernels import grouped_mm, half_products
+from patches.operators.torch_kernels import grouped_mm, half_matmuls
 from patches.selftest.kernels import check_kernels
 from tests.support import ledger, torch_npu_double, varlen_double
 from tests.support.placement_guard import DEVICE, PlacementGuard, on_host
@@ -147,7 +147,7 @@ class LenientNpu(DoubleNpu):
         torch_npu_double.lenient = True
         kernels = super().all_kernels()
         return {
-            name: kernel if name in half_products(None) else kernel._replace(limits=lambda *args: ())
+            name: kernel if name in half_matmuls(None) else kernel._replace(limits=lambda *args: ())
             for name, kernel in kernels.items()
         }
 

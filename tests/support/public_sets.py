@@ -1,4 +1,4 @@
-"""The library's data sets, with their real cards' subsets, files and columns, and one made-up row in each split."""
+"""The library's datasets, with their real cards' subsets, files and columns, and one made-up row in each split."""
 
 import json
 

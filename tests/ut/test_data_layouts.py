@@ -1,4 +1,4 @@
-"""Data sets as they are published and kept: the right prompt and key, or a message that names the cause."""
+"""Datasets as they are published and kept: the right prompt and key, or a message that names the cause."""
 
 import json
 import logging
@@ -179,7 +179,7 @@ def test_rows_with_no_answer_are_dropped_and_counted(tmp_path, tiny, said, monke
     assert [prompt.answer for prompt in maker.for_training(rows, False)] == ["0", "None", "2"]
     assert said == [f"dropped 6 of 9 prompts, which have no answer; the first is {path}:2"]
 
-    monkeypatch.setattr("mindrl.data.prompts._MOST_AT_ONCE", 4)
+    monkeypatch.setattr("mindrl.data.prompts._MOST_EAGER_ROWS", 4)
     monkeypatch.setattr("mindrl.data.prompts._SAMPLED", 2)
     stream = PromptStream(maker.for_training(rows, False), shuffle=False, seed=0)
     assert [prompt.answer for prompt in stream.take(3).values()] == ["0", "None", "2"] and stream.unanswered == 5

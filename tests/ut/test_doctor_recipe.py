@@ -19,6 +19,7 @@ from mindrl.doctor.reference import Reference
 from mindrl.doctor.sketches import sketch
 from mindrl.planning.checks import all_problems
 from mindrl.planning.shapes import Shapes
+from mindrl.roles import Role
 from mindrl.training import rank_files
 from patches.operators import cpu_pointwise
 from tests.support import device_doubles, other_models, planted_faults, runs, tiny_models, vllm_double
@@ -273,7 +274,7 @@ def test_a_weight_that_is_not_finite_does_not_pass_for_agreement(doctor, trained
 def test_a_hub_models_own_config_is_taken_and_not_the_planners(tiny, monkeypatch):
     monkeypatch.setattr(model_files, "download", lambda *args, **kwargs: tiny("qwen2"))
     real = load_recipe(find_recipe("quickstart"), {"model.path": "Qwen/Qwen2.5-7B-Instruct"})
-    assert Shapes(real, ["actor"]).models["actor"].shape.layers == 28
+    assert Shapes(real, [Role.ACTOR]).models["actor"].shape.layers == 28
     assert doctor_recipe._real_models(real, on_cpu=True)["actor"].fields["architectures"] == ["Qwen2ForCausalLM"]
 
 

@@ -1,4 +1,4 @@
-"""The check of a data set's keys before step 1."""
+"""The check of a dataset's keys before step 1."""
 
 import logging
 from contextlib import closing, contextmanager

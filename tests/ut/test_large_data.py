@@ -14,7 +14,7 @@ SAVE = {"run.save_rollouts": True}
 
 @pytest.fixture
 def small_counts_as_large(monkeypatch):
-    monkeypatch.setattr(prompts, "_MOST_AT_ONCE", 4)
+    monkeypatch.setattr(prompts, "_MOST_EAGER_ROWS", 4)
     monkeypatch.setattr(prompts, "_SAMPLED", 2)
 
 

@@ -1,4 +1,4 @@
-"""The `math` verifier on answers and keys as models, data sets and spreadsheets write them."""
+"""The `math` verifier on answers and keys as models, datasets and spreadsheets write them."""
 
 from fractions import Fraction
 

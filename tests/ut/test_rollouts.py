@@ -1,4 +1,4 @@
-"""Sampling ahead of training, over several turns, and with the sampler's routes."""
+"""Async RL, and sampling over several turns, and with the sampler's routes."""
 
 import json
 

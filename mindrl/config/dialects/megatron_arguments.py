@@ -56,7 +56,7 @@ _IDLE = {
     "a checkpoint always holds all that resuming needs": "no_save_optim no_save_rng lora_ckpt_filter",
     "the layers are built from mindrl's own specs": "spec transformer_impl use_mcore_models",
     "a checkpoint's form of latent attention is detected": "mla_mm_split",
-    "prediction layers are not trained": "mtp_num_layers mtp_loss_scaling_factor",
+    "MTP layers are not trained": "mtp_num_layers mtp_loss_scaling_factor",
     "DualPipeV is not run, though its checkpoints are read": "schedules_method",
     "the vocabulary is padded for TP, and a checkpoint's padding is detected": "make_vocab_size_divisible_by",
     "softmax is always fused into attention, in fp32": "no_masked_softmax_fusion attention_softmax_in_fp32",

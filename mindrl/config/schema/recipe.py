@@ -82,11 +82,11 @@ class Recipe(Section):
         return "gae" if self.has_critic else "grpo"
 
     @property
-    def correction(self) -> str:
+    def importance_correction(self) -> str:
         """`algorithm.importance.correction`, with `auto` settled: off-policy samples get truncated weights."""
         if self.algorithm.importance.correction != "auto":
             return self.algorithm.importance.correction
-        return "truncate" if self.rollout.lags else "none"
+        return "truncate" if self.rollout.is_off_policy else "none"
 
     @property
     def kl_in_reward(self) -> bool:

@@ -138,7 +138,7 @@ class Rollout(Section):
         return self.engine in ("vllm", "sglang")
 
     @property
-    def shares_devices(self) -> bool:
+    def colocates_engine(self) -> bool:
         """Whether vLLM or SGLang is colocated with the actor, and so must sleep while that trains."""
         return self.uses_server and not (self.devices or self.urls)
 
@@ -148,7 +148,7 @@ class Rollout(Section):
         return self.sync.interval > 1 or not self.sync.merge_lora
 
     @property
-    def lags(self) -> bool:
+    def is_off_policy(self) -> bool:
         """Whether samples may be off-policy: drawn from older weights than those that they train."""
         has_copy = self.uses_server or bool(self.devices)
         return self.engine != "replay" and has_copy and (self.max_staleness > 0 or self.sync.interval > 1)

@@ -49,7 +49,7 @@ def _open_field(path: str) -> Any:
         documents = megatrons_module().IndexedDataset(path)
         documents[len(documents) - 1]  # which fails if the .bin is cut short
     except Exception as error:  # Megatron asserts, and numpy raises
-        raise InputError(f"{path}.bin and .idx are not a whole Megatron data set: {error}") from None
+        raise InputError(f"{path}.bin and .idx are not a whole Megatron dataset: {error}") from None
     return documents
 
 

@@ -55,7 +55,7 @@ class SglangSampler(ServedSampler):
         self.pausing = False
         # The parts of the server's memory that are released: `weights` and `kv_cache`.
         self.sleeping: set[str] = set()
-        if config.shares_devices:
+        if config.colocates_engine:
             self.sleep()
 
     def _tell_all(self, route: str, **body: Any) -> None:

@@ -70,8 +70,8 @@ def sglang_options(spec: EngineSpec, folder: str, device: Device) -> dict[str, A
         "chunked_prefill_size": config.max_batched_tokens,
         "disable_cuda_graph": config.eager,
         "disable_radix_cache": not config.prefix_caching,
-        "enable_memory_saver": config.shares_devices,
-        "enable_weights_cpu_backup": config.shares_devices and keeps_weights,
+        "enable_memory_saver": config.colocates_engine,
+        "enable_weights_cpu_backup": config.colocates_engine and keeps_weights,
         "enable_fp32_lm_head": device.traits.engines_have_float32_head,  # as the trainer's logits are
         "enable_return_routed_experts": config.replay_routes,
         "enable_deterministic_inference": device.deterministic,

@@ -55,7 +55,7 @@ def vllm_options(spec: EngineSpec, folder: str, device_type: str) -> dict[str, A
         "max_num_batched_tokens": config.max_batched_tokens,
         "enforce_eager": config.eager,
         "enable_prefix_caching": config.prefix_caching,
-        "enable_sleep_mode": config.shares_devices,
+        "enable_sleep_mode": config.colocates_engine,
         "enable_return_routed_experts": config.replay_routes,
     }
     options |= platform.default_options(spec, options)

@@ -78,7 +78,7 @@ class _Ascend(Platform):
 
     def before_start(self, spec: EngineSpec) -> None:
         assert spec.rollout
-        if spec.rollout.shares_devices:
+        if spec.rollout.colocates_engine:
             ascend_backend.check_allocator()
         if expert_replicas(spec.role_config.parallel) > 1:
             ascend_backend.count_expert_ranks_once()

@@ -73,7 +73,7 @@ class VllmSampler(ServedSampler):
         self.sequences: dict[str, _Sequence] = {}
         self.adapter: Any = None
         self.sleeping: set[str] = set()
-        if self.config.shares_devices:
+        if self.config.colocates_engine:
             self.backup = SleepBackup(self.runner, self.device_type)
             self.sleep()
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from checkpoint_convert.any_model import Stored, blocks_of, build_empty, stacked_experts, storage_map
+from checkpoint_convert.any_model import Stored, build_empty, decoder_layers_of, stacked_experts, storage_map
 from checkpoint_convert.layout import Rank
 from checkpoint_convert.regions import Region, full, share
 from checkpoint_convert.shape import ModelShape
@@ -89,7 +89,7 @@ class TransformersNetwork:
             names = [name, *(one.name for one in self.stored[name])]
             parameter.requires_grad_(spec.trains_weights and not name_is_frozen(names, role_config.freeze))
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-        for block in blocks_of(self.module):
+        for block in decoder_layers_of(self.module):
             block.register_forward_hook(lambda *unused: on_progress())
         self.root = _Root(self.module)
         recompute_blocks(self.module, role_config.recompute)

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from checkpoint_convert.any_model import blocks_of, stacked_experts
+from checkpoint_convert.any_model import decoder_layers_of, stacked_experts
 from mindrl.config.schema import Recompute, RoleConfig
 from mindrl.errors import InputError
 from patches import Device
@@ -20,7 +20,7 @@ _SUM_REDUCTION = {"set_force_sum_reduction_for_comms": True, "set_gradient_divid
 
 def recompute_blocks(model: Any, recompute: Recompute) -> None:
     """Turn on activation checkpointing for the transformer blocks that `recompute` selects."""
-    for index, block in enumerate(blocks_of(model)):
+    for index, block in enumerate(decoder_layers_of(model)):
         if recompute.granularity == "full" and (recompute.method == "uniform" or index < recompute.layers):
             block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
@@ -56,7 +56,7 @@ def shard(root: torch.nn.Module, model: Any, role_config: RoleConfig, dtype: tor
     if role_config.parallel.ep > 1:
         for module in stacked_experts(model).values():
             over(parallel_state.get_expert_data_parallel_group(), module)
-    for block in blocks_of(model):
+    for block in decoder_layers_of(model):
         over(dist.group.WORLD, block)
     over(dist.group.WORLD, root, reshard_after_forward=False)
     _force_sum_reduction(root)

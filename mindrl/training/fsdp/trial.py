@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from checkpoint_convert.any_model import blocks_of
+from checkpoint_convert.any_model import decoder_layers_of
 from mindrl.models.stream import TreeStream
 from mindrl.training.fsdp import attention
 from mindrl.training.fsdp.network import TransformersNetwork
@@ -52,7 +52,7 @@ def _packing_unsupported_reason(network: TransformersNetwork, longest: int) -> s
         found.clear()
     network.use_packing(True)
     error = (_logits(network) - expected).norm() / expected.norm().clamp(min=1e-30)
-    if len(seen.layers) < len(blocks_of(model)):
+    if len(seen.layers) < len(decoder_layers_of(model)):
         return "some of its layers mix tokens by other means than attention"
     if seen.unusual:
         return f"its attention has a {min(seen.unusual)}"
