@@ -15,11 +15,10 @@ from benchmarks.roofline import Ceilings, Group, limits
 from benchmarks.top_kernels import Kernels, kernel_times
 from mindrl.cluster.local import LocalCluster
 from mindrl.config.loading import find_recipe, load_recipe
-from mindrl.data.sample import Sample
+from mindrl.data.sample import Sample, by_group
 from mindrl.driver.roles import locate_weights, start_roles
 from mindrl.driver.session import open_session
 from mindrl.protocol.sampler import NATIVE_SAMPLER
-from mindrl.reporting.metrics import by_group
 from mindrl.roles import Role
 from mindrl.rollout.generator import Generator
 from mindrl.stages import ray_grpo

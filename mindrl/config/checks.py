@@ -172,6 +172,8 @@ def _idle_settings(
     yield not recipe.generates, native, why_none
     splits = any(config.parallel.tp > 1 and config.parallel.sequence_parallel for config in roles.values())
     yield not splits, ("kernels.use_mc2",), "no role is sequence parallel"
+    has_no_reference = Role.REFERENCE not in recipe.declared_stage.roles
+    yield has_no_reference, ("reference.*", "algorithm.kl_*"), f"{recipe.stage} has no reference"
     yield not algorithm.kl_coef, ("reference.*", "algorithm.kl_*"), "algorithm.kl_coef is 0"
     yield recipe.reference_is_base, ("reference.*",), "the actor is the reference, with its adapters off"
     only_fsdp = all(config.backend == "fsdp2" for role, config in roles.items() if role is not Role.SAMPLER)

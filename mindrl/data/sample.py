@@ -1,6 +1,7 @@
 """`Prompt` and `Sample`, which a step hands from part to part. A list of samples stands for verl's `DataProto`."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -86,3 +87,11 @@ class Sample:
 def graded(samples: Iterable[Sample]) -> list[Sample]:
     """The samples on which no verifier failed. Only they count in their groups' baselines and in the loss."""
     return [sample for sample in samples if sample.failure is None]
+
+
+def by_group(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """The samples as one list for each prompt's group, in the order in which the groups first appear."""
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[sample.group].append(sample)
+    return list(groups.values())

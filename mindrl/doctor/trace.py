@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from mindrl.cluster.role_handle import RoleHandle
-from mindrl.data.sample import Sample
+from mindrl.data.sample import Sample, by_group
 from mindrl.doctor.rank_trace import LinearLoss, PassOrder, RankTrace, trace_pass
 from mindrl.doctor.taps import Point
 from mindrl.protocol.calls import on_workers
 from mindrl.protocol.worker import WorkerInterface
-from mindrl.reporting.metrics import by_group
 
 _GROUPS = 4
 _SAMPLES_OF_A_GROUP = 2

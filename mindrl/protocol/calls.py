@@ -37,7 +37,10 @@ class WorkerGroup(Protocol):
 
 @dataclass(frozen=True)
 class Remote(Generic[Interface]):
-    """An object of which every rank of a group has one. Calls return at once, and run in the order of their sending."""
+    """An object of which every rank of a group has one.
+
+    Calls run in the order of their sending. On Ray they return at once; a single rank in this process runs them first.
+    """
 
     workers: WorkerGroup
     # The name of one of the worker's engines, or None for the worker itself.

@@ -20,6 +20,7 @@ class SamplingSettings:
 class Request:
     """For `count` responses to one prompt."""
 
+    # Unique among the requests that are out: an episode's `ticket`, and not its group's number in the data.
     group: int
     prompt_ids: np.ndarray
     count: int
@@ -47,6 +48,7 @@ class Request:
 class Response:
     """The tokens drawn for one sample. `ids` and `logprobs` are [tokens]."""
 
+    # The request's `group`, and the sample's index in it.
     group: int
     position: int
     ids: np.ndarray

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from mindrl.data.sample import Sample, graded
+from mindrl.data.sample import Sample, by_group, graded
 
 Metrics = dict[str, float]
 # The trainer's and the sampler's log-probs of one sample, each [live tokens].
@@ -21,14 +21,6 @@ def timed(metrics: Metrics, phase: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     metrics[f"time/{phase}"] = metrics.get(f"time/{phase}", 0.0) + time.perf_counter() - start
-
-
-def by_group(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """The samples as one list for each prompt's group, in the order in which the groups first appear."""
-    groups = defaultdict(list)
-    for sample in samples:
-        groups[sample.group].append(sample)
-    return list(groups.values())
 
 
 def best_and_worst(samples: Sequence[Sample]) -> dict[str, Sample]:

@@ -3,7 +3,7 @@
     score  = the verifiers' weighted scores + the reward model's weighted score + the environment's rewards
     reward = score, less the length penalties in training
 
-A KL penalty is no part of it: that is subtracted token by token, when advantages are computed.
+A KL penalty is no part of it. `algorithm.kl_in` puts that in the loss (GRPO), or in each token's reward (PPO).
 """
 
 import math
@@ -13,10 +13,9 @@ import numpy as np
 
 from mindrl.cluster.role_handle import RoleHandle
 from mindrl.config.schema import Recipe, Reward
-from mindrl.data.sample import Sample, graded
+from mindrl.data.sample import Sample, by_group, graded
 from mindrl.data.tokenizer import Tokenizer
 from mindrl.errors import RunError
-from mindrl.reporting.metrics import by_group
 from mindrl.rewards.scorer import Scorer, Verdicts, place_of
 from mindrl.rollout.episode import Episode
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean
 
 from mindrl.config.schema import Evaluation
-from mindrl.data.sample import Prompt, Sample
-from mindrl.reporting.metrics import Metrics, by_group, verifier_metrics
+from mindrl.data.sample import Prompt, Sample, by_group
+from mindrl.reporting.metrics import Metrics, verifier_metrics
 from mindrl.reporting.sample_records import response_line
 from mindrl.rollout.generator import Generator
 

@@ -80,7 +80,7 @@ class OptimizerSteps:
         return result
 
     def mean(self, statistic: str) -> float:
-        """The mean over the updates of `loss`, or of one of the objective's statistics."""
+        """The mean over the updates of `loss`, or of one of the objective's statistics. An empty update counts as 0."""
         return fmean(result.statistics.get(statistic, 0.0) for result in self.results)
 
     def mean_grad_norm(self) -> float:

@@ -9,9 +9,9 @@ import numpy as np
 
 from mindrl.data.prompt_stream import PromptStream
 from mindrl.data.prompts import LazyPrompts
-from mindrl.data.sample import Sample, graded
+from mindrl.data.sample import Sample, by_group, graded
 from mindrl.inputs.inputs import Inputs
-from mindrl.reporting.metrics import by_group, sample_metrics
+from mindrl.reporting.metrics import sample_metrics
 from mindrl.rollout.episode import Episode
 from mindrl.rollout.generator import Generator
 from mindrl.rollout.reward import vary_flat_groups
@@ -54,7 +54,10 @@ class Rollouts:
             self.generator.update_weights(engine.version, step.metrics)
 
     def generate(self, step: Step) -> list[Sample]:
-        """The step's samples, with their rewards. `latest` also has those that a verifier failed to grade."""
+        """The step's samples, with their rewards. A colocated sampler then sleeps, to leave its memory to training.
+
+        `latest` also has the samples that a verifier failed to grade.
+        """
         if self.replay:
             self.latest = self.replay.samples(step.number)
             step.metrics.update(sample_metrics(self.latest))

@@ -6,8 +6,8 @@ import numpy as np
 
 from mindrl.algorithms.names import POLICY_LOSSES
 from mindrl.algorithms.objectives import PolicyObjective, ValueObjective
-from mindrl.data.sample import Sample
-from mindrl.reporting.metrics import by_group, policy_metrics, token_mean
+from mindrl.data.sample import Sample, by_group
+from mindrl.reporting.metrics import policy_metrics, token_mean
 from mindrl.roles import Role
 from mindrl.stages.optimizer_steps import MiniBatch, OptimizerSteps, mini_batches
 from mindrl.stages.scoring import keep_old_logprobs, start_old_logprobs

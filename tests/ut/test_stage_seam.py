@@ -1,11 +1,16 @@
 """The loop, checkpoints, the planner and rehearsals serve a stage by what it declares."""
 
+import re
+import sys
+from types import ModuleType
+
 import pytest
 import torch
 
 import mindrl
+from mindrl.config import stages
 from mindrl.config.stages import STAGES
-from tests.support import own_stage, runs, tiny_models
+from tests.support import own_stage, plain_rl, runs, tiny_models
 
 
 @pytest.fixture
@@ -38,3 +43,18 @@ def test_it_is_planned_and_rehearsed(tmp_path, settings):
     assert not plan["problems"] and "critic" not in plan and list(plan["memory"][0]["phases"]) == ["update actor"]
     assert plan["no_effect"] == {"rollout.samples_per_prompt": "ray_ppo makes no rollouts"}
     assert [row["step"] for row in runs.metrics(mindrl.rehearse(runs.EMPTY_RECIPE, **settings))] == [1, 2, 3]
+
+
+def test_the_stage_in_the_manual_trains_on_each_groups_best_response(tmp_path, tiny, monkeypatch):
+    declaration, code = re.findall(r"(?s)```python\n(.*?)```", (runs.ROOT / "docs/adding-a-stage.md").read_text())
+    module = ModuleType("mindrl.stages.best_of_n")
+    exec(code, vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setitem(STAGES, "ray_grpo", eval(declaration, vars(stages)))
+    run = runs.train(tmp_path, runs.sampling_settings(tiny(), 1), {"run.save_rollouts": True, "algorithm.kl_coef": 0.1})
+
+    rows, model = runs.read_jsonl(run / "rollouts/step_0000001.jsonl"), tiny_models.load(tiny())
+    best = [max(rows[start : start + 4], key=lambda row: row["reward"]) for start in (0, 4, 8)]
+    expected = -torch.cat([plain_rl.scores(model, row)[0] for row in best]).mean().item()
+    assert runs.metrics(run)[0]["actor/loss"] == pytest.approx(expected, rel=1e-5)
+    assert "algorithm.kl_coef has no effect: ray_grpo has no reference" in (run / "train.log").read_text()

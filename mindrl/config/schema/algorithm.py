@@ -71,6 +71,6 @@ class Algorithm(Section):
     epochs: Count = 1
     """PPO epochs: passes over a step's mini-batches."""
     dynamic_sampling_rounds: Count = 1
-    """DAPO's dynamic sampling: above 1, new prompts replace groups of equal rewards, in at most this many rounds."""
+    """DAPO's dynamic sampling: above 1, new prompts replace groups of equal scores, in at most this many rounds."""
     importance: Importance = Importance()
     """Correction for a sampler that disagrees with the trainer."""
