@@ -23,6 +23,8 @@ class BadReward(Exception):
 
 
 class Grade(NamedTuple):
+    """What one verifier returned for one sample."""
+
     score: float
     # The other numbers that the verifier returned.
     extras: dict[str, float]
@@ -31,8 +33,14 @@ class Grade(NamedTuple):
 
 
 class Caller:
+    """Calls one verifier with the arguments that its signature names, and with its `options` from the recipe.
+
+    Making one raises InputError if the function requires an unknown argument, or does not take an option.
+    """
+
     def __init__(self, name: str, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        self.function, self.options = function, options
+        self.function = function
+        self.options = options
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -41,11 +49,16 @@ class Caller:
             raise InputError(f"the verifier {name} takes {unknown[0]!r}; its arguments can be {', '.join(_OURS)}")
         if unknown := [key for key in options if not takes_any and key not in (p.name for p in named)]:
             raise InputError(f"the verifier {name} does not take the option {unknown[0]!r}")
-        self.wanted = {p.name for p in named} | set(_OURS if takes_any else ())
+        self.wanted = {p.name for p in named}
+        if takes_any:
+            self.wanted.update(_OURS)
         self.needs_answer = "answer" in self.required or "ground_truth" in self.required
 
     def __call__(self, sample: Mapping[str, Any]) -> Grade:
-        """`sample` has our arguments by name, from which verl's are made."""
+        """Grade `sample`, which holds mindrl's arguments by name; verl's are derived from them.
+
+        Raises BadReward if the function returns neither a finite number nor a dict with one as `score`.
+        """
         available = {
             "data_source": sample["row"].get("data_source"),
             "solution_str": sample["response"],
@@ -68,7 +81,10 @@ def _as_grade(result: Any) -> Grade:
     found = [fields[key] for key in _EXTRACTED if fields.get(key) is not None]
     if isinstance(returned, Score) and returned.extracted is not None:
         found.append(returned.extracted)
-    extras = {str(key): number for key, value in fields.items() if (number := finite_number(value)) is not None}
+    extras = {}
+    for key, value in fields.items():
+        if (number := finite_number(value)) is not None:
+            extras[str(key)] = number
     return Grade(score, extras, str(found[0]) if found else None)
 
 
@@ -79,7 +95,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 def finite_number(value: Any) -> float | None:
-    """Python's, NumPy's or torch's scalar as a float; None for anything else."""
+    """A finite Python, NumPy or torch scalar as a float, or None for anything else."""
     if isinstance(value, str) or getattr(value, "ndim", 0) > 0:
         return None
     try:

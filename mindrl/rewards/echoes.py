@@ -43,8 +43,11 @@ def _is_reduced_fraction(text: str) -> bool:
 
 
 class Question:
+    """A prompt's text, which can tell a response's own result from a copy of what was asked."""
+
     def __init__(self, text: str) -> None:
-        self.text, self.squeezed = text.strip(), _squeezed(text)
+        self.text = text.strip()
+        self.squeezed = _squeezed(text)
         self.numbers = set(re.findall(NUMBER, text))
         self.offers_choices = _ASKS_TO_CHOOSE.search(text) is not None
 
@@ -95,9 +98,11 @@ class Question:
         return not re.search(r"[/^]", squeezed)
 
     def _quotes(self, squeezed: str) -> bool:
+        """Whether the question contains this formula, and not just as part of a longer number."""
         if squeezed not in self.squeezed:
             return False
         return re.search(rf"(?<!\d){re.escape(squeezed)}(?!\d)", self.squeezed) is not None
 
     def _is_arithmetic_on_givens(self, squeezed: str) -> bool:
+        """Whether this formula is arithmetic on the question's numbers and no others."""
         return _ARITHMETIC.fullmatch(squeezed) is not None and set(re.findall(NUMBER, squeezed)) <= self.numbers

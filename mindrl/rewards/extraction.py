@@ -12,6 +12,8 @@ _STYLE = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|mb
 
 
 class Box(NamedTuple):
+    """A `\\boxed{...}` in a text: what it holds, and the span of the whole command."""
+
     content: str
     start: int
     end: int
@@ -32,10 +34,13 @@ def after_thinking(response: str, prompt: str = "", in_thinking: bool = False) -
 
 
 def closing_brace(text: str, start: int) -> int | None:
-    """The position of the brace that closes a group whose content begins at `start`."""
+    """The position of the brace that closes a group whose content begins at `start`, or None if none does."""
     depth = 1
     for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
         if depth == 0:
             return brace.start()
     return None
@@ -43,7 +48,8 @@ def closing_brace(text: str, start: int) -> int | None:
 
 def boxes(text: str) -> list[Box]:
     """The outermost boxes that hold something. One that is cut off holds nothing."""
-    found, position = [], 0
+    found = []
+    position = 0
     while opening := _BOX.search(text, position):
         if opening["bare"]:
             content, position = opening["bare"], opening.end()
@@ -57,6 +63,7 @@ def boxes(text: str) -> list[Box]:
 
 
 def boxed_answers(text: str) -> list[str]:
+    """The content of each outermost box in a text, in order."""
     return [box.content for box in boxes(text)]
 
 
@@ -75,5 +82,8 @@ def without_styles(text: str) -> str:
 def final_answer(response: str, prompt: str = "", in_thinking: bool = False) -> str:
     """After any thinking: the last <answer> block, the last box within that, or else all the rest."""
     text = after_thinking(response, prompt, in_thinking)
-    text = [text, *answer_blocks(text)][-1]
-    return [text, *boxed_answers(text)][-1].strip()
+    if blocks := answer_blocks(text):
+        text = blocks[-1]
+    if boxed := boxed_answers(text):
+        text = boxed[-1]
+    return text.strip()

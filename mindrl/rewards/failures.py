@@ -16,6 +16,8 @@ class VerifierFailure(RunError):
 
 
 class Failure(NamedTuple):
+    """One sample that one verifier could not grade. `origin` is the place of its row in the dataset."""
+
     # `error` or `timeout`.
     kind: str
     caused_by_response: bool
@@ -24,20 +26,28 @@ class Failure(NamedTuple):
 
 
 class FailureRate:
-    """Of one verifier, over the batches since the last one in which it mostly worked."""
+    """Tracks one verifier's failures, over the batches since the last one in which it mostly worked.
+
+    `limit` is `reward.max_failure_rate`, and `label` names the verifier in messages.
+    """
 
     def __init__(self, label: str, limit: float) -> None:
-        self.label, self.limit = label, limit
+        self.label = label
+        self.limit = limit
         self.has_worked = False
         self.failing_rows: set[str] = set()
 
     def add_batch(self, failures: Sequence[Failure], attempts: int, batch_size: int) -> None:
-        """`attempts` of the batch's samples were this verifier's. Raises VerifierFailure, or warns of any failure."""
+        """Count the failures of a batch, in which this verifier was called on `attempts` samples.
+
+        Raises VerifierFailure if there are too many, and otherwise warns of any.
+        """
         faults = [failure for failure in failures if not failure.caused_by_response]
         # That every response is too hard to grade is more likely a dead service, or too short a limit.
         if len(failures) == attempts > 1:
             faults = list(failures)
-        self.has_worked |= len(failures) < attempts
+        if len(failures) < attempts:
+            self.has_worked = True
         if faults and (len(faults) > self.limit * attempts or len(faults) == attempts):
             self.failing_rows.update(failure.origin for failure in faults)
             if len(self.failing_rows) >= _TELLING_ROWS or attempts == batch_size or not self.has_worked:

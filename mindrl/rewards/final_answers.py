@@ -29,6 +29,8 @@ _PLAIN_NUMBER = re.compile(rf"-?{NUMBER}")
 
 
 class FinalAnswer(NamedTuple):
+    """What a response gives as its answer. `is_marked` is false where that is merely its last statement."""
+
     # More than one where the response gives several: the members of a list, or a hedge.
     formulas: list[str]
     # All that the mark covers, for a key that is words, or that no parser reads.
@@ -55,7 +57,8 @@ def _without_markup(text: str) -> str:
 
 
 def _are_offered_together(text: str, first: Formula, second: Formula) -> bool:
-    between, rest = text[first.end : second.start].strip(), text[second.end : second.end + 40]
+    between = text[first.end : second.start].strip()
+    rest = text[second.end : second.end + 40]
     if _LARGER_UNIT.fullmatch(between) and _SMALLER_UNIT.match(rest):  # "2 hours 30 minutes" is neither 2 nor 30
         return True
     word_after = re.match(r" ([a-z]+)", rest)
@@ -71,7 +74,10 @@ def _with_its_alternatives(text: str, formulas: Sequence[Formula], index: int, l
         are_numbers = _PLAIN_NUMBER.fullmatch(first.text) and _PLAIN_NUMBER.fullmatch(second.text)
         return bool(are_numbers) and text[first.end : second.start].strip(",; \t\r") in ("\n", "\n\n")
 
-    for joined, fewest in ((lambda *pair: _are_offered_together(text, *pair), 2), (in_a_column, longest_run + 1)):
+    def in_a_phrase(first: Formula, second: Formula) -> bool:
+        return _are_offered_together(text, first, second)
+
+    for joined, fewest in ((in_a_phrase, 2), (in_a_column, longest_run + 1)):
         first = last = index
         while first > 0 and joined(formulas[first - 1], formulas[first]):
             first -= 1
@@ -113,7 +119,8 @@ def _last_statement(text: str, question: Question | None) -> list[str]:
 
 def _announced_value(rest: str, is_label: bool) -> list[str]:
     """The value that the text after `Answer:` or `The answer is` opens with, or that its first sentence arrives at."""
-    is_heading, rest = rest.lstrip(" ").startswith("\n"), rest.strip()
+    is_heading = rest.lstrip(" ").startswith("\n")
+    rest = rest.strip()
     formulas = _values(rest, factorials=is_label)
     if not formulas:
         return []
@@ -137,7 +144,8 @@ def _announced(text: str, question: Question) -> FinalAnswer | None:
     starts = list(_ANNOUNCEMENT.finditer(text))[-20:]
     found = []
     for announcement, following in zip_longest(starts, starts[1:]):
-        rest = text[announcement.end() : following and following.start()]
+        end = following.start() if following else len(text)
+        rest = text[announcement.end() : end]
         formulas = _announced_value(rest[:4000], is_label=announcement["label"] is not None)
         if formulas and not any(map(question.is_left_undone_by, formulas)):
             found.append(formulas)
@@ -158,6 +166,7 @@ def _wordings(text: str) -> list[str]:
 
 
 def _within(text: str, question: Question, is_marked: bool) -> FinalAnswer:
+    """The answer in one <answer> block or a whole response: its boxes, an announcement, or its last statement."""
     if boxed := _last_boxes(text):
         return FinalAnswer(
             [formula for formula in boxed if not question.is_left_undone_by(formula)], [", ".join(boxed)]

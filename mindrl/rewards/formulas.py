@@ -34,6 +34,8 @@ _EDGE = " \t\r\n,;:&"
 
 
 class Formula(NamedTuple):
+    """A stretch of mathematics without its delimiters, and its span in the text that it came from."""
+
     text: str
     start: int
     end: int
@@ -55,7 +57,8 @@ def words_in(text: str) -> list[str]:
 
 def _is_word(token: re.Match[str], in_prose: bool) -> bool:
     letters, text = token[0], token.string
-    before, after = text[max(token.start() - 12, 0) : token.start()], text[token.end() : token.end() + 12]
+    before = text[max(token.start() - 12, 0) : token.start()]
+    after = text[token.end() : token.end() + 12]
     is_operand = _OPERATOR_BEFORE.search(before) or _OPERATOR_AFTER.match(after)
     if len(letters) == 1 and letters.isascii():
         return letters in "aAI" and not is_operand and re.match(r" (?:[a-z]{2}|\$?\d)", after) is not None
@@ -68,14 +71,19 @@ def _is_word(token: re.Match[str], in_prose: bool) -> bool:
 
 def _breaks(text: str, factorials: bool) -> Iterator[tuple[int, int]]:
     """The start and end of each word and full stop."""
-    in_prose, position, braces_close = bool(words_in(text)), 0, True
+    in_prose = bool(words_in(text))
+    position = 0
+    braces_close = True
     while token := _TOKEN.search(text, position):
         position, kind = token.end(), token.lastgroup
         if kind == "dollars" and len(words_in(token[0])) > token[0].count("\\"):  # two prices, and words between
             position = token.start() + 1
         elif kind == "group" and braces_close:
             end = closing_brace(text, position)
-            position, braces_close = position if end is None else end, end is not None
+            if end is None:
+                braces_close = False
+            else:
+                position = end
         elif kind == "letters":
             if _is_word(token, in_prose):
                 yield token.span()
@@ -97,21 +105,29 @@ def _trimmed(text: str) -> str:
 
 def formulas_in(text: str, factorials: bool = False) -> list[Formula]:
     """Each stretch of mathematics between words, in order. With `factorials`, a final `5!` is no exclamation."""
-    found, start = [], 0
+    found = []
+    start = 0
     for end, resume in _breaks(text, factorials):
         stretch = text[start:end]
         formula = _trimmed(stretch) if stretch.strip() else ""
         if re.search(r"[^\W_]|[\u221e\u2205]|\\\{ ?\\\}", formula):
-            found.append(Formula(formula, end - len(stretch.lstrip(_EDGE)), start + len(stretch.rstrip(_EDGE))))
+            trimmed_start = end - len(stretch.lstrip(_EDGE))
+            trimmed_end = start + len(stretch.rstrip(_EDGE))
+            found.append(Formula(formula, trimmed_start, trimmed_end))
         start = resume
     return found
 
 
 def split_outside_brackets(formula: str, separator: str) -> list[str]:
     """Split at the regular expression `separator`, where no bracket or brace is open."""
-    parts, start, depth = [], 0, 0
+    parts = []
+    start = 0
+    depth = 0
     for token in re.finditer(rf"(?P<separator>{separator})|\\[,;]|(?P<opens>[(\[{{])|(?P<closes>[)\]}}])", formula):
-        depth += bool(token["opens"]) - bool(token["closes"])
+        if token["opens"]:
+            depth += 1
+        elif token["closes"]:
+            depth -= 1
         if token["separator"] and depth == 0:
             parts.append(formula[start : token.start()].strip())
             start = token.end()

@@ -55,11 +55,18 @@ def _sample(prompts: Sequence[Prompt]) -> list[Prompt]:
     first_rows: dict[str, int] = {}
     for position, prompt in enumerate(prompts):
         first_rows.setdefault(str(prompt.answer), position)
-    whole, missing, others = list[int](), list[int](), list[int]()
+    whole: list[int] = []
+    missing: list[int] = []
+    others: list[int] = []
     for key, position in first_rows.items():
-        kind = whole if key.removeprefix("-").isdecimal() else missing if is_missing_value(key) else others
-        kind.append(position)
-    generator, chosen = random.Random(0), []
+        if key.removeprefix("-").isdecimal():
+            whole.append(position)
+        elif is_missing_value(key):
+            missing.append(position)
+        else:
+            others.append(position)
+    generator = random.Random(0)
+    chosen = []
     for positions, count in ((whole, _SAMPLED_WHOLE_NUMBERS), (missing, _SAMPLED_KEYS), (others, _SAMPLED_KEYS)):
         chosen += generator.sample(positions, min(count, len(positions)))
     return [prompts[position] for position in sorted(chosen)]
@@ -71,7 +78,8 @@ def _right_response(verifier: str, answer: Any) -> str:
     if verifier not in MATH_VERIFIERS:
         return key.upper() if verifier == "multiple_choice" else f"<answer>{key}</answer>"
     worked = boxed_answers(key) or re.findall(r"(?m)^#### *(.+)\Z", key)
-    key = ", ".join(worked[-1:]) or key
+    if worked:
+        key = worked[-1]
     if verifier == "acc_for_dapo":
         return f"Answer: {' '.join(key.split())}"
     return f"<think></think><answer>\\boxed{{{key} }}</answer>"
@@ -79,18 +87,26 @@ def _right_response(verifier: str, answer: Any) -> str:
 
 def _grade_against_themselves(prompts: Sequence[Prompt], index: int, scorer: Scorer) -> None:
     assert scorer.pool
-    name, sample = scorer.settings.verifiers[index].name, _sample(prompts)
+    name = scorer.settings.verifiers[index].name
+    sample = _sample(prompts)
     futures = []
     for prompt in sample:
-        arguments = {"prompt": prompt.text, "answer": prompt.answer, "row": prompt.row, "in_thinking": False}
-        arguments.update(response=_right_response(name, prompt.answer), response_tokens=1, max_new_tokens=1)
+        arguments = {
+            "prompt": prompt.text,
+            "answer": prompt.answer,
+            "row": prompt.row,
+            "in_thinking": False,
+            "response": _right_response(name, prompt.answer),
+            "response_tokens": 1,
+            "max_new_tokens": 1,
+        }
         futures.append(scorer.pool.submit(index, arguments))
     failures = []
     for prompt, future in zip(sample, futures, strict=True):
         verdict = future.result()
         if verdict.kind != "scored":
             failures.append(f"{_row(prompt)}: {str(verdict.content).removeprefix('ValueError: ')}")
-        elif verdict.content[0] < 1:
+        elif verdict.content.score < 1:
             failures.append(f"{_row(prompt)}: graded wrong as its own answer")
     if not failures:
         return
@@ -112,6 +128,7 @@ def _row(prompt: Prompt) -> str:
 
 
 def _spelling(key: str) -> str | None:
+    """The kind of spelling that a key has, such as "decimal comma" or "date", or None if it is unremarkable."""
     if key.isdecimal():
         return None
     number = key.strip("$%\\\u20ac\u00a3 ").removeprefix("-")

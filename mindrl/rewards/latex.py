@@ -97,7 +97,10 @@ def wording(formula: str) -> str:
 
 
 def without_units(formula: str) -> str:
-    """`5 \\text{ cm}` and `5 apples` become `5`. math-verify's own rule also takes the t from `2t`."""
+    """Drop a trailing unit: `5 \\text{ cm}` and `5 apples` become `5`.
+
+    math-verify's own rule is not used, since it also takes the t from `2t`.
+    """
     formula = _TEXT_UNITS.sub("", formula).strip()
     match = _AMOUNT_AND_WORDS.fullmatch(formula)
     return match[1] if match and (match[3] or words_in(match[2])) else formula

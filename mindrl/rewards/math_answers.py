@@ -20,6 +20,8 @@ _MOST_FORMULAS = 50
 
 
 class _Key(NamedTuple):
+    """A key as it is compared: the tidied formula of its value, and the wording of all of its text."""
+
     formula: str
     wording: str
 
@@ -75,7 +77,7 @@ def math(response: str, answer: Any, prompt: str = "", in_thinking: bool = False
 
 
 def judge(text: str, answer: Any, prompt: str) -> Score:
-    """As `math`, for a text that holds no thinking."""
+    """Score 1 if the final answer in `text`, a response without its thinking, equals the key `answer`; else 0."""
     keys = [_read_key(key) for key in key_texts(answer)]
     if not keys:
         raise ValueError(f"the key {answer!r} holds no answer")

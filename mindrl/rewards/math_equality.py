@@ -22,6 +22,7 @@ _MOST_MEMBERS = 50
 
 
 def _readings(formula: str) -> list[str]:
+    """What a formula may mean, likeliest first: `2,5` is a decimal or a list."""
     if not re.search(r"[A-Za-z]{2}", without_styles(formula)) or "\\text" not in formula:
         formula = without_styles(formula).strip()
     number = written_out(_CHOICE_LABEL.sub("", formula, count=1) if formula[:1] == "(" else formula)
@@ -36,7 +37,10 @@ def _readings(formula: str) -> list[str]:
 def _same_in_any_order(keys: list[str], answers: list[str]) -> bool:
     unmatched = list(answers)
     for key in sorted(keys, key=lambda key: key not in answers):
-        match = key if key in unmatched else next((one for one in unmatched if same_answer(key, one)), None)
+        if key in unmatched:
+            unmatched.remove(key)
+            continue
+        match = next((one for one in unmatched if same_answer(key, one)), None)
         if match is None:
             return False
         unmatched.remove(match)
@@ -98,7 +102,8 @@ def _estimate(formula: str) -> tuple[str | None, str] | None:
     if len(parts) != 2 or len(split_outside_brackets(formula, _LIST_SEPARATOR)) > 1:
         return None
     is_name = not parts[0] or (_NAME.fullmatch(parts[0]) and not is_constant(parts[0]))
-    return None if is_name else parts[0], parts[1]
+    exact = None if is_name else parts[0]
+    return exact, parts[1]
 
 
 def _values_of_key(key: str) -> list[str]:
@@ -123,7 +128,8 @@ def same_answer(key: str, answer: str, asks_for_ratio: bool = False) -> bool:
     """Whether `answer` states `key`. Both are tidied. Unless a ratio is asked for, `3:30` is a clock time."""
     if wording(key) == wording(answer):
         return True
-    (key_name, key_value), (answer_name, answer_value) = _right_side(key), _right_side(answer)
+    key_name, key_value = _right_side(key)
+    answer_name, answer_value = _right_side(answer)
     if key_name is None and len(sides(key)) == 1:
         answer = answer_value
     elif key_name and len(sides(answer)) == 1:

@@ -83,7 +83,8 @@ def _differ_at_a_point(key: Any, answer: Any) -> bool:
         return bool(key.free_symbols != answer.free_symbols)
     point = {symbol: sympy.Integer(2 + index) + sympy.Rational(3, 17 + index) for index, symbol in enumerate(symbols)}
     first, second = key.evalf(30, subs=point), answer.evalf(30, subs=point)
-    gap, scale = abs(first - second), abs(first) + abs(second)
+    gap = abs(first - second)
+    scale = abs(first) + abs(second)
     return bool(gap.is_Float and scale.is_Float and gap > 1e-5 * scale and scale > 1e-100)
 
 
@@ -127,6 +128,7 @@ def _solution_set(value: Any) -> Any:
 
 
 def _same_object(key: Any, answer: Any, fewest_places: int = 0) -> bool:
+    """Whether two sympy objects are one answer. Decimals must agree to at least `fewest_places` places."""
     if key == answer:
         return not key.has(sympy.zoo, sympy.nan)
     places = _decimal_places(key, answer)
@@ -145,8 +147,9 @@ def _same_object(key: Any, answer: Any, fewest_places: int = 0) -> bool:
             return False
         if not key.free_symbols:
             expected, given = ([side for link in _equations(one) for side in link.args] for one in (key, answer))
-            orders = (given, given[::-1]) if len(expected) == len(given) else ()
-            return any(all(map(_same_object, expected, order)) for order in orders)
+            if len(expected) != len(given):
+                return False
+            return any(all(map(_same_object, expected, order)) for order in (given, given[::-1]))
         if isinstance(key, sympy.Eq) and isinstance(answer, sympy.Eq):  # and likewise all without a real root
             if _are_proportional(key.lhs - key.rhs, answer.lhs - answer.rhs):
                 return True

@@ -19,7 +19,7 @@ def _last_box(text: str, answer: Any, prompt: str) -> Score:
 
 
 def boxed_accuracy(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
-    """Judges the last box after any thinking, and nothing else."""
+    """1 if the last box after any thinking is right, else 0. Nothing outside that box counts."""
     return _last_box(after_thinking(response, prompt, in_thinking), answer, prompt)
 
 
@@ -32,7 +32,7 @@ def graded_accuracy(response: str, answer: Any, prompt: str = "", in_thinking: b
 
 
 def formatted_accuracy(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
-    """The response opens with <think>, and ends with an <answer> block that holds a box."""
+    """1 if the response opens with <think>, and ends with an <answer> block whose last box is right; else 0."""
     response = with_opening_tag(response, prompt, in_thinking)
     final = after_thinking(response).partition("<answer>")[2]
     is_formatted = response.startswith("<think>") and response.endswith("</answer>")
@@ -40,7 +40,7 @@ def formatted_accuracy(response: str, answer: Any, prompt: str = "", in_thinking
 
 
 def answer_line_accuracy(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
-    """1 or -1, for the last `Answer:` line in the last 300 characters."""
+    """1 if the last `Answer:` line in the last 300 characters is right, else -1."""
     ending = ordinary_characters(after_thinking(response, prompt, in_thinking)[-300:])
     lines = re.findall(r"(?i)answer[ *]*:[\s*]*(.+)", ending)
     score = judge(f"Answer: {lines[-1]}" if lines else "", answer, prompt)
@@ -56,4 +56,5 @@ def strict_format(response: str, prompt: str = "", in_thinking: bool = False) ->
 
 
 def steps(response: str) -> float:
+    """A third for each marker of a reasoning step, such as `Step 1:` or a bullet, up to 1."""
     return min(len(_STEP_MARKERS.findall(response)) / 3, 1.0)

@@ -26,6 +26,8 @@ _SERVE = "import sys; sys.path.append(sys.argv[2]); from mindrl.rewards.process 
 
 
 class Verdict(NamedTuple):
+    """The outcome of one call of a verifier: a grade, or the reason why there is none."""
+
     # `scored` has a Grade. `error`, `crash`, `memory`, `timeout` and `invalid` have a description.
     kind: str
     content: Any
@@ -34,6 +36,8 @@ class Verdict(NamedTuple):
 
 
 class _Process:
+    """One subprocess that has loaded all of the verifiers, and runs one call at a time."""
+
     def __init__(self, functions: Sequence[tuple[NamedFunction, Mapping[str, Any]]], settings: Reward) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -103,6 +107,11 @@ class _Process:
 
 
 class VerifierPool:
+    """`reward.workers` processes that run the verifiers. One that dies, leaks or overruns is replaced.
+
+    `functions` are in the order of `reward.verifiers`, and a verifier is known by its index there.
+    """
+
     def __init__(self, functions: Sequence[NamedFunction], settings: Reward) -> None:
         self.settings = settings
         self.functions = [
@@ -117,10 +126,11 @@ class VerifierPool:
         self.closed = False
 
     def needs_answer(self) -> list[bool]:
-        """For each verifier. Waits for them to load, and raises if one cannot."""
+        """Whether each verifier requires the row's key. Waits for them to load; raises InputError if one cannot."""
         return self.processes[0].wait_until_loaded()
 
     def submit(self, index: int, sample: Mapping[str, Any]) -> Future[Verdict]:
+        """Queue a call of verifier `index`. `sample` holds its arguments by name."""
         return self.threads.submit(self._run, index, sample)
 
     def _call(self, slot: int, index: int, sample: Mapping[str, Any]) -> Verdict:
@@ -129,6 +139,7 @@ class VerifierPool:
         return self.processes[slot].run(index, sample, self.settings.timeout)
 
     def _run(self, index: int, sample: Mapping[str, Any]) -> Verdict:
+        """Make one call. It is retried if the process may be at fault, and an overrun is tried on an empty response."""
         slot = self.idle.get()
         try:
             verdict = self._call(slot, index, sample)
@@ -142,6 +153,7 @@ class VerifierPool:
             self.idle.put(slot)
 
     def close(self) -> None:
+        """Cancel the queued calls, and kill the processes with their children."""
         self.closed = True
         self.threads.shutdown(wait=False, cancel_futures=True)
         for process in self.processes:

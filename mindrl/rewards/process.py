@@ -20,8 +20,11 @@ class _Memory:
     """The cap on this process's memory, and whether leaks have brought it near. Only Linux has such a cap."""
 
     def __init__(self, extra_mb: int) -> None:
-        self.process, self.limit = psutil.Process(), math.inf
-        self.settled, self.have_run = 0, set[int]()
+        self.process = psutil.Process()
+        self.limit = math.inf
+        # The bytes in use after the latest first call of a verifier. Growth beyond that counts as a leak.
+        self.settled = 0
+        self.have_run: set[int] = set()
         if sys.platform == "linux":
             _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
             wanted = self.process.memory_info().data + extra_mb * 2**20
@@ -29,7 +32,10 @@ class _Memory:
             resource.setrlimit(resource.RLIMIT_DATA, (self.limit, ceiling))
 
     def is_running_out(self, verifier: int) -> bool:
-        """After a call. What a verifier keeps from its first call, such as a model that it loads, is no leak."""
+        """Whether leaks have taken half of the free memory. It is asked after each call of a verifier.
+
+        What a verifier keeps from its first call, such as a model that it loads, is no leak.
+        """
         if self.limit == math.inf:
             return False
         used = self.process.memory_info().data
@@ -40,7 +46,10 @@ class _Memory:
 
 
 def serve(connection: Connection) -> None:
-    """A reply is (kind, content, whether this process should be replaced)."""
+    """Load the verifiers that the pool sends, then answer its requests until the connection closes.
+
+    A reply is (kind, content, whether this process should be replaced).
+    """
     sys.path[:], functions, timeout, memory_mb = connection.recv()
     try:
         callers = [Caller(function.name, function.load(), options) for function, options in functions]
@@ -67,6 +76,7 @@ def serve(connection: Connection) -> None:
 
 
 def main() -> None:
+    """The process's entry point. Its first argument is the socket's file descriptor."""
     # Slurm signals every process of a job, and the driver needs this one until it has saved.
     # With SIG_IGN, a verifier could not terminate its own children.
     signal.signal(signal.SIGTERM, lambda number, frame: None)

@@ -19,20 +19,25 @@ def _is_shaping(verifier: Verifier) -> bool:
 
 
 class Routing:
-    """Verifiers go by their index in `reward.verifiers`. `needs_answer` tells which of them read the key."""
+    """Matches rows with verifiers by `data_source`.
+
+    A verifier is known by its index in `reward.verifiers`. `needs_answer` tells which of them read the key.
+    """
 
     def __init__(self, verifiers: Sequence[Verifier], needs_answer: Sequence[bool]) -> None:
-        self.verifiers, self.needs_answer = verifiers, needs_answer
+        self.verifiers = verifiers
+        self.needs_answer = needs_answer
         self.judging = [index for index, verifier in enumerate(verifiers) if not _is_shaping(verifier)]
 
     def verifiers_of(self, prompt: Prompt) -> list[int]:
+        """The indices of the verifiers that score this row: those with its source, and those with no `sources`."""
         source = prompt.row.get("data_source")
         return [
             i for i, verifier in enumerate(self.verifiers) if verifier.sources is None or source in verifier.sources
         ]
 
     def judge_of(self, prompt: Prompt) -> int | None:
-        """The first of the row's verifiers that is not for shaping.
+        """The index of the verifier that decides this row's accuracy: its first that is not for shaping, if any.
 
         A later function for all rows that does not read the key is taken for shaping too. Otherwise it would
         decide accuracy just on the rows that the real judge's `sources` leave out.
@@ -75,12 +80,14 @@ class Routing:
 
     def _unjudged(self, prompt: Prompt) -> InputError:
         others = ", ".join(self.verifiers[index].name for index in self.verifiers_of(prompt))
+        judge = self.verifiers[self.judging[0]]
         return InputError(
             f"{prompt.origin}: only {others} would score this row, and nothing would judge its answer: "
-            f"{self.verifiers[self.judging[0]].name} does not have its data_source {prompt.row.get('data_source')!r} "
-            f"among its sources {self.verifiers[self.judging[0]].sources}; add it in reward.verifiers"
+            f"{judge.name} does not have its data_source {prompt.row.get('data_source')!r} "
+            f"among its sources {judge.sources}; add it in reward.verifiers"
         )
 
 
 def _some(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:5]) + ", ..." * (len(names) > 5)
+    shown = ", ".join(sorted(names)[:5])
+    return f"{shown}, ..." if len(names) > 5 else shown

@@ -29,10 +29,15 @@ def place_of(position: int, sample: Sample) -> str:
 
 
 class Scorer:
-    """`hide` takes secrets out of what a failing verifier says."""
+    """Sends samples to their verifiers, and writes the weighted scores and any failures into them.
+
+    `pool` is None where no verifiers run. `hide` takes secrets out of what a failing verifier says.
+    """
 
     def __init__(self, settings: Reward, pool: VerifierPool | None, hide: Callable[[str], str] = str) -> None:
-        self.settings, self.pool, self.hide = settings, pool, hide
+        self.settings = settings
+        self.pool = pool
+        self.hide = hide
         names = [verifier.name for verifier in settings.verifiers]
         short = [_label(name) for name in names]
         self.labels = short if len(set(short)) == len(short) else names
@@ -40,13 +45,18 @@ class Scorer:
 
     @cached_property
     def routing(self) -> Routing:
-        """Waits for the verifiers to load."""
+        """Which verifiers score which rows. The first use waits for the verifiers to load."""
         return Routing(self.settings.verifiers, self.pool.needs_answer() if self.pool else [])
 
     def verifiers_of(self, prompt: Prompt) -> list[int]:
+        """The indices in `reward.verifiers` of the verifiers that score this row."""
         return self.routing.verifiers_of(prompt)
 
     def check(self, prompts: Sequence[Prompt], has_other_reward: bool) -> None:
+        """Raise InputError for a row that lacks a key which it needs, or that nothing would judge.
+
+        With `has_other_reward`, from a reward model or an environment, a row needs no verifier.
+        """
         for prompt in prompts:
             if not has_other_reward:
                 self.routing.check_row(prompt)
@@ -67,10 +77,18 @@ class Scorer:
         """Start the sample's verifiers. `in_thinking` says that the chat template has opened its <think> block."""
         prompt = sample.prompt
         assert prompt
-        arguments = {"prompt": prompt.text, "response": sample.text, "answer": prompt.answer, "row": prompt.row}
-        arguments.update(response_tokens=len(sample.response_ids), max_new_tokens=max_new_tokens)
-        arguments["in_thinking"] = in_thinking
-        return {index: self.pool.submit(index, arguments) for index in self.verifiers_of(prompt)} if self.pool else {}
+        if not self.pool:
+            return {}
+        arguments = {
+            "prompt": prompt.text,
+            "response": sample.text,
+            "answer": prompt.answer,
+            "row": prompt.row,
+            "response_tokens": len(sample.response_ids),
+            "max_new_tokens": max_new_tokens,
+            "in_thinking": in_thinking,
+        }
+        return {index: self.pool.submit(index, arguments) for index in self.verifiers_of(prompt)}
 
     def finish(self, samples: Sequence[Sample], verdicts: Sequence[Verdicts]) -> None:
         """Wait for the verdicts, and set each sample's score, or its `failure` if a verifier could not grade it."""
@@ -78,17 +96,23 @@ class Scorer:
             sample.details = {"errors": 0, "timeouts": 0}
         for index, rate in enumerate(self.failure_rates):
             positions = [position for position, own in enumerate(verdicts) if index in own]
-            failures = [self._take(index, verdicts[at][index].result(), at, samples[at]) for at in positions]
+            failures = []
+            for position in positions:
+                failure = self._apply_verdict(index, verdicts[position][index].result(), position, samples[position])
+                if failure:
+                    failures.append(failure)
             if positions:
-                rate.add_batch([failure for failure in failures if failure], len(positions), len(samples))
+                rate.add_batch(failures, len(positions), len(samples))
         if all(sample.failure for sample in samples):
             raise VerifierFailure(f"no sample got a grade; on {place_of(0, samples[0])}, {samples[0].failure}")
 
-    def _take(self, index: int, verdict: Verdict, position: int, sample: Sample) -> Failure | None:
+    def _apply_verdict(self, index: int, verdict: Verdict, position: int, sample: Sample) -> Failure | None:
+        """Write one verifier's verdict into its sample. Returns the failure, if it was one."""
         if verdict.kind == "scored":
             self._add_grade(index, verdict.content, sample)
             return None
-        verifier, cause = self.settings.verifiers[index], one_line(self.hide(verdict.content), _SHOWN_CHARACTERS)
+        verifier = self.settings.verifiers[index]
+        cause = one_line(self.hide(verdict.content), _SHOWN_CHARACTERS)
         if verdict.kind == "invalid":
             raise RunError(
                 f"the verifier {verifier.name}, on {place_of(position, sample)}, {cause}; "

@@ -64,7 +64,10 @@ def is_missing_value(key: str) -> bool:
 
 def number_readings(text: str) -> list[str]:
     """What a number with separators may mean, likeliest first: `2,5` gives `2.5` and `2, 5`. Other text is kept."""
-    sign, digits = ("-", text[1:].lstrip()) if text.startswith("-") else ("", text.removeprefix("+"))
+    if text.startswith("-"):
+        sign, digits = "-", text[1:].lstrip()
+    else:
+        sign, digits = "", text.removeprefix("+")
     as_list = [sign + digits.replace(",", ", ")] if not re.search(r",0\d", digits) else []
     if COMMA_GROUPS.fullmatch(digits):
         return [sign + digits.replace(",", ""), *as_list]
@@ -78,6 +81,8 @@ def number_readings(text: str) -> list[str]:
 
 
 class ClockTime(NamedTuple):
+    """A time of day as it was written, on the 12-hour or the 24-hour clock."""
+
     hours: int
     minutes: int
     seconds: int
@@ -85,7 +90,7 @@ class ClockTime(NamedTuple):
     half: str | None
 
     def same_as(self, other: "ClockTime") -> bool:
-        """7:00 p.m. is also 19:00, and 7:00."""
+        """Whether two times may be one: 7:00 p.m. is also 19:00, and 7:00."""
         if (self.minutes, self.seconds) != (other.minutes, other.seconds):
             return False
         if self.half and other.half:
@@ -93,7 +98,10 @@ class ClockTime(NamedTuple):
         return self.hours == other.hours or self._hours_of_day() == other._hours_of_day()
 
     def _hours_of_day(self) -> int:
-        return self.hours % 12 + 12 * (self.half == "p") if self.half else self.hours
+        if not self.half:
+            return self.hours
+        offset = 12 if self.half == "p" else 0
+        return self.hours % 12 + offset
 
 
 def clock_time(text: str) -> ClockTime | None:
@@ -101,4 +109,5 @@ def clock_time(text: str) -> ClockTime | None:
     match = _CLOCK.fullmatch(text)
     if not match or not (match[2] or match[4]):
         return None
-    return ClockTime(int(match[1]), int(match[2] or 0), int(match[3] or 0), match[4] and match[4].lower())
+    half = match[4].lower() if match[4] else None
+    return ClockTime(int(match[1]), int(match[2] or 0), int(match[3] or 0), half)

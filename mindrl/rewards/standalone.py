@@ -18,11 +18,14 @@ _OPTIONAL = (*_DEFAULTS, "row", "data_source", "extra_info")
 
 
 class StandaloneVerifier:
+    """A built-in verifier or a user's, called in this process with no limit on time or memory."""
+
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         self.name = name
         self.caller = Caller(name, find_function("mindrl.verifier", name, VERIFIERS).load(), options)
 
     def __call__(self, response: str | None = None, answer: Any = None, **others: Any) -> Score:
+        """Score one response against the key `answer`. `others` are any further arguments of a verifier."""
         if unknown := [key for key in others if key not in ARGUMENTS]:
             raise InputError(f"a verifier has no argument {unknown[0]!r}; {nearest(unknown[0], ARGUMENTS)}")
         sample = {**_DEFAULTS, "row": {}, "response": response, "answer": answer}

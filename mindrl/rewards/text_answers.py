@@ -26,12 +26,18 @@ def _normalized(text: str) -> str:
 
 
 def exact_match(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
-    """Ignores letter case, spacing and a final full stop. `answer` may list several that are right."""
+    """1 if the final answer is the key's text, or one of a list of keys; else 0.
+
+    It ignores letter case, spacing and a final full stop.
+    """
+    keys = key_texts(answer)
     # A key that looks like a list may also be the very text that is wanted.
-    keys = key_texts(answer) + ([answer] if isinstance(answer, str) and answer.strip() else [])
+    if isinstance(answer, str) and answer.strip():
+        keys.append(answer)
     if not keys:
         raise ValueError(f"the key {answer!r} holds no answer")
-    text, right = final_answer(response, prompt, in_thinking), set(map(_normalized, keys))
+    text = final_answer(response, prompt, in_thinking)
+    right = set(map(_normalized, keys))
     lines = set(_ANSWER_LINE.findall(ordinary_characters(text)))
     if _normalized(text) not in right and len(lines) == 1:
         text = lines.pop()
@@ -50,7 +56,10 @@ def _chosen_letter(text: str) -> str | None:
 
 
 def multiple_choice(response: str, answer: Any, prompt: str = "", in_thinking: bool = False) -> Score:
-    """`answer` is a letter from A to J, or a list of the letters that are right. Naming several earns nothing."""
+    """1 if the response chooses a right letter, else 0. Naming several earns nothing.
+
+    `answer` is a letter from A to J, or a list of the letters that are right.
+    """
     right = [without_styles(key).strip("().$ ").upper() for key in key_texts(answer)]
     if not right or not all(re.fullmatch("[A-J]", letter) for letter in right):
         raise ValueError(f"the key {answer!r} is not a letter from A to J")
@@ -62,7 +71,10 @@ def multiple_choice(response: str, answer: Any, prompt: str = "", in_thinking: b
 
 
 def think_answer_format(response: str, prompt: str = "", in_thinking: bool = False) -> float:
-    """One <think> block, which the chat template may have opened, then one <answer> block, and nothing else."""
+    """1 for one <think> block, then one <answer> block, and nothing else; otherwise 0.
+
+    The chat template may have opened the <think> block.
+    """
     response = with_opening_tag(response, prompt, in_thinking)
     return float(all(response.count(tag) == 1 for tag in _TAGS) and _THINK_THEN_ANSWER.fullmatch(response) is not None)
 
