@@ -14,7 +14,7 @@ from mindrl.checkpoints.clearing import clear_the_way
 from mindrl.checkpoints.damage import offering_an_earlier_checkpoint
 from mindrl.checkpoints.exporting import export_policy, is_exported
 from mindrl.checkpoints.resuming import check_inputs, choose_checkpoint
-from mindrl.checkpoints.state import complete_checkpoints, find_checkpoint
+from mindrl.checkpoints.state import complete_checkpoints, find_checkpoint, last_checkpoint
 from mindrl.checkpoints.unrecorded_runs import adopt_unrecorded_files
 from mindrl.cluster.connect import connect
 from mindrl.config.checks import no_effect, recipe_warnings
@@ -24,7 +24,7 @@ from mindrl.config.schema import Recipe
 from mindrl.config.secrets import Secrets
 from mindrl.driver.roles import locate_weights, start_roles
 from mindrl.driver.session import Session, open_session
-from mindrl.errors import WorkerError
+from mindrl.errors import InputError, WorkerError
 from mindrl.inputs.inputs import check_replay_suffices
 from mindrl.planning.hardware import THIS_MACHINE, choose_hardware
 from mindrl.planning.plan import estimator_for, memory_warnings
@@ -97,11 +97,14 @@ class _Training:
             log_file = stack.enter_context(console.to_file(Secrets(recipe).hidden))
             stack.enter_context(_pointing_to(folder.worker_logs))
             stack.enter_context(_naming_a_full_disk(self.run))
+            last_before_lock = last_checkpoint(self.run)
             checkpoint = choose_checkpoint(folder, resume)
             stack.enter_context(offering_an_earlier_checkpoint(checkpoint))
             session = open_session(recipe, stack, checkpoint=checkpoint)
             check_replay_suffices(session.inputs)
             stack.enter_context(folder.locked())
+            if last_checkpoint(self.run) != last_before_lock:
+                raise InputError(f"another run saved a checkpoint in {self.run} while this one started; run again")
             check_inputs(session.inputs, session.cluster, checkpoint, session.state)
             adopt_unrecorded_files(folder)
             if checkpoint and session.state.step >= (recipe.run.steps or 0):

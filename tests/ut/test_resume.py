@@ -209,6 +209,21 @@ def test_two_runs_cannot_share_a_folder(tmp_path, settings):
         other.communicate(b"\n")
 
 
+def test_a_checkpoint_that_another_run_saves_during_start_up_is_not_passed_over(tmp_path, settings, monkeypatch):
+    from mindrl.driver import train
+
+    def after_another_run(*arguments, **options):
+        monkeypatch.setattr(train, "open_session", open_session)
+        runs.train(tmp_path / "run", settings(steps=1))
+        return open_session(*arguments, **options)
+
+    open_session = train.open_session
+    monkeypatch.setattr(train, "open_session", after_another_run)
+    with pytest.raises(InputError, match="another run saved a checkpoint"):
+        runs.train(tmp_path / "run", settings(steps=2))
+    assert runs.read_state(tmp_path / "run")["step"] == 1
+
+
 def test_a_tiny_models_gemm_does_not_depend_on_a_timing(monkeypatch):
     from patches.devices import cpu
 
