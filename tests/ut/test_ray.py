@@ -100,7 +100,7 @@ def test_failures_are_named_and_restarts_continue_exactly(tmp_path, tiny, forked
         command.wait_for("actor rank 1 hung during update: it is in <lambda> (algorithms.py")
         cause("raise")
         output = command.finish(1)
-    pointer = "; see run/worker_logs/actor/rank_1.log"
+    pointer = f"; see {tmp_path}/run/worker_logs/actor/rank_1.log"
     assert output.endswith(f"error: actor rank 1 failed during update: ZeroDivisionError: division by zero{pointer}\n")
     _, died, hung, raised = worker_log(tmp_path / "run", 1).split(": rank 1 is process ")
     assert output.count(pointer) == 3 and all("in troubled" in part for part in (died, hung, raised))

@@ -116,7 +116,7 @@ def test_a_server_that_cannot_build_its_kernels_leaves_the_cause_and_its_log_on_
     with Command.mindrl("train", *arguments, folder=tmp_path) as command:
         assert command.finish(1).endswith(
             "error: sampler rank 0 failed during add_engine: SGLang exited with code 1: RuntimeError: Failed to build "
-            "JIT module rope; see run/worker_logs/sampler/rank_0.sglang.log\n"
+            f"JIT module rope; see {tmp_path}/run/worker_logs/sampler/rank_0.sglang.log\n"
         )
     assert "nvcc: not found" in (tmp_path / "run/worker_logs/sampler/rank_0.sglang.log").read_text()
 
