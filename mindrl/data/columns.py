@@ -24,6 +24,7 @@ _FINAL_ANSWERS = (
     "short_answer",
     "numeric_answer",
     "finalanswer",
+    "extracted_answer",
 )
 _ANSWER_KEYS = (
     "answer",
@@ -53,21 +54,20 @@ _PARTS_OF_A_QUESTION = (
     "history",
     "system",
     "system_prompt",
+    *("a", "b", "c", "d"),
 )
 # Columns are chosen from this many first rows.
 _FIRST_ROWS = 20
-# Where an answer column is empty in those, this many are read.
+# Where an answer column or a part of the question is empty in those, this many are read.
 _MORE_ROWS = 1000
 
 _MEDIA_COLUMN = re.compile(
     r"(decoded_)?(image|img|picture|photo|video|audio)s?(_?\d+|_paths?|_files?|_urls?|_bytes|_base64)?|multi_modal_data"
 )
 _MEDIA_MARK = re.compile(r"<\|?(image|img|video|audio)[ _]?(\d*|pad)\|?>", re.IGNORECASE)
-# An address, a PNG or JPEG in base64, or a file's name.
-_MEDIA_FILE = re.compile(
-    r"^(data:(image|video|audio)/|https?://|iVBORw0KGgo|/9j/)|\.(png|jpe?g|gif|webp|bmp|mp4|avi|mov|wav|mp3|flac)\b",
-    re.IGNORECASE,
-)
+_MEDIA_NAME = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|svg|mp4|avi|mov|wav|mp3|flac)\b", re.IGNORECASE)
+# An address, or a PNG or JPEG in base64.
+_MEDIA_START = re.compile(r"data:(image|video|audio)/|https?://|iVBORw0KGgo|/9j/", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -110,27 +110,33 @@ def _is_worked_solution(value: Any) -> bool:
     return "####" not in str(value) and len(_PROSE.findall(str(value))) >= 2
 
 
-def _filled_answer_keys(table: Table, first: list[Fields]) -> tuple[list[str], list[Fields]]:
-    """The usual answer columns that have values, and the rows that show it."""
+def _is_a_calculation(value: Any) -> bool:
+    """Whether a value has several equations between numbers, as `2*3=6, so 6/2=3` does and `x=1, y=2` does not."""
+    return "####" not in str(value) and len(re.findall(r"\d\W*=\W*\d", str(value))) >= 2
+
+
+def _rows_that_show(keys: Sequence[str], table: Table, first: list[Fields]) -> list[Fields]:
+    """The first rows; and more of them, if they have one of these columns and leave it empty."""
     names = {folded(name) for fields in first for name in fields}
     rows = list(first)
-    if any(key in names and not _values(key, first, table.name) for key in _ANSWER_KEYS):
+    if any(key in names and not _values(key, first, table.name) for key in keys):
         with suppress(InputError):  # a wrong row is reported when it is used
             for index in range(len(first), min(len(table), _MORE_ROWS)):
                 rows.append(table.fields(index))
-    return [key for key in _ANSWER_KEYS if _values(key, rows, table.name)], rows
+    return rows
 
 
 def _answer_keys(table: Table, first: list[Fields]) -> list[str]:
     """The usual answer columns that the file fills, with the best first."""
-    keys, rows = _filled_answer_keys(table, first)
+    rows = _rows_that_show(_ANSWER_KEYS, table, first)
+    keys = [key for key in _ANSWER_KEYS if _values(key, rows, table.name)]
     if not keys:
         return []
     values = _values(keys[0], rows, table.name)
-    # Verifiers find the answer of a `solution` that boxes it, so that one stays the key beside a mere `label`.
-    worked = [
-        value for value in values if _is_worked_solution(value) and not (keys[0] == "solution" and _is_boxed(value))
-    ]
+    worked = [value for value in values if _is_worked_solution(value) or _is_a_calculation(value)]
+    if keys[0] == "solution":
+        # Verifiers find the answer of one that boxes it, so that stays the key beside a mere `label`.
+        worked = [value for value in worked if not _is_boxed(value)]
     if 2 * len(worked) > len(values):
         for key in _BESIDE_WORKED_SOLUTIONS.get(keys[0], ()):
             beside = _values(key, rows, table.name)
@@ -166,8 +172,9 @@ def choose_columns(table: Table, data: Data) -> Columns:
     input_key = None
     if data.prompt_key == "auto" and prompt == "instruction":
         input_key = next((key for key in _INPUT_KEYS if key in names), _INPUT_KEYS[0])
-    unused = [key for key in _PARTS_OF_A_QUESTION if key not in (folded(prompt), input_key)]
-    left_out = [key for key in unused if any(_is_left_out(key, prompt, fields, origin) for fields in first)]
+    unused = [key for key in _PARTS_OF_A_QUESTION if key not in (folded(prompt), input_key, folded(data.answer_key))]
+    rows = _rows_that_show(unused, table, first)
+    left_out = [key for key in unused if any(_is_left_out(key, prompt, fields, origin) for fields in rows)]
     found = _answer_keys(table, first) if data.answer_key == "auto" else [data.answer_key]
     return Columns(prompt, input_key, answers=found[:1] or _ANSWER_KEYS, left_out=left_out, passed_over=found[1:])
 
@@ -176,16 +183,25 @@ def _holds_media(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_holds_media, value.values() if isinstance(value, dict) else value))
     if isinstance(value, str):
-        return bool(_MEDIA_FILE.search(value))
+        return bool(_MEDIA_START.match(value) or _MEDIA_NAME.search(value))
     return bool(value) and isinstance(value, bytes)
+
+
+def _is_a_media_files_name(value: Any) -> bool:
+    return isinstance(value, str) and len(value.split()) == 1 and bool(_MEDIA_NAME.search(value))
 
 
 def refuse_media(fields: Fields, prompt: Any, origin: str) -> None:
     """Raise InputError for a row whose question comes with an image, a video or a sound."""
     messages = [one for one in prompt if isinstance(one, dict)] if isinstance(prompt, list) else []
+    has_mark = bool(_MEDIA_MARK.search(str(prompt)))
     for holder in (fields, *messages):
         for name, value in holder.items():
-            if _MEDIA_COLUMN.fullmatch(folded(str(name))) and (_holds_media(value) or _MEDIA_MARK.search(str(prompt))):
+            if _MEDIA_COLUMN.fullmatch(folded(str(name))):
+                is_needed = has_mark or _holds_media(value)
+            else:
+                is_needed = has_mark and _is_a_media_files_name(value)
+            if is_needed:
                 raise InputError(
                     f"{origin} needs its column {name!r}, but {TEXT_ONLY}; "
                     "leave out such rows, or remove the column if the prompts are whole without it"

@@ -61,6 +61,9 @@ def user(content):
         ({"solution": WORKED, "gold": "6"}, "6"),
         ({"answer": WORKED, "final_answer": "6"}, "6"),
         ({"answer": "6", "final_answer": "B"}, "6"),
+        ({"answer": r"$2\cdot3=6$, so $6/2=3$", "final_answer": "3"}, "3"),
+        ({"answer": "x=1, y=2", "final_answer": "B"}, "x=1, y=2"),
+        ({"solution": WORKED, "extracted_answer": "6"}, "6"),
         ({"answer": WORKED + "\n#### 6", "short_answer": "six"}, "6"),
         ({"solution": WORKED, "label": True}, WORKED),
         ({"solution": "6", "label": "algebra"}, "6"),
@@ -192,6 +195,8 @@ def test_rows_with_no_answer_are_dropped_and_counted(tmp_path, tiny, said, monke
         {"prompt": [user("<image>Find x.")], "images": []},
         {"prompt": "Find x.", "picture": {"bytes": b"\x89PNG"}},
         {"prompt": "Find x.", "image_1": "figures/1.JPG"},
+        {"prompt": "Find x.", "image": {"bytes": None, "path": "a.tiff"}},
+        {"prompt": "<image> Find x.", "figure": "a.png"},
         {"prompt": "Find x.", "image": "iVBORw0KGgoAAAANSUhEUg"},
         {"prompt": "Find x.", "image_url": "https://example.org/1"},
         {"prompt": "<video>Who?", "videos": ["a.mp4"]},
@@ -232,7 +237,17 @@ def test_a_file_that_is_saved_during_a_run_gives_its_original_rows_or_stops(tmp_
 
 @pytest.mark.parametrize(
     "last",
-    ["Total,3", "TOTAL:,", 'Grand total,"1,234"', "Total (2 rows),3", "Sum,=SUM(B2:B3)", "合计,3", "Totaal,3\n,"],
+    [
+        "Total,3",
+        "Total score,3",
+        "Column total,3",
+        "TOTAL:,",
+        'Grand total,"1,234"',
+        "Total (2 rows),3",
+        "Sum,=SUM(B2:B3)",
+        "合计,3",
+        "Totaal,3\n,",
+    ],
 )
 def test_a_spreadsheets_total_is_refused(tmp_path, last):
     (path := tmp_path / "a.csv").write_text(f"prompt,answer\na,1\nb,2\n{last}\n")
@@ -261,3 +276,15 @@ def test_the_shared_cases():
     found = [read(path) for pattern in ("0[89]-*", "1[01]-*") for path in sorted(runs.SHARED.glob(f"cases/{pattern}"))]
     assert [[key for _, key in rows] for rows in found] == [[["6"]], ["23"], ["23"], ["23"], ["23", "", "11"]]
     assert (found[1][0][0], found[2][0][0]) == ("Add up these numbers.\n14 and 9", [user("What is 14 + 9?")])
+
+
+@pytest.mark.parametrize(
+    ("rows", "named"),
+    [
+        ([{"question": "Why?", "context": text} for text in [None] * 25 + ["Because."]], "'context'"),
+        ([{"question": "Which?", "A": "1", "B": "2", "answer": "A"}], "'a' or 'b'"),
+    ],
+)
+def test_a_late_or_lettered_part_of_the_question_is_named_too(tmp_path, said, rows, named):
+    read(save(tmp_path / "a.jsonl", rows))
+    assert f"sees only 'question', and not {named}" in said.pop()

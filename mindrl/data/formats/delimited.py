@@ -21,9 +21,10 @@ _SEPARATORS = ",\t;|"
 # A header is looked for among so many first lines.
 _FIRST_LINES = 50
 _SUMMARY_LABEL = re.compile(
-    r"((grand|sub|sum|overall)[ -]?)?"
+    r"((grand|sub|sum|overall|column|running)[ -]?)?"
     r"(totals?|totale|totaal|totalt|sum|suma|summa|summe|razem|gesamt|gesamtergebnis|average|avg|mean|count)"
-    r"( (général|general|rows|questions|count|sum))?|[合总總小共][计計]|汇总|平均值?|итого|всего|합계",
+    r"( (général|general|rows|questions|count|sum|scores?|points|marks|correct))?"
+    r"|[合总總小共][计計]|汇总|平均值?|итого|всего|합계",
     re.IGNORECASE,
 )
 
