@@ -37,6 +37,8 @@ _USER_INFO = re.compile(r"://(?![^/\s]*\$\{)(?:([^/:@\s]*):([^/\s?#'\"]+)|([^/:@
 _PARAMETER = re.compile(r"[?&;]([\w.-]+)=(?!\$\{)([^&;#\s'\"<>)\\]+)")
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)["']?(?: ?= ?|: ?|(?= ) )["']?(?=((?:Bearer |Basic )?[^\s"',;&}]+))""")
 _FIELD_NAME = re.compile(r"[a-z]{1,12}([_.][a-z]{1,12})*")
+# No field or tokenizer's token is called like this: 16 or more letters and digits, mixed.
+_RANDOM = re.compile(r"(?=.*[A-Za-z]\d+[A-Za-z]+\d)[A-Za-z0-9]{16,}")
 _TAG = re.compile(r"<.*>|\[.*\]")
 _STAND_IN = re.compile(r"(?i)empty|none|null|dummy|test|true|false|auto|.{0,3}|(\w+ )?\$\{.*")
 
@@ -72,8 +74,10 @@ def is_secret(name: str, value: str, is_variable: bool = False) -> bool:
         return True
     words = _words(name)
     kind = next((word for word in words if word.endswith("token") or word in ("key", "keys")), None)
-    if not kind or words[-1] in _ABOUT or _DATA_KINDS.intersection(words) or _TAG.fullmatch(value):
+    if not kind or words[-1] in _ABOUT or _TAG.fullmatch(value):
         return False
+    if _DATA_KINDS.intersection(words):
+        return bool(_RANDOM.fullmatch(value))
     if len(value) < 8 or re.search(r"\s", without_scheme(value)):
         return False
     # As an option, `key: final_answer` names a field.

@@ -6,6 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from mindrl.config.loading import load_recipe, recipe_yaml
+from mindrl.config.secret_names import is_secret
 from mindrl.config.secrets import Secrets, as_stored_now, stored_values
 from tests.support import runs
 
@@ -146,3 +147,9 @@ def test_what_only_the_users_code_or_an_old_checkpoint_knows():
         assert KEY not in (hidden := Secrets(recipe).hidden(text)) and Secrets(recipe).hidden(hidden) == hidden
     old = recipe_with({"token": KEY}, **{"cluster.env": {"API_KEY_2": KEY[::-1]}}).model_dump()
     assert KEY not in (shown := str(as_stored_now(old, recipe))) and KEY[::-1] not in shown
+
+
+@pytest.mark.parametrize("name", ["REWARD_TOKEN", "TOOL_TOKEN", "reward_key"])
+def test_a_random_value_is_a_secret_even_under_a_name_that_fields_have(name):
+    assert is_secret(name, "A8f3kLm29xQp7Zr1")
+    assert not is_secret(name, "groundTruthAnswer2024") and not is_secret(name, "gsm8k_v2_final_answer")
