@@ -68,6 +68,8 @@ class Question:
         for sentence in re.split(r"(?<=[.?!])\s+", self.text):
             if len(sentence.split()) > 3:
                 response = response.replace(sentence, " ? ")
+                if response.rstrip().endswith(unstopped := sentence.rstrip(".?!")):
+                    response = response.rstrip().removesuffix(unstopped) + " ? "
         return response
 
     def is_echoed_by(self, formula: str) -> bool:

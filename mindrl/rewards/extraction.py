@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-_THINKING_TAG = re.compile(r"<(/?)think(?:ing)?>")
+# Also as Seed-OSS and Magistral spell it.
+_THINKING_TAG = re.compile(r"</?(?:seed:)?think(?:ing)?>|\[/?THINK\]")
 # TeX needs no braces around one token: `\boxed 5`.
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{| +(?P<bare>-?\w+(?:\.\d+)?))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -28,7 +29,7 @@ def with_opening_tag(response: str, prompt: str, in_thinking: bool) -> str:
 def after_thinking(response: str, prompt: str = "", in_thinking: bool = False) -> str:
     """What follows the last `</think>`, up to any thinking that never closes."""
     response = with_opening_tag(response, prompt, in_thinking)
-    start = max((tag.end() for tag in _THINKING_TAG.finditer(response) if tag[1]), default=0)
+    start = max((tag.end() for tag in _THINKING_TAG.finditer(response) if "/" in tag[0]), default=0)
     unclosed = _THINKING_TAG.search(response, start)
     return response[start : unclosed.start() if unclosed else None]
 

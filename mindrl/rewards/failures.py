@@ -21,6 +21,7 @@ class Failure(NamedTuple):
     # `error` or `timeout`.
     kind: str
     caused_by_response: bool
+    is_in_doubt: bool
     origin: str
     description: str
 
@@ -42,7 +43,7 @@ class FailureRate:
 
         Raises VerifierFailure if there are too many, and otherwise warns of any.
         """
-        faults = [failure for failure in failures if not failure.caused_by_response]
+        faults = [failure for failure in failures if failure.is_in_doubt or not failure.caused_by_response]
         # That every response is too hard to grade is more likely a dead service, or too short a limit.
         if len(failures) == attempts > 1:
             faults = list(failures)

@@ -31,8 +31,12 @@ class Verdict(NamedTuple):
     # `scored` has a Grade. `error`, `crash`, `memory`, `timeout` and `invalid` have a description.
     kind: str
     content: Any
-    # The verifier ran out of time or memory on this response, and does not on an empty one.
+    # The verifier ran out of time or memory on this response, and does not on the controls.
     caused_by_response: bool = False
+    # It ran out of time while it was waiting for something, or for a core.
+    was_waiting: bool = False
+    # It was waiting, and no control had earned a reward: its service may have been dead from the start.
+    is_in_doubt: bool = False
 
 
 class _Process:
@@ -53,8 +57,6 @@ class _Process:
         self.connection.send((sys.path, functions, settings.timeout, settings.memory_mb))
         self.needs_answer: list[bool] | None = None
         self.calls = 0
-        # Whether the last call ran out of time while it was waiting for something, or for a core.
-        self.was_waiting = False
 
     def wait_until_loaded(self) -> list[bool]:
         if self.needs_answer is None:
@@ -65,19 +67,24 @@ class _Process:
         return self.needs_answer
 
     def _cpu_seconds(self) -> float:
-        try:
-            times = psutil.Process(self.process.pid).cpu_times()
-        except psutil.Error:
-            return 0.0
-        return times.user + times.system
+        """With those of its children, in which a verifier may run a response's code."""
+        seconds = 0.0
+        with suppress(psutil.Error):
+            own = psutil.Process(self.process.pid)
+            for process in (own, *own.children(recursive=True)):
+                times = process.cpu_times()
+                seconds += times.user + times.system
+        return seconds
 
     def _receive(self, timeout: float) -> Verdict:
-        before = self._cpu_seconds()
         try:
-            if not self.connection.poll(timeout):
-                self.was_waiting = self._cpu_seconds() - before < timeout / 2
-                self.end()
-                return Verdict("timeout", f"no result in {timeout:g} s (reward.timeout)")
+            # Only a slow call is measured, over the second half of its time.
+            if not self.connection.poll(timeout / 2):
+                before = self._cpu_seconds()
+                if not self.connection.poll(timeout / 2):
+                    was_waiting = self._cpu_seconds() - before < timeout / 4
+                    self.end()
+                    return Verdict("timeout", f"no result in {timeout:g} s (reward.timeout)", was_waiting=was_waiting)
             kind, content, is_worn = self.connection.recv()
         except (EOFError, OSError):
             self.end()
@@ -96,7 +103,7 @@ class _Process:
     def may_be_at_fault(self, verdict: Verdict) -> bool:
         """Whether the same call could succeed in a new process: after a leak, or when a service was slow once."""
         if verdict.kind == "timeout":
-            return self.was_waiting
+            return verdict.was_waiting
         return verdict.kind in ("memory", "crash") and self.calls > 1
 
     def end(self) -> None:
@@ -124,6 +131,8 @@ class VerifierPool:
             self.idle.put(slot)
         self.threads = ThreadPoolExecutor(count, "verifier")
         self.closed = False
+        # By verifier: the highest score that it has given, and the sample that got it.
+        self.best: dict[int, tuple[float, Mapping[str, Any]]] = {}
 
     def needs_answer(self) -> list[bool]:
         """Whether each verifier requires the row's key. Waits for them to load; raises InputError if one cannot."""
@@ -138,16 +147,32 @@ class VerifierPool:
             self.processes[slot] = _Process(self.functions, self.settings)
         return self.processes[slot].run(index, sample, self.settings.timeout)
 
+    def _controls(self, index: int, sample: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """Calls that stay within the limits unless the row or the verifier is at fault.
+
+        An empty response may never reach a judge's service. The best one so far did.
+        """
+        controls: list[Mapping[str, Any]] = [{**sample, "response": ""}]
+        if index in self.best:
+            controls.append(self.best[index][1])
+        return controls
+
     def _run(self, index: int, sample: Mapping[str, Any]) -> Verdict:
-        """Make one call. It is retried if the process may be at fault, and an overrun is tried on an empty response."""
+        """Make one call. It is retried if the process may be at fault, and an overrun is tried on the controls."""
         slot = self.idle.get()
         try:
             verdict = self._call(slot, index, sample)
             if self.processes[slot].may_be_at_fault(verdict):
                 verdict = self._call(slot, index, sample)
             if verdict.kind in _OVER_A_LIMIT:
-                control = self._call(slot, index, {**sample, "response": ""})
-                verdict = verdict._replace(caused_by_response=control.kind not in _OVER_A_LIMIT)
+                controls = [self._call(slot, index, control) for control in self._controls(index, sample)]
+                has_rewarded = any(one.kind == "scored" and one.content.score > 0 for one in controls)
+                verdict = verdict._replace(
+                    caused_by_response=all(one.kind not in _OVER_A_LIMIT for one in controls),
+                    is_in_doubt=verdict.was_waiting and not has_rewarded,
+                )
+            elif verdict.kind == "scored" and (index not in self.best or verdict.content.score > self.best[index][0]):
+                self.best[index] = verdict.content.score, sample
             return verdict
         finally:
             self.idle.put(slot)

@@ -69,6 +69,7 @@ class Routing:
                 "If a function of yours does, give its entry `shaping: false`",
                 *(len(unjudged), len(prompts), unjudged[0].origin),
             )
+        self._warn_of_a_judge_without_the_key()
         used = {index for prompt in prompts for index in self.verifiers_of(prompt)}
         found = _some({repr(prompt.row.get("data_source")) for prompt in prompts})
         for index, verifier in enumerate(self.verifiers):
@@ -77,6 +78,19 @@ class Routing:
                     "the verifier %s scores none of the rows checked: its sources are %s, and their data_source is %s",
                     *(verifier.name, verifier.sources, found),
                 )
+
+    def _warn_of_a_judge_without_the_key(self) -> None:
+        """A first function for all rows that ignores the key, before one that reads it, may be meant for shaping."""
+        readers = [index for index in self.judging if self.needs_answer[index]]
+        if not readers or readers[0] == self.judging[0]:
+            return
+        first = self.verifiers[self.judging[0]]
+        if first.shaping is None and first.sources is None:
+            log.warning(
+                "%s decides accuracy, though it does not read the answer, as %s does; "
+                "give its entry `shaping: true`, or `shaping: false` if that is meant",
+                *(first.name, self.verifiers[readers[0]].name),
+            )
 
     def _unjudged(self, prompt: Prompt) -> InputError:
         others = ", ".join(self.verifiers[index].name for index in self.verifiers_of(prompt))

@@ -127,7 +127,8 @@ class Scorer:
         assert sample.prompt
         if index == self.routing.judge_of(sample.prompt):
             sample.correct = False
-        return Failure(kind, verdict.caused_by_response, sample.prompt.origin, f"{place_of(position, sample)}: {cause}")
+        description = f"{place_of(position, sample)}: {cause}"
+        return Failure(kind, verdict.caused_by_response, verdict.is_in_doubt, sample.prompt.origin, description)
 
     def _add_grade(self, index: int, grade: Grade, sample: Sample) -> None:
         assert sample.prompt

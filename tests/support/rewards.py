@@ -91,3 +91,12 @@ def from_environment(response):
 
 def wrong_argument(completion):
     return 0
+
+
+def judged_by_a_service(response, outage):
+    """Asks a service, which hangs while the file `outage` exists, about responses that have a box."""
+    if "boxed" not in response:
+        return 0.0
+    if Path(outage).exists():
+        time.sleep(1000)
+    return 1.0

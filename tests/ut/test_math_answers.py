@@ -215,6 +215,12 @@ def test_the_final_answer_is_found(response, key, question, score):
     assert math(response, key, question) == score
 
 
+def test_an_echo_that_drops_its_full_stop_earns_nothing():
+    question = "Tom has 5 apples and eats 2. How many did he eat?"
+    assert math("Tom has 5 apples and eats 2", "2", question) == 0
+    assert math("Tom has 5 apples and eats 2, so he ate 2", "2", question) == 1
+
+
 def test_the_score_tells_what_was_found():
     responses = (r"Hence \boxed{5\sqrt{2}}.", "Answer: 12 cats", "We get 3, then 4.", "I cannot say.", "<think>4")
     assert [math(response, "4").extracted for response in responses] == [r"5\sqrt{2}", "12", "4", None, None]
@@ -234,6 +240,10 @@ def test_thinking_holds_no_answer_whoever_opened_it(name):
     assert verifier(f"so</think>{final}", key, in_thinking=True) == 1
     assert verifier(f"so</think>{final}", key, prompt="How many?<think>\n") == 1
     assert verifier(f"<think>{final}", key) == nothing
+    for opening, closing in (("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>")):
+        assert verifier(f"{opening}{final}", key) == nothing
+        if name not in ("base_acc", "math_verify_reward"):  # these demand <think> itself
+            assert verifier(f"{opening}so{closing}{final}", key) == 1
     assert verifier(f"<think>so</think><think>{final}", key) == nothing
     assert verifier(f"<think>{final}</think>", key) == nothing
     assert verifier(final, key, in_thinking=True) == nothing

@@ -106,6 +106,18 @@ def test_timeouts_on_every_sample_stop_the_run(scorer, function, text):
         score(scorer(f"{REWARDS}:{function}", timeout=0.2), sample(text), sample(text))
 
 
+def test_a_service_that_dies_is_not_blamed_on_the_responses_that_reach_it(scorer, tmp_path):
+    entry = {"name": f"{REWARDS}:judged_by_a_service", "options": {"outage": str(tmp_path / "outage")}}
+    grader = scorer(entry, timeout=0.3, workers=1)
+    assert score(grader, sample("boxed"), sample("none")) == [1, 0]
+    (tmp_path / "outage").touch()
+    samples = sample("boxed"), sample("none"), sample("none")
+    score(grader, *samples)
+    assert [one.failure is None for one in samples] == [False, True, True]
+    with pytest.raises(RunError, match="failed on 2 of 3"):
+        score(scorer(entry, timeout=0.3), sample("boxed"), sample("boxed"), sample("none"))
+
+
 def test_a_high_rate_of_failures_stops_the_run_but_one_bad_row_does_not(scorer):
     def batch(*texts, lines=(1, 2, 3, 4)):
         routed = [sample(text, line=line, data_source="code") for text, line in zip(texts, lines, strict=False)]
@@ -162,6 +174,14 @@ def test_a_shaping_verifier_never_says_what_is_correct(verifiers, correct):
     routing = Routing(settings.verifiers, [entry.name == "exact_match" for entry in settings.verifiers])
     judges = [routing.judge_of(sample(data_source=source).prompt) for source in ("gsm8k", "chat")]
     assert [None if index is None else settings.verifiers[index].name == _POLITE for index in judges] == correct
+
+
+@pytest.mark.parametrize(("first", "warns"), [(_POLITE, True), ({"name": _POLITE, "shaping": False}, False)])
+def test_a_judge_that_ignores_the_key_beside_one_that_reads_it_is_named(capsys, first, warns):
+    routing = Routing(Reward(verifiers=[first, _MATCH]).verifiers, [False, True])
+    with to_console():
+        routing.check_sets([sample(data_source="gsm8k").prompt], has_other_reward=False)
+    assert ("decides accuracy" in capsys.readouterr().err) == warns
 
 
 def test_a_verifier_is_tried_in_one_line():
