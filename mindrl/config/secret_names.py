@@ -76,6 +76,9 @@ def is_secret(name: str, value: str, is_variable: bool = False) -> bool:
     kind = next((word for word in words if word.endswith("token") or word in ("key", "keys")), None)
     if not kind or words[-1] in _ABOUT or _TAG.fullmatch(value):
         return False
+    # A variable such as REWARD_TOKEN names no field, and may hold a passphrase.
+    if is_variable and name.isupper() and words[-1] == kind:
+        return len(value) >= 8
     if _DATA_KINDS.intersection(words):
         return bool(_RANDOM.fullmatch(value))
     if len(value) < 8 or re.search(r"\s", without_scheme(value)):

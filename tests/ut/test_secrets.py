@@ -153,3 +153,8 @@ def test_what_only_the_users_code_or_an_old_checkpoint_knows():
 def test_a_random_value_is_a_secret_even_under_a_name_that_fields_have(name):
     assert is_secret(name, "A8f3kLm29xQp7Zr1")
     assert not is_secret(name, "groundTruthAnswer2024") and not is_secret(name, "gsm8k_v2_final_answer")
+
+
+@pytest.mark.parametrize("name", ["NODE_TOKEN", "REWARD_TOKEN", "TOOL_KEY"])
+def test_a_variable_named_token_or_key_is_a_secret_whatever_it_holds(name):
+    assert is_secret(name, "some plain words", is_variable=True)
