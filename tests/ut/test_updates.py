@@ -183,11 +183,11 @@ def test_a_reference_kept_in_bfloat16_scores_as_in_float32(tmp_path, rollouts, m
         runs.replay_settings(tmp_path / "model", rollouts, 2),
         {"algorithm.kl_coef": 0.5, "actor.optimizer.lr": 1e-2},
     )
-    networks, narrow = [], Network.narrow
-    monkeypatch.setattr(Network, "narrow", lambda network: networks.append(network) or narrow(network))
+    networks, store = [], Network.store_as_bfloat16
+    monkeypatch.setattr(Network, "store_as_bfloat16", lambda network: networks.append(network) or store(network))
     narrowed = runs.train(tmp_path / "narrow", *settings)
     assert {tensor.dtype for _, tensor in networks[0].all_tensors() if tensor.dim() == 2} == {torch.bfloat16}
-    monkeypatch.setattr(Network, "narrow", lambda network: None)
+    monkeypatch.setattr(Network, "store_as_bfloat16", lambda network: None)
     runs.assert_same_results(narrowed, runs.train(tmp_path / "wide", *settings))
     assert runs.metrics(narrowed)[1]["actor/kl"] > 0
 
