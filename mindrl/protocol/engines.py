@@ -1,21 +1,20 @@
 """The calls that a role's engine answers on each rank."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from checkpoint_convert.regions import Region
 from mindrl.algorithms.objectives import Objective
 from mindrl.data.sample import Sample
 from mindrl.protocol.results import Outputs, UpdateResult, Usage
-from mindrl.protocol.weight_sync import Bucket, Payload
+from mindrl.protocol.weight_sync import WeightReceiver, WeightSender
 
 # A data parallel replica's share of a batch.
 MicroBatches = Sequence[Sequence[Sample]]
 
 
-class RoleEngine(ABC):
+class RoleEngine(WeightReceiver):
     """What every engine has, whether it trains or generates."""
 
     @abstractmethod
@@ -23,15 +22,11 @@ class RoleEngine(ABC):
         """The work done since the last call, and the memory in use."""
 
     @abstractmethod
-    def load_weights(self, buckets: Iterator[Bucket], version: int, payload: Payload) -> None:
-        """Take the weights of a sync. The rank's own worker calls this, since no weights pass through the driver."""
-
-    @abstractmethod
     def close(self) -> None:
         """Let go of what the garbage collector cannot."""
 
 
-class TrainingEngine(RoleEngine):
+class TrainingEngine(RoleEngine, WeightSender):
     """A rank's shard of a model, on Megatron or FSDP2, and of its optimizer if the role is trained.
 
     All ranks of a data parallel replica get the same micro-batches. One returns the result, and the others None.
@@ -54,10 +49,6 @@ class TrainingEngine(RoleEngine):
     @abstractmethod
     def load_optimizer(self, folder: Path, step: int, saved: dict[str, Any]) -> None:
         """Load the optimizer state of a checkpoint. `saved` is the role's entry in its state.json."""
-
-    @abstractmethod
-    def offered_blocks(self, payload: Payload) -> list[tuple[str, Region]]:
-        """The regions of Hugging Face tensors that this rank can send in a weight sync."""
 
     @abstractmethod
     def packing_unsupported_reason(self) -> str | None:

@@ -1,6 +1,7 @@
 """The plan of a weight sync, which the driver makes once and every rank follows, and the tensors that it moves."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,22 @@ Payload = Literal["merged", "base", "adapters"]
 Bucket = dict[str, Tensor]
 # Views of a rank's own tensors, as regions of Hugging Face tensors.
 Blocks = Mapping[str, Sequence[tuple[Region, Tensor]]]
+
+
+class WeightSender(ABC):
+    """A rank of the actor, in a weight sync."""
+
+    @abstractmethod
+    def offered_blocks(self, payload: Payload) -> list[tuple[str, Region]]:
+        """The regions of Hugging Face tensors that this rank can send in a weight sync."""
+
+
+class WeightReceiver(ABC):
+    """A rank of the sampler, in a weight sync."""
+
+    @abstractmethod
+    def load_weights(self, buckets: Iterator[Bucket], version: int, payload: Payload) -> None:
+        """Take the weights of a sync. The rank's own worker calls this, since no weights pass through the driver."""
 
 
 class Part(NamedTuple):

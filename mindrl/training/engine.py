@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,21 +15,21 @@ from checkpoint_convert.adapters import read_peft
 from checkpoint_convert.formats.blocks import write_blocks
 from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.model_files import find_model
-from checkpoint_convert.regions import Region, full, within
+from checkpoint_convert.regions import Region
 from checkpoint_convert.source import Source
 from mindrl.algorithms.objectives import Objective
 from mindrl.planning.flops import Work
 from mindrl.protocol.engines import MicroBatches, TrainingEngine
 from mindrl.protocol.results import Outputs, UpdateResult, Usage
 from mindrl.protocol.specs import EngineSpec
-from mindrl.protocol.weight_sync import Blocks, Bucket, Payload
-from mindrl.training.lora.adapters import Adapters, MergedBlocks
+from mindrl.training.lora.adapters import Adapters
 from mindrl.training.micro_batch import MicroBatch
 from mindrl.training.plain_optimizer import PlainOptimizer, rank_folder
+from mindrl.training.synced_weights import SyncedWeights
 from patches import Device
 
 
-class Engine(TrainingEngine):
+class Engine(SyncedWeights, TrainingEngine):
     """What the backends share. A backend builds `network` and `optimizer`, and runs micro-batches through them."""
 
     network: Any
@@ -44,10 +44,6 @@ class Engine(TrainingEngine):
     @abstractmethod
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
         """Run the micro-batches forward and backward, accumulating gradients; or forward only, without an objective."""
-
-    @abstractmethod
-    def _stored_blocks(self) -> AbstractContextManager[Blocks]:
-        """Lend views of this rank's own weights, without any adapters, as regions of Hugging Face tensors."""
 
     @abstractmethod
     def _save(self, folder: Path, step: int) -> dict[str, float] | None:
@@ -128,19 +124,6 @@ class Engine(TrainingEngine):
             outcome, norm = self.optimizer.step(lr, loss_is_finite)
         return replace(result, outcome=outcome, grad_norm=norm) if self.reports else None
 
-    @contextmanager
-    def blocks(self, payload: Payload) -> Iterator[Blocks]:
-        """Lend this rank's weights for a sync: by Hugging Face name, the regions that it holds and their tensors.
-
-        The tensors are views of its own, except where `merged` adds an adapter in.
-        """
-        if payload == "adapters":
-            assert self.adapters
-            yield self.adapters.blocks()
-            return
-        with self._stored_blocks() as stored:
-            yield MergedBlocks(stored, self.adapters) if self.adapters and payload == "merged" else stored
-
     def optimizer_blocks(self, kind: str) -> Iterator[tuple[str, Region, Tensor]]:
         """Yield (Hugging Face name, region, tensor) for one kind of state of this rank's trained weights.
 
@@ -148,17 +131,6 @@ class Engine(TrainingEngine):
         """
         blocks = self.optimizer.blocks(self.optimizer.held, kind)
         return ((name, region, tensor) for name, region, tensor, _ in blocks)
-
-    def offered_blocks(self, payload: Payload) -> list[tuple[str, Region]]:
-        with self.blocks("base" if payload == "merged" else payload) as own:
-            return [(name, region) for name, blocks in own.items() for region, _ in blocks]
-
-    def load_weights(self, buckets: Iterator[Bucket], version: int, payload: Payload) -> None:
-        with self.blocks(payload) as own:
-            for bucket in buckets:
-                for name in bucket.keys() & own.keys():
-                    for region, view in own[name]:
-                        view.copy_(bucket[name][within(region, full(bucket[name].shape))])
 
     def save(self, folder: Path, step: int) -> dict[str, float] | None:
         """With LoRA, only the adapters and their moments are written, since nothing else has changed."""

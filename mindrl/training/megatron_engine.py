@@ -19,7 +19,7 @@ from mindrl.models.experts import ExpertLayer
 from mindrl.models.network import Network
 from mindrl.protocol.results import UpdateResult
 from mindrl.protocol.specs import EngineSpec
-from mindrl.protocol.weight_sync import Blocks, Payload
+from mindrl.protocol.weight_sync import Blocks
 from mindrl.training import rank_files
 from mindrl.training.engine import Engine
 from mindrl.training.lora import megatron_layers, sampling_factors
@@ -128,9 +128,6 @@ class MegatronEngine(Engine):
                 if tensor.requires_grad:
                     whole = rank_files.whole_state(self.optimizer, kind, shard, tensor).view(shard.shape)
                     yield from ((block.name, block.region, shard.view(whole, block)) for block in shard.blocks)
-
-    def offered_blocks(self, payload: Payload) -> list[tuple[str, Region]]:
-        return super().offered_blocks(payload) if rank_files.holds_first_copy(self.network) else []
 
     def close(self) -> None:
         # A token dispatcher keeps its last tensors, whose autograd graph leads back to the model through C++.

@@ -1,30 +1,16 @@
-"""One rank of vLLM. Its ranks step together, as under torchrun, so weights reach it with no further process."""
+"""Generating with one rank of vLLM."""
 
-import hashlib
-import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from checkpoint_convert.adapters import write_peft
-from checkpoint_convert.regions import share
-from mindrl.errors import InputError, RunError
+from mindrl.errors import RunError
 from mindrl.protocol.requests import Request, Response
 from mindrl.protocol.specs import EngineSpec
-from mindrl.protocol.weight_sync import Bucket, Payload
-from mindrl.sampling.served import ServedSampler
-from mindrl.sampling.vllm.options import vllm_environment, vllm_options
-from mindrl.sampling.vllm.platforms import platform_for
-from mindrl.sampling.vllm.reloading import reload_weights
-from mindrl.sampling.vllm.sleep_backup import SleepBackup
-from mindrl.text_files import write_atomically
+from mindrl.sampling.vllm.engine import VllmEngine
 from patches import Device
 
 # What has finished is handed in this often, so that scoring overlaps with sampling.
@@ -41,145 +27,15 @@ class _Sequence:
     logprobs: list[float] = field(default_factory=list)
 
 
-def _lasting_folder(folder: str, rank: int, index: int) -> str:
-    """The config under a name that the next start finds again, since vLLM hashes the name into its compile cache's key.
-
-    Each rank has its own. vLLM would take every replica for the same ranks, and give them each other's compiled code.
-    """
-    from vllm import envs
-
-    text = Path(folder, "config.json").read_text(encoding="utf-8")
-    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-    lasting = Path(envs.VLLM_CACHE_ROOT, "mindrl", digest, f"rank_{rank}_device_{index}")
-    lasting.mkdir(parents=True, exist_ok=True)
-    if not (lasting / "config.json").exists():
-        write_atomically(lasting / "config.json", text)
-    return str(lasting)
-
-
-class VllmSampler(ServedSampler):
-    """An `LLMEngine` in this process, under vLLM's `external_launcher`. It runs only while `sample` steps it."""
+class VllmSampler(VllmEngine):
+    """It runs only while `sample` steps it."""
 
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
         super().__init__(spec, device, on_progress)
         parallel = spec.role_config.parallel
-        self._start_engine()
-        self.runner = self.engine.model_executor.driver_worker.worker.model_runner
-        self.model = self.runner.get_model()
-        self.platform.after_start(self.runner)
-        self._apply_temperature()
         # Whether this is the rank of its replica that returns the responses.
         self.answers = dist.get_rank() % (parallel.tp * parallel.pp) == 0
         self.sequences: dict[str, _Sequence] = {}
-        self.adapter: Any = None
-        self.sleeping: set[str] = set()
-        if self.config.colocates_engine:
-            self.backup = SleepBackup(self.runner, self.device_type)
-            self.sleep()
-
-    def _start_engine(self) -> None:
-        parallel = self.spec.role_config.parallel
-        rank = dist.get_rank()
-        index = self.device.torch_device.index or 0
-        os.environ.update(vllm_environment(parallel, rank, index))
-        try:
-            from vllm import EngineArgs, LLMEngine
-            from vllm.platforms import current_platform
-            from vllm.usage.usage_lib import UsageContext
-        except ImportError as error:
-            raise InputError(f"rollout.engine is vllm, which does not import ({error}); see docs/engines.md") from None
-        self.device_type: str = current_platform.device_type
-        self.platform = platform_for(self.device_type)
-        options = vllm_options(self.spec, self.folder.name, self.device_type)
-        if not options["enforce_eager"]:
-            options["model"] = _lasting_folder(self.folder.name, rank, index)
-        try:
-            arguments = EngineArgs(**options)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"rollout.engine_options: {error}") from None
-        self.platform.before_start(self.spec)
-        # For the batch sizes of offline inference. With no context, a pass has 2,048 tokens on any device.
-        self.engine = LLMEngine.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
-
-    def _apply_temperature(self) -> None:
-        """vLLM reports log-probs before the temperature, or after top-k and top-p too. We need them in between."""
-        compute = self.model.compute_logits
-
-        def compute_logits(*args: Any, **kwargs: Any) -> Tensor | None:
-            logits = compute(*args, **kwargs)
-            return None if logits is None else logits.float().div_(self.spec.temperature)
-
-        if self.spec.temperature != 1:
-            self.model.compute_logits = compute_logits
-
-    def _own_tensors(self, buckets: Iterator[Bucket]) -> Iterator[tuple[str, Tensor]]:
-        """vLLM keeps a layer's tensors until it has them all, so it gets no other rank's experts, and no views."""
-        from vllm.distributed import get_ep_group
-
-        experts = self.spec.model.shape.experts
-        ep = self.spec.role_config.parallel.ep
-        own = None
-        if experts and ep > 1:
-            own = share(range(experts.count), get_ep_group().rank_in_group, ep)
-        for bucket in buckets:
-            for name in list(bucket):
-                tensor = bucket.pop(name)
-                expert = re.search(r"\.experts\.(\d+)\.", name) if own else None
-                if not own or not expert:
-                    yield name, tensor
-                elif int(expert[1]) in own:
-                    yield name, tensor.clone()
-                del tensor
-
-    @torch.no_grad()
-    def load_weights(self, buckets: Iterator[Bucket], version: int, payload: Payload) -> None:
-        self._wake("weights")
-        if payload == "adapters":
-            self._load_adapter({name: tensor.cpu() for bucket in buckets for name, tensor in bucket.items()}, version)
-        else:
-            self._reload(buckets)
-        if not self.engine.reset_prefix_cache():
-            raise RunError("vLLM could not reset its prefix cache, which holds keys of the old weights")
-
-    def _load_adapter(self, tensors: Bucket, version: int) -> None:
-        from vllm.lora.request import LoRARequest
-
-        assert self.spec.adapters
-        if self.adapter:
-            self.engine.remove_lora(self.adapter.lora_int_id)
-        write_peft(Path(self.folder.name), self.spec.adapters, tensors, self.folder.name)
-        self.adapter = LoRARequest(f"version-{version}", version + 1, self.folder.name)
-        self.engine.add_lora(self.adapter)
-
-    def _reload(self, buckets: Iterator[Bucket]) -> None:
-        from vllm.config import set_current_vllm_config
-
-        with set_current_vllm_config(self.engine.vllm_config):
-            reload_weights(self.runner, self._own_tensors(buckets))
-            self.platform.after_reload(self.model)
-
-    def sleep(self) -> None:
-        level = 1 if self.config.keeps_weights_asleep else 2
-        self.backup.save("kv_cache")
-        if level == 2:  # at level 1, vLLM copies this whole pool to the host
-            self.backup.save("weights")
-        self.engine.sleep(level=level)
-        self.sleeping = {"weights", "kv_cache"}
-
-    def _wake(self, part: str) -> None:
-        if part in self.sleeping:
-            self.device.api.empty_cache()
-            parameters = [(m, n, p) for m in self.model.modules() for n, p in m.named_parameters(recurse=False)]
-            self.engine.wake_up([part])
-            self.backup.restore(part)
-            # vllm-ascend turns expert weights back to their stored layout, which the reload does not take.
-            for module, name, parameter in parameters:
-                setattr(module, name, parameter)
-            self.sleeping.remove(part)
-
-    def wake(self) -> None:
-        self._wake("weights")
-        self._wake("kv_cache")
 
     def start_sampling(self, requests: list[Request]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
