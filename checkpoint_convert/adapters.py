@@ -1,10 +1,8 @@
 """LoRA adapters: which weights have one, PEFT's files, and merging them into a checkpoint."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,30 +14,15 @@ from checkpoint_convert.any_model import ListedModel
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.files.safetensors import read_safetensors, write_safetensors
 from checkpoint_convert.files.stored import PlannedTensor
+from checkpoint_convert.lora_targets import adapted_weights, linear_weights
+from checkpoint_convert.lora_targets import is_expert as is_expert
 from checkpoint_convert.model_config import ModelConfig, read_json
 from checkpoint_convert.regions import full
 from checkpoint_convert.source import Piece, Source, name_some
-from checkpoint_convert.weights import SCALAR_HEAD
 
 PEFT_PREFIX = "base_model.model."
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _NOT_IMPLEMENTED = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
-_MEGATRON_NAMES = {
-    "linear_qkv": "q_proj k_proj v_proj q_a_proj kv_a_proj_with_mqa",
-    "linear_proj": "o_proj",
-    "linear_fc1": "gate_proj up_proj w1 w3",
-    "linear_fc2": "down_proj w2",
-    "linear_q_proj": "q_proj",
-    "linear_q_down_proj": "q_a_proj",
-    "linear_q_up_proj": "q_b_proj",
-    "linear_kv_down_proj": "kv_a_proj_with_mqa",
-    "linear_kv_up_proj": "kv_b_proj",
-}
-
-
-def is_expert(weight: str) -> bool:
-    """Whether the Hugging Face tensor of this name belongs to a routed expert."""
-    return bool(re.search(r"\.experts\.\d+\.", weight))
 
 
 def factor_names(weight: str) -> tuple[str, str]:
@@ -81,7 +64,7 @@ class AdapterSpec:
         modules = {name.removesuffix(".weight") for name in self.weights}
         endings = {module.rpartition(".")[2] for module in modules}
         # Short names such as `q_proj` will do only if they select no other layer.
-        selected_by_endings = {name for name in _linears(self.base) if name.split(".")[-2] in endings}
+        selected_by_endings = {name for name in linear_weights(self.base) if name.split(".")[-2] in endings}
         target_modules = endings if selected_by_endings == self.weights.keys() else modules
         return {
             "peft_type": "LORA",
@@ -96,43 +79,9 @@ class AdapterSpec:
         }
 
 
-def _linears(model: ModelConfig) -> Mapping[str, bool]:
-    """The weights that can have an adapter, and whether each is stored as [inputs, outputs]."""
-    if isinstance(model, ListedModel):
-        return model.linears or {}
-    matrices = [name for name, shape in model.tensor_shapes.items() if len(shape) == 2]
-    return {name: False for name in matrices if ".layers." in name and not name.endswith(".gate.weight")}
-
-
-def _matches(weight: str, target: str) -> bool:
-    """Whether a LoRA target, in PEFT's or Megatron's names, selects a weight.
-
-    Routed experts are adapted only by a target that names them.
-    """
-    *parents, last = target.split(".")
-    spellings = [".".join([*parents, one]) for one in _MEGATRON_NAMES.get(last, last).split()]
-    if is_expert(weight) != ("experts" in target.split(".")):
-        return False
-    has_expert_number = re.search(r"experts\.[\d*]", target)
-    name = weight if has_expert_number else re.sub(r"(\.experts)\.\d+", r"\1", weight)
-    return any(fnmatchcase(f".{name}", f"*.{spelling}.*") for spelling in spellings)
-
-
 def choose_adapters(model: ModelConfig, rank: int, alpha: float, targets: Sequence[str]) -> AdapterSpec:
-    """Adapters for the linear layers that `targets` select; with no targets, for all but the routed experts.
-
-    A scalar head always gets one. Raises `CheckpointError` for a target that selects nothing.
-    """
-    linears = {name: transposed for name, transposed in _linears(model).items() if name != SCALAR_HEAD}
-    for target in targets:
-        if not any(_matches(name, target) for name in linears):
-            endings = sorted({name.split(".")[-2] for name in linears})
-            raise CheckpointError(f"{target!r} matches no linear layer; the model has {', '.join(endings)}")
-    patterns = targets or ["*"]
-    chosen = {name: transposed for name, transposed in linears.items() if any(_matches(name, p) for p in patterns)}
-    if model.shape.scalar_head:
-        chosen[SCALAR_HEAD] = False  # a critic's new head is all zeros, and would stay so
-    return AdapterSpec(model, rank, alpha, chosen)
+    """Adapters for the weights that `targets` select. Raises `CheckpointError` for a target that selects nothing."""
+    return AdapterSpec(model, rank, alpha, adapted_weights(model, targets))
 
 
 def read_peft(folder: Path, base: ModelConfig) -> tuple[AdapterSpec, Source]:
@@ -149,7 +98,7 @@ def read_peft(folder: Path, base: ModelConfig) -> tuple[AdapterSpec, Source]:
     if used:
         raise CheckpointError(f"{folder / _CONFIG}: {', '.join(used)} is not implemented; merge the adapter with peft")
     stored = {name.removeprefix(PEFT_PREFIX): one for name, one in read_safetensors(folder / _WEIGHTS).items()}
-    weights = {name: transposed for name, transposed in _linears(base).items() if factor_names(name)[0] in stored}
+    weights = {name: transposed for name, transposed in linear_weights(base).items() if factor_names(name)[0] in stored}
     spec = AdapterSpec(base, config["r"], alpha, weights)
     wrong = [name for name, one in stored.items() if spec.model.tensor_shapes.get(name) != one.shape]
     if wrong or not weights:
