@@ -20,6 +20,7 @@ from mindrl.checkpoints.model_fingerprints import check_models
 from mindrl.checkpoints.serving_files import check_served_tokenizer, write_serving_files
 from mindrl.checkpoints.state import EXPORT_STEP_FILE, STATE_FILE, read_state
 from mindrl.cluster.interface import Cluster
+from mindrl.cluster.role_handle import RoleHandle
 from mindrl.config.models import as_saved
 from mindrl.inputs.inputs import Inputs
 from mindrl.reporting.run_folder import RunFolder
@@ -74,7 +75,9 @@ def is_exported(folder: RunFolder, checkpoint: Path) -> bool:
     return all(record.owns(path) if ".safetensors" in path.name else path.is_file() for path in written)
 
 
-def export_policy(checkpoint: Path, folder: RunFolder, inputs: Inputs, cluster: Cluster) -> None:
+def export_policy(
+    checkpoint: Path, folder: RunFolder, inputs: Inputs, cluster: Cluster, actor: RoleHandle | None = None
+) -> None:
     """Make `hf/`, and with LoRA `adapter/`, hold the actor of `checkpoint`, unless they do already."""
     for name in _EXPORTS:
         remove_abandoned(folder.path / name)

@@ -74,8 +74,8 @@ class Cluster(ABC):
         """Move a file or a folder on every node that has it."""
         self.on_every_node(move_tree, source, destination)
 
-    def provide(self, folder: Path, workers: WorkerGroup, patterns: Sequence[str]) -> None:  # noqa: B027
-        """Bring to each rank's node the files in `folder` that match that rank's pattern."""
+    def provide(self, folder: Path, workers: WorkerGroup, patterns: Sequence[Sequence[str]]) -> None:  # noqa: B027
+        """Bring to each rank's node the files in `folder` that match one of that rank's glob patterns."""
 
     def gather(self, folder: Path, patterns: Sequence[str]) -> None:  # noqa: B027
         """Bring to the driver, from any node, the files in `folder` that match one of the glob patterns."""

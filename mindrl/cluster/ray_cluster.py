@@ -135,12 +135,12 @@ class RayCluster(Cluster):
             return super().on_every_node(function, *arguments)
         return node_files.on_every_node(function, *arguments)
 
-    def provide(self, folder: Path, workers: WorkerGroup, patterns: Sequence[str]) -> None:
+    def provide(self, folder: Path, workers: WorkerGroup, patterns: Sequence[Sequence[str]]) -> None:
         if not self.shares_storage:
             assert isinstance(workers, RayGroup)
-            wanted = defaultdict(list)
-            for node, pattern in zip(workers.nodes, patterns, strict=True):
-                wanted[node].append(pattern)
+            wanted: dict[str, list[str]] = defaultdict(list)
+            for node, own in zip(workers.nodes, patterns, strict=True):
+                wanted[node] += own
             node_files.copy_missing(folder, wanted)
 
     def gather(self, folder: Path, patterns: Sequence[str]) -> None:

@@ -3,9 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from checkpoint_convert.formats.blocks import block_folder_name
-from checkpoint_convert.formats.mp_rank_writer import rank_folder_name
-from checkpoint_convert.layout import Rank
 from mindrl.algorithms.objectives import Objective
 from mindrl.data.batching import plan_micro_batches
 from mindrl.data.sample import Sample
@@ -38,7 +35,7 @@ class RoleHandle:
 
     @property
     def layout_name(self) -> str:
-        """The layout, as a checkpoint records it. Ranks of equal layouts write equal files."""
+        """The layout, as a checkpoint records it."""
         if self.spec.role_config.backend == "fsdp2":
             return f"fsdp2 ranks={self.workers.size} ep={self.parallel.ep}"
         return str(self.parallel.layout)
@@ -47,18 +44,6 @@ class RoleHandle:
         """The ranks of the first data parallel replica."""
         stage_size = self.workers.size // self.parallel.pp
         return [rank for rank in range(self.workers.size) if rank % stage_size < self.parallel.tp * self.parallel.cp]
-
-    def rank_folders(self) -> list[str]:
-        """The folder that holds each rank's weights."""
-        if self.spec.role_config.backend == "fsdp2":
-            return [block_folder_name(rank) for rank in range(self.workers.size)]
-        layout = self.parallel.layout
-        stage_size = self.workers.size // self.parallel.pp
-        folders = []
-        for rank in range(self.workers.size):
-            place = Rank(tp=rank % layout.tp, pp=rank // stage_size, ep=rank // layout.etp % layout.ep)
-            folders.append(rank_folder_name(layout, place))
-        return folders
 
     def _deal(self, samples: Sequence[Sample]) -> tuple[list[MicroBatches], list[int]]:
         """Each rank's micro-batches, and the indices of the samples in the order in which their outputs will come."""

@@ -7,12 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from checkpoint_convert.formats.detect import open_checkpoint
-from checkpoint_convert.formats.megatron_folder import iteration_name
 from checkpoint_convert.model_files import find_model
-from mindrl.checkpoints.state import role_folder
+from mindrl.checkpoints.loading import start_loading
 from mindrl.cluster.role_handle import RoleHandle
 from mindrl.cluster.self_test import require_self_test
-from mindrl.config.models import as_saved
 from mindrl.driver.session import Session
 from mindrl.driver.sizing import size_to_memory
 from mindrl.protocol.calls import Pending, WorkerGroup, on_workers, wait_for_all
@@ -101,29 +99,6 @@ def _inference_engine(session: Session, workers: WorkerGroup, dtype: str) -> Rol
     return RoleHandle(Role.SAMPLER, replace(spec, rollout=rollout), workers)
 
 
-def _spec_from_checkpoint(session: Session, handle: RoleHandle, folder: Path) -> EngineSpec:
-    """Point a trained role at its `folder` in the checkpoint, and bring each rank's files to its node."""
-    spec, state, cluster = handle.spec, session.state, session.cluster
-    has_own_files = state.roles[handle.role]["layout"] == handle.layout_name and not spec.adapters
-    own = handle.rank_folders() if has_own_files else ["*rank_*"] * handle.workers.size
-    cluster.provide(folder, handle.workers, [f"*/{name}/*" for name in own])
-    iteration = folder / iteration_name(state.step)
-    if spec.adapters:
-        return replace(spec, adapters_location=iteration)
-    return replace(spec, weights=Weights(str(iteration), as_saved(spec.model, folder), not cluster.shares_storage))
-
-
-def _start_loading(session: Session, handle: RoleHandle) -> list[Pending[None]]:
-    if not (session.checkpoint and handle.role.is_trained):
-        return [_add_engine(handle)]
-    state, folder = session.state, session.cluster.path_for_workers(role_folder(session.checkpoint, handle.role))
-    handle.spec = _spec_from_checkpoint(session, handle, folder)
-    calls = [_add_engine(handle)]
-    if session.training:
-        calls.append(handle.engine.call(TrainingEngine.load_optimizer, folder, state.step, state.roles[handle.role]))
-    return calls
-
-
 def _announce(handle: RoleHandle, device_name: str) -> None:
     spec = handle.spec
     layout = f"dp={handle.dp} cp={handle.parallel.cp} {handle.layout_name}"
@@ -164,7 +139,7 @@ def start_roles(session: Session, weights: Mapping[Role, Weights]) -> dict[Role,
     for role in trainers:
         spec = replace(_engine_spec(session, role, dtype), weights=weights.get(role))
         handles[role] = RoleHandle(role, spec, workers[role])
-        loading += _start_loading(session, handles[role])
+        loading += start_loading(handles[role], session.checkpoint, session.state, session.cluster)
     wait_for_all(loading)
 
     size_to_memory(session, handles)

@@ -138,7 +138,7 @@ class _Training:
         roles = start_roles(session, weights)
         trackers = stack.enter_context(closing(Trackers(recipe, folder, session.state.step)))
         Loop(inputs, roles, cluster, session.state, folder, trackers).run()
-        export_policy(complete_checkpoints(folder.path)[-1], folder, inputs, cluster)
+        export_policy(complete_checkpoints(folder.path)[-1], folder, inputs, cluster, roles[Role.ACTOR])
 
 
 def _summarize(folder: RunFolder, headline: str) -> None:
