@@ -12,6 +12,7 @@ from megatron.core import parallel_state as state
 
 from mindrl.errors import RunError
 from mindrl.protocol.specs import EngineSpec
+from mindrl.protocol.weight_sync import StreamSpec
 from patches import Device
 from patches.selftest.collectives import check_collectives
 
@@ -83,6 +84,24 @@ def open_for_engine(device: Device, spec: EngineSpec) -> None:
         _open_links(device, None, is_ring=True)
         if parallel.pp == 2:  # Megatron sends one way over the world's group
             _open_links(device, dist.group.WORLD, is_ring=False)
+
+
+def open_for_sync(device: Device, group: dist.ProcessGroup, spec: StreamSpec) -> None:
+    """Connect the pairs of ranks between which weights will travel, by one checked all-to-all of their numbers."""
+    if not device.connects_lazily:
+        return
+    rounds = [one for plan in spec.plans.values() for one in plan.rounds]
+    receivers = {peer for one in rounds for peer in one.sends}
+    senders = {peer for one in rounds for peer in one.receives}
+    outgoing = torch.full([len(receivers)], spec.number, dtype=torch.int32, device=device.torch_device)
+    incoming = torch.full([len(senders)], -1, dtype=torch.int32, device=device.torch_device)
+    received, sent = ([int(peer in peers) for peer in spec.members] for peers in (senders, receivers))
+    dist.all_to_all_single(incoming, outgoing, received, sent, group=group)
+    if incoming.tolist() != sorted(senders):
+        raise RunError(
+            f"weight sync's all-to-all failed its self-test: {device.backend} gave {incoming.tolist()[:8]}, not "
+            f"{sorted(senders)[:8]}; set rollout.sync.transport=host"
+        )
 
 
 def open_for_native_sampler(device: Device) -> None:

@@ -183,39 +183,43 @@ class Worker(WorkerInterface):
         open_for_native_sampler(self.device)
         self.engines[NATIVE_SAMPLER] = NativeSampler(self.engines[role], spec)
 
-    def open_stream(self, spec: StreamSpec, rank: int | None) -> None:
+    def open_stream(self, spec: StreamSpec) -> None:
         import torch
-        import torch.distributed as dist
 
-        from mindrl.cluster.communicators import open_group
+        from mindrl.cluster.communicators import open_for_sync
         from mindrl.protocol.side_groups import side_group
         from mindrl.sampling.weight_stream import WeightStream
 
-        if rank is None:
-            return
         backend, device = self.device.backend, self.device.torch_device
         if spec.on_host:
             backend, device = "gloo", torch.device("cpu")
         group = None
-        if spec.size > 1:
-            group = side_group(
-                "sync", _store(spec.rendezvous, spec.size), rank, spec.size, backend, _COLLECTIVE_TIMEOUT
-            )
-        if not spec.on_host:
-            open_group(self.device, group)
-        actor_rank = dist.get_rank() if Role.ACTOR in self.engines else None
-        self.stream = WeightStream(spec.plans, group, spec.senders, actor_rank, device, self._advance)
+        if spec.number in spec.members:
+            rank, size = spec.members.index(spec.number), len(spec.members)
+            group = side_group(spec.group_name, _store(spec.rendezvous, size), rank, size, backend, _COLLECTIVE_TIMEOUT)
+        if group and not spec.on_host:
+            open_for_sync(self.device, group, spec)
+        self.stream = WeightStream(spec, group, device, self._advance)
+
+    def close_stream(self) -> None:
+        from mindrl.protocol.side_groups import leave_side_group
+
+        stream, self.stream = self.stream, None
+        if stream and stream.group:
+            leave_side_group(stream.group)
 
     def sync_weights(self, version: int, payload: Payload) -> None:
-        if not self.stream:
-            return
+        from mindrl.sampling.weight_stream import Transfer
+
+        assert self.stream
         actor, sampler = self.engines.get(Role.ACTOR), self.engines.get(Role.SAMPLER)
-        with actor.blocks(payload) if actor else nullcontext({}) as own:
-            buckets = self.stream.buckets(own, payload, receives=sampler is not None)
+        if not sampler and not self.stream.group:
+            return
+        with actor.reading(payload) if actor else nullcontext(lambda name, region: ()) as read:
+            transfer = Transfer(self.stream, payload, read)
             if sampler:
-                sampler.load_weights(buckets, version, payload)
-            for _ in buckets:  # a rank sends its parts as it goes through the buckets
-                pass
+                sampler.load_weights(transfer, version, payload)
+            transfer.finish()
 
     def close_sampler(self) -> None:
         sampler = self.engines.pop(Role.SAMPLER, None)

@@ -13,6 +13,7 @@ from mindrl.planning import pass_memory
 from mindrl.planning.budgets import Budgets, loaded_bytes, role_state
 from mindrl.planning.hardware import GB, Hardware
 from mindrl.planning.state_memory import Sizes, resident
+from mindrl.planning.sync_routes import chunk_bytes
 from mindrl.roles import Role
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "kv_cache", "sync_buffer")
@@ -58,6 +59,10 @@ class Estimator:
         dtype = self.recipe.model.dtype
         # The bytes of a weight.
         self.width = 4 if dtype == "float32" or (dtype == "auto" and self.hardware.on_cpu) else 2
+        # And of one of the sampler's.
+        self.sampler_width = self.width
+        if self.recipe.rollout.uses_server and self.recipe.rollout.dtype != "auto":
+            self.sampler_width = 4 if self.recipe.rollout.dtype == "float32" else 2
         # The tokens of the longest prompt, and of the longest response.
         self.prompt = self.recipe.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS
         self.response = self.recipe.rollout.max_new_tokens or 1
@@ -103,9 +108,7 @@ class Estimator:
         """The memory of the fullest vLLM or SGLang rank."""
         rollout = self.recipe.rollout
         sizes = self.sizes[Role.ACTOR]
-        width = self.width
-        if rollout.dtype != "auto":
-            width = 4 if rollout.dtype == "float32" else 2
+        width = self.sampler_width
         # The engines split each expert over the TP ranks that expert parallelism leaves.
         etp = max(rollout.parallel.tp // rollout.parallel.ep, 1)
         config = RoleConfig(parallel=rollout.parallel.model_copy(update={"etp": etp}))
@@ -151,11 +154,17 @@ class Estimator:
             activations=budgets.sampling_bytes,
         )
 
-    def _sync(self) -> Counter[str]:
-        """The bytes of weight sync's buffers."""
-        shape = self.sizes[Role.ACTOR].shape
-        largest = max(shape.vocab_size, 2 * shape.ffn_size) * shape.hidden_size * self.width
-        return Counter(sync_buffer=2 * max(int(self.recipe.rollout.sync.bucket_mb * 2**20), largest))
+    def _sync(self, pool: Pool) -> Counter[str]:
+        """The bytes of weight sync's buffers on a device of the actor's pool, or of the sampler's."""
+        rollout, shape = self.recipe.rollout, self.sizes[Role.ACTOR].shape
+        bucket = int(rollout.sync.bucket_mb * 2**20)
+        largest = max(shape.vocab_size, 2 * shape.ffn_size) * shape.hidden_size * self.sampler_width
+        # A rank has two chunks for sending and two for receiving. Colocated, it does both.
+        buffers = (2 if rollout.devices else 4) * chunk_bytes(bucket, largest)
+        receives = Role.SAMPLER in pool.roles or not rollout.devices
+        if receives and rollout.uses_server:  # which takes whole tensors, where the native sampler is filled in place
+            buffers += max(bucket, largest)
+        return Counter(sync_buffer=buffers)
 
     def _working(self, role: Role, budgets: Budgets, rank: int, training: bool) -> Counter[str]:
         """The bytes, by kind, that a role's pass adds on a pipeline rank: activations, and FSDP2's gathered weights."""
@@ -203,7 +212,7 @@ class Estimator:
             phases[f"{'update' if training else 'score'} {role}"] = holding(role, training) + working
         if (rollout.uses_server or Role.SAMPLER in recipe.roles()) and (samples or Role.ACTOR in pool.roles):
             awake = Counter(weights=self.engine.weights if samples and rollout.uses_server else 0)
-            phases["sync"] = holding(Role.ACTOR) + awake + self._sync()
+            phases["sync"] = holding(Role.ACTOR) + awake + self._sync(pool)
         if samples and rollout.colocates_engine:
             # The engine sleeps only once the samples have their rewards.
             probing = holding(Role.ACTOR) + self._working(Role.ACTOR, budgets, ranks[Role.ACTOR], training=False)

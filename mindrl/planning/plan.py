@@ -16,6 +16,7 @@ from mindrl.planning.memory import ASSUMED_PROMPT_TOKENS, ENGINE_PHASES, Estimat
 from mindrl.planning.shapes import Shapes
 from mindrl.planning.state_memory import Sizes
 from mindrl.planning.suggest import suggest_layouts
+from mindrl.planning.sync_traffic import planned_routes, whole_expert_warnings
 from mindrl.roles import Role
 
 Plan = dict[str, Any]
@@ -93,10 +94,23 @@ def _add_memory(plan: Plan, estimator: Estimator, pools: list[Pool]) -> None:
         plan["warnings"].append(f"data.max_prompt_tokens is unset; the estimates assume {ASSUMED_PROMPT_TOKENS}")
 
 
+def _add_sync(plan: Plan, estimator: Estimator, actor_devices: int) -> None:
+    """The bytes that each rank sends and receives in a sync of all the weights, if the sampler has its own copy."""
+    recipe, model = estimator.recipe, estimator.sizes[Role.ACTOR].model
+    rollout = recipe.rollout
+    if not recipe.generates_rollouts or not (rollout.uses_server or rollout.devices):
+        return
+    routes = planned_routes(recipe, model, actor_devices, estimator.sampler_width)
+    every_time = rollout.sync.merge_lora or not recipe.actor.lora.is_on
+    plan["sync"] = {"sent": routes.sent, "received": routes.received, "every_time": every_time}
+    plan["warnings"] += whole_expert_warnings(rollout, model.shape)
+
+
 def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
     """A recipe's placement, batch sizes, memory, warnings and problems, as plain data.
 
-    `memory` is None if there are problems or a model's shape is unknown. `suggest` adds the actor's layouts that fit.
+    `memory` and `sync` are None if there are problems or a model's shape is unknown. `suggest` adds the actor's layouts
+    that fit.
     """
     hardware = choose_hardware(recipe)
     shapes = Shapes(recipe, recipe.roles())
@@ -123,6 +137,7 @@ def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
         },
         "nodes": list(_nodes(pools, per_node)),
         "memory": None,
+        "sync": None,
         "no_effect": no_effect(recipe, hardware.kind, devices, -(-devices // per_node)),
         "unsupported": dict(recipe.provenance.unsupported),
         "warnings": shapes.warnings + recipe_warnings(recipe),
@@ -145,6 +160,7 @@ def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
         estimator = estimator_for(recipe, models, hardware)
         if not plan["problems"]:
             _add_memory(plan, estimator, pools)
+            _add_sync(plan, estimator, pools[0].devices)
         if suggest:
             plan["suggestions"] = suggest_layouts(estimator, pools, per_node)
     return plan

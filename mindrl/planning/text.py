@@ -86,6 +86,16 @@ def _memory(plan: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
+def _sync(sync: Mapping[str, Any]) -> Iterator[str]:
+    rows: list[list[Any]] = [["", "least", "mean", "most"]]
+    for label, key in (("a rank of the actor sends", "sent"), ("a rank of the sampler receives", "received")):
+        sizes = sync[key]
+        rows.append([label, *(f"{size / GB:.2f}" for size in (min(sizes), sum(sizes) / len(sizes), max(sizes)))])
+    yield from _table(rows)
+    if not sync["every_time"]:
+        yield "  that is for the base model; a sampler that has it already gets only the adapters"
+
+
 def _suggestions(suggestions: Sequence[Mapping[str, Any]]) -> list[str]:
     if not suggestions:
         return ["  none; add devices, or try actor.offload, actor.optimizer.swap_optimizer or a smaller token budget"]
@@ -125,6 +135,7 @@ def plan_text(plan: Mapping[str, Any]) -> str:
         "Nodes": list(_nodes(plan)),
         "Batch": list(_batch(plan)),
         f"Memory of the fullest device, in GB, of {hardware['memory'] / GB:.0f}": memory,
+        "Weight sync, in GB": list(_sync(plan["sync"])) if plan["sync"] else [],
         "Layouts of the actor that fit": _suggestions(plan["suggestions"]) if "suggestions" in plan else [],
         "No effect": _listed(by_reason(plan["no_effect"])),
         "Unsupported, so `train` refuses this recipe": _listed(by_reason(plan["unsupported"])),

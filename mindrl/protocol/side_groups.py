@@ -28,3 +28,8 @@ def side_group(
     group, _ = c10d._new_process_group_helper(size, rank, [], dist.Backend(backend), prefixed, name, timeout=timeout)  # type: ignore[arg-type]
     c10d._world.pg_group_ranks[group] = {member: member for member in range(size)}
     return group
+
+
+def leave_side_group(group: dist.ProcessGroup) -> None:
+    """Free this process's end of a side group. Unlike `destroy_process_group`, it waits for no other member."""
+    c10d._abort_process_group(group)

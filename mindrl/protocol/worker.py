@@ -56,8 +56,12 @@ class WorkerInterface(ABC):
         """Start the native sampler, which generates with the model of `role`."""
 
     @abstractmethod
-    def open_stream(self, spec: StreamSpec, rank: int | None) -> None:
-        """Join the process group for weight sync as `rank`. With None, this process takes no part in it."""
+    def open_stream(self, spec: StreamSpec) -> None:
+        """Take this rank's plans for weight sync, and join its process group if it is a member."""
+
+    @abstractmethod
+    def close_stream(self) -> None:
+        """Leave the process group for weight sync, if this rank is in one. Its other members may be dead."""
 
     @abstractmethod
     def sync_weights(self, version: int, payload: Payload) -> None:

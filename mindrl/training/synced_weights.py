@@ -4,9 +4,12 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from checkpoint_convert.regions import Region, full, within
-from mindrl.protocol.weight_sync import Blocks, Bucket, Payload, WeightReceiver, WeightSender
-from mindrl.training.lora.adapters import Adapters, MergedBlocks
+from torch import Tensor
+
+from checkpoint_convert.regions import Region
+from mindrl.planning.sync_routes import BlockList
+from mindrl.protocol.weight_sync import Arrivals, Blocks, Payload, Reader, WeightReceiver, WeightSender, views_within
+from mindrl.training.lora.adapters import Adapters
 
 
 class SyncedWeights(WeightReceiver, WeightSender):
@@ -20,24 +23,36 @@ class SyncedWeights(WeightReceiver, WeightSender):
 
     @contextmanager
     def blocks(self, payload: Payload) -> Iterator[Blocks]:
-        """Lend this rank's weights for a sync: by Hugging Face name, the regions that it holds and their tensors.
+        """Lend views of this rank's tensors of a payload: by Hugging Face name, the regions that it holds.
 
-        The tensors are views of its own, except where `merged` adds an adapter in.
+        For `merged` they are the base's, to which `reading` adds the adapters.
         """
         if payload == "adapters":
             assert self.adapters
             yield self.adapters.blocks()
             return
         with self._stored_blocks() as stored:
-            yield MergedBlocks(stored, self.adapters) if self.adapters and payload == "merged" else stored
+            yield stored
 
-    def offered_blocks(self, payload: Payload) -> list[tuple[str, Region]]:
-        with self.blocks("base" if payload == "merged" else payload) as own:
+    @contextmanager
+    def reading(self, payload: Payload) -> Iterator[Reader]:
+        """Lend a function that reads what this rank sends. An adapter is merged into one piece at a time."""
+        adapters = self.adapters if payload == "merged" else None
+        with self.blocks(payload) as own:
+
+            def read(name: str, region: Region) -> Iterator[tuple[Region, Tensor]]:
+                for part, view in views_within(own, name, region):
+                    yield part, adapters.merged(name, part, view) if adapters and name in adapters else view
+
+            yield read
+
+    def offered_blocks(self, payload: Payload) -> BlockList:
+        with self.blocks(payload) as own:
             return [(name, region) for name, blocks in own.items() for region, _ in blocks]
 
-    def load_weights(self, buckets: Iterator[Bucket], version: int, payload: Payload) -> None:
+    def wanted_blocks(self, payload: Payload) -> BlockList:
+        return self.offered_blocks(payload)
+
+    def load_weights(self, arrivals: Arrivals, version: int, payload: Payload) -> None:
         with self.blocks(payload) as own:
-            for bucket in buckets:
-                for name in bucket.keys() & own.keys():
-                    for region, view in own[name]:
-                        view.copy_(bucket[name][within(region, full(bucket[name].shape))])
+            arrivals.fill(own)

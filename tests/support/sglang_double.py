@@ -7,6 +7,7 @@ import io
 import json
 import pickle
 import random
+import re
 import subprocess
 import sys
 import sysconfig
@@ -103,9 +104,10 @@ class Server(ThreadingHTTPServer):
 
     daemon_threads, request_queue_size = True, 256
 
-    def __init__(self, wheel, folder, tp_size=1, port=0, api_key=None, store=None, delay=0.0):
+    def __init__(self, wheel, folder, tp_size=1, port=0, api_key=None, store=None, delay=0.0, ep_size=1):
         super().__init__(("127.0.0.1", port), _Handler)
         self.wheel, self.tp_size, self.key, self.store, self.delay = wheel, tp_size, api_key, store, delay
+        self.ep_size = ep_size
         config = transformers.AutoConfig.from_pretrained(folder)
         self.model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
         self.url, self.calls, self.faults = f"http://127.0.0.1:{self.server_port}", Counter(), []
@@ -168,8 +170,20 @@ class Server(ThreadingHTTPServer):
         load = {"_safe_load_torch_storage": torch.storage._load_from_bytes}
         unpickler = self.wheel.definition("srt/utils/common.py", "SafeUnpickler", pickle=pickle, **load)
         copies = [dict(unpickler(io.BytesIO(one)).load()) for one in request.serialized_named_tensors]
-        assert len(copies) == self.tp_size and all(torch.equal(t, copies[0][n]) for n, t in copies[-1].items())
-        return {name: tensor.clone() for name, tensor in copies[0].items()}
+        assert len(copies) == self.tp_size
+        tensors = {name: tensor.clone() for copy in copies for name, tensor in copy.items()}
+        for tp_rank, copy in enumerate(copies):
+            for name, tensor in tensors.items():
+                assert not self._keeps(tp_rank, name) or (name in copy and torch.equal(copy[name], tensor)), name
+        return tensors
+
+    def _keeps(self, tp_rank, name):
+        """As `moe_ep_rank` in managers/data_parallel_controller.py. An EP rank has a run of the experts."""
+        expert = re.search(r"\.experts\.(\d+)\.", name)
+        if not expert or self.ep_size == 1:
+            return True
+        per_rank = self.model.config.num_experts // self.ep_size
+        return int(expert[1]) // per_rank == tp_rank // (self.tp_size // self.ep_size)
 
     def update_weights_from_tensor(self, request):
         self.received.update(self._tensors(request))
@@ -275,7 +289,8 @@ def serve(wheel, options):
     except Exception:
         print(f"Scheduler hit an exception: {traceback.format_exc()}", file=sys.stderr)
         sys.exit("Received sigquit from a child process. It usually means the child failed.")
-    Server(wheel, options["model_path"], options["tp_size"], options["port"], options["api_key"]).serve_forever()
+    address = options["port"], options["api_key"]
+    Server(wheel, options["model_path"], options["tp_size"], *address, ep_size=options["ep_size"]).serve_forever()
 
 
 def serve_by_url(wheel, folder, store, connection):

@@ -3,14 +3,9 @@ from mindrl.rollout import weight_sync
 
 def withhold(monkeypatch, name):
     """Leave a tensor out of every sync."""
-    plan_sync = weight_sync.plan_sync
+    route_sync = weight_sync.route_sync
 
-    def without(*arguments):
-        plan = plan_sync(*arguments)
-        for bucket in plan:
-            bucket.tensors.pop(name, None)
-            for _, parts in bucket.senders.values():
-                parts[:] = [part for part in parts if part.name != name]
-        return plan
+    def without(model, offers, wants, **options):
+        return route_sync(model, offers, [[block for block in own if block[0] != name] for own in wants], **options)
 
-    monkeypatch.setattr(weight_sync, "plan_sync", without)
+    monkeypatch.setattr(weight_sync, "route_sync", without)

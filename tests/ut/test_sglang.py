@@ -96,6 +96,15 @@ def test_a_launched_server_takes_turns_with_the_actor_and_ends_with_the_run(tiny
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("transport", ["device", "host"])
+def test_each_rank_of_a_launched_server_gets_its_own_experts(tiny, tmp_path, installed, forked, transport):
+    layouts = {"cluster.devices": 4, "actor.parallel": {"pp": 2, "ep": 2}, "rollout.parallel": {"tp": 4, "ep": 2}}
+    sync = {"rollout.sync": {"transport": transport, "bucket_mb": 0.03}}
+    model = tiny("qwen3_moe", num_hidden_layers=2)
+    assert_agrees(runs.train(tmp_path / "run", runs.sampling_settings(model), installed, WARM, layouts, sync))
+
+
+@pytest.mark.slow
 def test_a_launched_server_that_dies_is_named(tiny, tmp_path, installed):
     def kill_after_a_step():
         wait_until(lambda: (tmp_path / "run/metrics.jsonl").exists() and runs.metrics(tmp_path / "run"))

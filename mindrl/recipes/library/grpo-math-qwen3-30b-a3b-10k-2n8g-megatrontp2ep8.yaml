@@ -8,7 +8,7 @@ data:
   overlong_prompts: drop
 rollout:
   engine: sglang
-  parallel: {tp: 4}
+  parallel: {tp: 4, ep: 4}
   replay_routes: true
   prompts_per_step: 32
   samples_per_prompt: 8

@@ -12,8 +12,10 @@ import torch.distributed as dist
 
 from checkpoint_convert.adapters import PEFT_PREFIX
 from mindrl.errors import WorkerError
+from mindrl.planning.sync_blocks import WholeTensors, sglang_expert_share
+from mindrl.planning.sync_routes import BlockList
 from mindrl.protocol.specs import EngineSpec
-from mindrl.protocol.weight_sync import Bucket, Payload
+from mindrl.protocol.weight_sync import Arrivals, Bucket, Payload
 from mindrl.sampling.served import ServedSampler
 from mindrl.sampling.sglang import weights
 from mindrl.sampling.sglang.client import Client
@@ -51,7 +53,16 @@ class SglangEngine(ServedSampler):
         for client in self.clients:
             client.post(route, **body)
 
-    def load_weights(self, buckets: Iterator[Bucket], version: int, payload: Payload) -> None:
+    def wanted_blocks(self, payload: Payload) -> BlockList:
+        """Whole tensors, for SGLang's rank on this device. Adapters, and all weights by URL, go by way of a client."""
+        if self.spec.adapters and payload == "adapters":
+            return WholeTensors(self.spec.adapters.model).of_rank() if self.clients else []
+        if self.config.urls:
+            return WholeTensors(self.spec.model).of_rank() if self.clients else []
+        return WholeTensors(self.spec.model).of_rank(None, *sglang_expert_share(self.config, dist.get_rank()))
+
+    def load_weights(self, arrivals: Arrivals, version: int, payload: Payload) -> None:
+        buckets = arrivals.buckets()
         servers = list(zip(self.clients, self.sizes, strict=True))
         self._wake("weights")
         if payload == "adapters":
@@ -80,10 +91,10 @@ class SglangEngine(ServedSampler):
             self.device.api.synchronize()  # another process will read it
             if self.broadcaster:
                 self.broadcaster.send(bucket)
-            elif on_host or self.config.urls:
+            elif self.config.urls:
                 weights.send_by_value(bucket, servers)
             else:
-                weights.send_by_handle(bucket, next(iter(self.clients), None), self.replica)
+                weights.send_from_replica(bucket, next(iter(self.clients), None), self.replica, by_value=on_host)
         self._tell_all("/end_weight_update")
 
     def sleep(self) -> None:

@@ -25,12 +25,14 @@ def _post_pickles(client: Client, by_rank: Sequence[bytes]) -> None:
     client.post("/update_weights_from_tensor", serialized_named_tensors=encoded, **_KEEP_CACHE)
 
 
-def send_by_value(bucket: Bucket, servers: Sequence[tuple[Client, int]]) -> None:
-    """Send a bucket pickled in the HTTP request itself. `servers` come with their TP sizes."""
-    if not servers:
-        return
+def _pickled_values(bucket: Bucket) -> bytes:
     # A view would be pickled with all of its storage.
-    content = pickle.dumps([(name, tensor.to("cpu", copy=True)) for name, tensor in bucket.items()])
+    return pickle.dumps([(name, tensor.to("cpu", copy=True)) for name, tensor in bucket.items()])
+
+
+def send_by_value(bucket: Bucket, servers: Sequence[tuple[Client, int]]) -> None:
+    """Send a bucket to all ranks of `servers`, pickled in the HTTP request itself. They come with their TP sizes."""
+    content = _pickled_values(bucket)
     for client, size in servers:
         _post_pickles(client, [content] * size)
 
@@ -43,18 +45,22 @@ def send_adapter(name: str, config: dict[str, Any], tensors: Bucket, servers: Se
         client.post("/load_lora_adapter_from_tensors", **body)
 
 
-def send_by_handle(bucket: Bucket, client: Client | None, replica: dist.ProcessGroup) -> None:
-    """Send a bucket by IPC handles: each of our ranks lends its copy to SGLang's rank on the same device.
+def send_from_replica(bucket: Bucket, client: Client | None, replica: dist.ProcessGroup, by_value: bool) -> None:
+    """Each of our ranks gives its own bucket to SGLang's rank on the same device: by IPC handles, or else by value.
 
     All ranks of the `replica` call it together, and only the first has a `client`.
     """
-    torch.multiprocessing.set_sharing_strategy("file_system")  # a descriptor can only pass to a relative
-    # Lending a host tensor moves its storage, which may be the actor's own.
-    lent = [(name, tensor.clone() if tensor.is_cpu else tensor) for name, tensor in bucket.items()]
-    handles: list[Any] = [None] * replica.size()
-    dist.all_gather_object(handles, bytes(ForkingPickler.dumps(lent)), replica)
+    if by_value:
+        content = _pickled_values(bucket)
+    else:
+        torch.multiprocessing.set_sharing_strategy("file_system")  # a descriptor can only pass to a relative
+        # Lending a host tensor moves its storage, which may be the actor's own.
+        lent = [(name, tensor.clone() if tensor.is_cpu else tensor) for name, tensor in bucket.items()]
+        content = bytes(ForkingPickler.dumps(lent))
+    by_rank: list[Any] = [None] * replica.size()
+    dist.gather_object(content, by_rank if client else None, group=replica, group_dst=0)
     if client:
-        _post_pickles(client, handles)
+        _post_pickles(client, by_rank)
     dist.barrier(replica)
 
 

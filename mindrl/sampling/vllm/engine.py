@@ -5,7 +5,6 @@ Its ranks step together, as under torchrun, so weights reach it with no further 
 
 import hashlib
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from checkpoint_convert.adapters import write_peft
-from checkpoint_convert.regions import share
 from mindrl.errors import InputError, RunError
+from mindrl.planning.sync_blocks import WholeTensors
+from mindrl.planning.sync_routes import BlockList
 from mindrl.protocol.specs import EngineSpec
-from mindrl.protocol.weight_sync import Bucket, Payload
+from mindrl.protocol.weight_sync import Arrivals, Bucket, Payload
 from mindrl.sampling.served import ServedSampler
 from mindrl.sampling.vllm.options import vllm_environment, vllm_options
 from mindrl.sampling.vllm.platforms import platform_for
@@ -95,28 +95,26 @@ class VllmEngine(ServedSampler):
         if self.spec.temperature != 1:
             self.model.compute_logits = compute_logits
 
-    def _own_tensors(self, buckets: Iterator[Bucket]) -> Iterator[tuple[str, Tensor]]:
-        """vLLM keeps a layer's tensors until it has them all, so it gets no other rank's experts, and no views."""
-        from vllm.distributed import get_ep_group
+    def wanted_blocks(self, payload: Payload) -> BlockList:
+        """The whole tensors of this rank's pipeline stage, with its own experts only."""
+        if self.spec.adapters and payload == "adapters":
+            return WholeTensors(self.spec.adapters.model).of_rank()
+        parallel = self.spec.role_config.parallel
+        layers, ep_rank = None, 0
+        if parallel.pp > 1:
+            from vllm.distributed import get_pp_group, get_pp_indices
 
-        experts = self.spec.model.shape.experts
-        ep = self.spec.role_config.parallel.ep
-        own = None
-        if experts and ep > 1:
-            own = share(range(experts.count), get_ep_group().rank_in_group, ep)
-        for bucket in buckets:
-            for name in list(bucket):
-                tensor = bucket.pop(name)
-                expert = re.search(r"\.experts\.(\d+)\.", name) if own else None
-                if not own or not expert:
-                    yield name, tensor
-                elif int(expert[1]) in own:
-                    yield name, tensor.clone()
-                del tensor
+            layers = range(*get_pp_indices(self.spec.model.shape.layers, get_pp_group().rank_in_group, parallel.pp))
+        if parallel.ep > 1:
+            from vllm.distributed import get_ep_group
+
+            ep_rank = get_ep_group().rank_in_group
+        return WholeTensors(self.spec.model).of_rank(layers, ep_rank, parallel.ep)
 
     @torch.no_grad()
-    def load_weights(self, buckets: Iterator[Bucket], version: int, payload: Payload) -> None:
+    def load_weights(self, arrivals: Arrivals, version: int, payload: Payload) -> None:
         self._wake("weights")
+        buckets = arrivals.buckets()
         if payload == "adapters":
             self._load_adapter({name: tensor.cpu() for bucket in buckets for name, tensor in bucket.items()}, version)
         else:
@@ -137,8 +135,10 @@ class VllmEngine(ServedSampler):
     def _reload(self, buckets: Iterator[Bucket]) -> None:
         from vllm.config import set_current_vllm_config
 
+        # Popped, so that a tensor's memory is free as soon as vLLM has loaded it.
+        tensors = ((name, bucket.pop(name)) for bucket in buckets for name in list(bucket))
         with set_current_vllm_config(self.engine.vllm_config):
-            reload_weights(self.runner, self._own_tensors(buckets))
+            reload_weights(self.runner, tensors)
             self.platform.after_reload(self.model)
 
     def sleep(self) -> None:

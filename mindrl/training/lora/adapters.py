@@ -1,7 +1,7 @@
 """A rank's adapters. They are small, so every rank that holds part of a weight holds all of its two factors."""
 
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -73,6 +73,12 @@ class Adapters:
         delta = up[rows] @ down[:, columns]
         return delta.T if transposed else delta
 
+    @torch.no_grad()
+    def merged(self, weight: str, region: Region, base: Tensor) -> Tensor:
+        """A region of a weight with its adapter added in, in fp32. `base` is that region without it."""
+        change = self.change(weight, region)
+        return change.add_(base.to(change.device))
+
     @contextmanager
     def off(self) -> Iterator[None]:
         """Compute as the base model during the block, which is how the actor serves as the reference."""
@@ -101,26 +107,3 @@ class Adapters:
                 for gradient, total in zip(own, flat.split([one.numel() for one in own]), strict=True):
                     gradient.copy_(total.view_as(gradient))
         return list(found.values())
-
-
-class MergedBlocks(Mapping[str, Sequence[tuple[Region, Tensor]]]):
-    """A rank's blocks with their adapters added in, each as it is asked for."""
-
-    def __init__(self, base: Blocks, adapters: Adapters) -> None:
-        self.base, self.adapters = base, adapters
-
-    @torch.no_grad()
-    def __getitem__(self, name: str) -> Sequence[tuple[Region, Tensor]]:
-        if name not in self.adapters:
-            return self.base[name]
-        changes = (self.adapters.change(name, region) for region, _ in self.base[name])
-        return [
-            (region, change + view.to(change.device))
-            for (region, view), change in zip(self.base[name], changes, strict=True)
-        ]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.base)
-
-    def __len__(self) -> int:
-        return len(self.base)

@@ -1,0 +1,190 @@
+"""The routes of a weight sync: which rank of the actor sends which piece of a tensor to each rank of the sampler."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.regions import Region, area, overlap
+from mindrl.errors import RunError
+from mindrl.planning.state_memory import round_up
+
+# Regions of Hugging Face tensors, each after its tensor's name: those that a rank offers, or that it wants.
+BlockList = Sequence[tuple[str, Region]]
+# The ranks of the actor that hold the same block.
+Holders = tuple[int, ...]
+
+# A rank has two chunks for sending and two for receiving, which together take the memory of a bucket.
+CHUNKS_PER_BUCKET = 4
+# However small `bucket_mb` is, the largest tensor takes about this many rounds at most.
+_MOST_CHUNKS_PER_TENSOR = 64
+# A piece's bytes are a multiple of this, so that what follows it in a buffer can be viewed as any dtype.
+ALIGNMENT = 16
+
+
+class Piece(NamedTuple):
+    """A region of a tensor that travels as one, and the bytes that it takes in a buffer."""
+
+    name: str
+    region: Region
+    size: int
+
+
+@dataclass(eq=False)
+class Order:
+    """What one receiver gets. Receivers that want the same blocks share one."""
+
+    # By tensor name, its pieces, each after the index of its holders in `Routes.holders`.
+    pieces: dict[str, list[tuple[int, Piece]]] = field(default_factory=dict)
+    # Their bytes, by that index.
+    sizes: Counter[int] = field(default_factory=Counter)
+
+
+@dataclass
+class Routes:
+    """For each receiver, its order and the holder that sends each part of it."""
+
+    holders: list[Holders]
+    orders: list[Order]
+    # For each receiver, by the index of the holders, the one of them that sends.
+    senders: list[dict[int, int]]
+    # Whether receiver `r` is in the process of the actor's rank `r`. What that rank "sends" to it does not travel.
+    is_colocated: bool
+    # The most bytes that a rank sends in one round, and that it receives.
+    chunk: int
+    # The bytes that travel, from each rank of the actor and to each receiver.
+    sent: list[int]
+    received: list[int]
+
+
+def chunk_bytes(bucket: int, largest_tensor: int) -> int:
+    """The bytes of one of a rank's transfer buffers, for buckets of `bucket` bytes."""
+    chunk = max(bucket // CHUNKS_PER_BUCKET, largest_tensor // _MOST_CHUNKS_PER_TENSOR)
+    return round_up(max(chunk, 1), ALIGNMENT)
+
+
+def joined(regions: list[Region]) -> list[Region]:
+    """Join regions into one if they fill a rectangle, as the many blocks of a rank's attention heads do."""
+    if len(regions) == 1:
+        return regions
+    axes = zip(*regions, strict=True)
+    around = tuple(range(min(span.start for span in axis), max(span.stop for span in axis)) for axis in axes)
+    return [around] if area(around) == sum(map(area, regions)) else regions
+
+
+class _Catalog:
+    """The blocks that the actor's ranks offer, and the pieces of them that make up any wanted block."""
+
+    def __init__(self, model: ModelConfig, offers: Sequence[BlockList], width: int, bucket: int) -> None:
+        self.fp32_tensors, self.width = model.fp32_tensors, width
+        largest = max(map(math.prod, model.tensor_shapes.values()))
+        self.chunk = chunk_bytes(bucket, largest * width)
+        # Pieces of a whole chunk would leave the rounds half empty.
+        self.piece_limit = self.chunk // 2
+        ranks_of_block: dict[tuple[str, Region], list[int]] = defaultdict(list)
+        for rank, blocks in enumerate(offers):
+            for block in dict.fromkeys(blocks):
+                ranks_of_block[block].append(rank)
+        self.holders: dict[Holders, int] = {}
+        self.offered: dict[str, dict[int, list[Region]]] = defaultdict(lambda: defaultdict(list))
+        for (name, region), ranks in ranks_of_block.items():
+            index = self.holders.setdefault(tuple(ranks), len(self.holders))
+            self.offered[name][index].append(region)
+        self.known: dict[tuple[str, Region], list[tuple[int, Piece]]] = {}
+
+    def _cut(self, name: str, region: Region) -> list[Piece]:
+        """A region as pieces of whole rows, each within the limit unless one row is larger."""
+        width = 4 if name in self.fp32_tensors else self.width
+        if (size := area(region) * width) <= self.piece_limit or not region:
+            return [Piece(name, region, round_up(size, ALIGNMENT))]
+        rows, rest = region[0], region[1:]
+        row_size = area(rest) * width
+        step = max(self.piece_limit // row_size, 1)
+        spans = (rows[start : start + step] for start in range(0, len(rows), step))
+        return [Piece(name, (span, *rest), round_up(len(span) * row_size, ALIGNMENT)) for span in spans]
+
+    def _pieces(self, name: str, wanted: Region) -> list[tuple[int, Piece]]:
+        pieces = []
+        covered = 0
+        for index, regions in self.offered[name].items():
+            for region in joined(regions):
+                common = region if region == wanted else overlap(region, wanted)
+                if elements := area(common):
+                    covered += elements
+                    pieces += [(index, piece) for piece in self._cut(name, common)]
+        if covered != area(wanted):
+            raise RunError(f"the actor's ranks do not hold {name} exactly once")
+        return pieces
+
+    def order(self, wanted: BlockList) -> Order:
+        regions: dict[str, list[Region]] = defaultdict(list)
+        for name, region in wanted:
+            if region not in regions[name]:
+                regions[name].append(region)
+        order = Order()
+        for name, own in regions.items():
+            pieces = order.pieces[name] = []
+            for region in joined(own):
+                if (name, region) not in self.known:
+                    self.known[name, region] = self._pieces(name, region)
+                pieces += self.known[name, region]
+            for index, piece in pieces:
+                order.sizes[index] += piece.size
+        return order
+
+
+def _deal(sizes: dict[int, int], holders: Holders) -> Iterator[tuple[int, int]]:
+    """Yield (receiver, sender) pairs that give each holder a run of the receivers, and an equal share of their `sizes`.
+
+    Runs keep the traffic near: a colocated receiver gets the other TP shards from its own replica, on its own node.
+    """
+    total, before = sum(sizes.values()), 0
+    for receiver, size in sizes.items():
+        yield receiver, holders[(before + size // 2) * len(holders) // total]
+        before += size
+
+
+def route_sync(
+    model: ModelConfig,
+    offers: Sequence[BlockList],
+    wants: Sequence[BlockList],
+    *,
+    is_colocated: bool,
+    width: int,
+    bucket: int,
+) -> Routes:
+    """Find a sender for every element that a receiver wants.
+
+    `offers[rank]` lists the blocks that a rank of the actor holds, and `wants[rank]` those that a rank of the sampler
+    takes. A weight has `width` bytes, and a bucket `bucket`. It is a `RunError` if a wanted element has no holder.
+    """
+    catalog = _Catalog(model, offers, width, bucket)
+    holders = list(catalog.holders)
+    distinct: dict[tuple[tuple[str, Region], ...], Order] = {}
+    orders = []
+    for wanted in map(tuple, wants):
+        order = distinct.get(wanted)
+        if order is None:
+            order = distinct[wanted] = catalog.order(wanted)
+        orders.append(order)
+
+    senders: list[dict[int, int]] = [{} for _ in wants]
+    sent, received = [0] * len(offers), [0] * len(wants)
+    # By the index of the holders, the bytes that each receiver needs of them.
+    needs: dict[int, dict[int, int]] = defaultdict(dict)
+    for receiver, order in enumerate(orders):
+        for index, size in order.sizes.items():
+            if is_colocated and receiver in holders[index]:
+                senders[receiver][index] = receiver
+            else:
+                needs[index][receiver] = size
+    for index, sizes in needs.items():
+        for receiver, sender in _deal(sizes, holders[index]):
+            senders[receiver][index] = sender
+            sent[sender] += sizes[receiver]
+            received[receiver] += sizes[receiver]
+
+    largest_piece = max((piece.size for pieces in catalog.known.values() for _, piece in pieces), default=0)
+    return Routes(holders, orders, senders, is_colocated, max(catalog.chunk, largest_piece), sent, received)
