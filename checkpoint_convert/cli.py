@@ -95,9 +95,10 @@ def _read_model(args: argparse.Namespace, folder: Path, model_files: Path) -> Mo
         from checkpoint_convert.any_model import describe
         from checkpoint_convert.formats.blocks import has_blocks
         from checkpoint_convert.formats.megatron_folder import iteration_folder
+        from checkpoint_convert.formats.run_index import has_index
 
         iteration = iteration_folder(folder)
-        if iteration is None or not has_blocks(iteration):
+        if iteration is None or not (has_index(iteration) or has_blocks(iteration)):
             raise
     fields = read_json(model_files / "config.json")
     code = model_files if args.trust_remote_code and fields.get("auto_map") else None

@@ -4,7 +4,7 @@ import errno
 import math
 import shutil
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from checkpoint_convert import unrecorded
-from checkpoint_convert.destination import whole_or_nothing
+from checkpoint_convert.destination import flush_to_disk, whole_or_nothing
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.files.safetensors import write_safetensors
 from checkpoint_convert.files.stored import PlannedTensor
@@ -31,15 +31,17 @@ from checkpoint_convert.weights import plain
 from checkpoint_convert.written import Record, digest
 
 RECORD_FILE = "mindrl_model_files.jsonl"
+# Writes the files of Hugging Face weights into a folder.
+HfWriter = Callable[[Path, Mapping[str, PlannedTensor]], None]
 
 
 class _Planner:
     """Plans tensors that are read from a source into one reused buffer."""
 
-    def __init__(self, source: Source, dtype: torch.dtype | None, progress: tqdm) -> None:
+    def __init__(self, source: Source, dtype: str | None, on_bytes: Callable[[int], object]) -> None:
         self.source = source
-        self.dtype = dtype
-        self.progress = progress
+        self.dtype = getattr(torch, dtype) if dtype else None
+        self.on_bytes = on_bytes
         self.buffer = torch.empty(0, dtype=torch.uint8)
         # The Hugging Face tensors that have been given a place.
         self.placed: set[str] = set()
@@ -59,7 +61,7 @@ class _Planner:
 
     def _make(self, shard: Shard, dtype: torch.dtype) -> Tensor:
         size = math.prod(shard.shape) * dtype.itemsize
-        self.progress.update(size)
+        self.on_bytes(size)
         if (mapped := self.source.mapped(shard, dtype)) is not None:
             return mapped
         if self.buffer.numel() < size:
@@ -69,17 +71,27 @@ class _Planner:
         return out
 
 
+def write_hf_files(
+    source: Source, files: Mapping[Path, Sequence[str]], dtype: str | None, on_progress: Callable[[], None]
+) -> None:
+    """Write some safetensors files of a Hugging Face model, given the tensors' names for each, and flush them."""
+    planner = _Planner(source, dtype, lambda size: on_progress())
+    for path, names in files.items():
+        write_safetensors(path, planner.hf_tensors(names))
+        flush_to_disk(path, recursive=False)
+
+
 def _size(tensors: Iterable[dict[str, PlannedTensor]]) -> int:
     return sum(tensor.size for group in tensors for tensor in group.values())
 
 
-def _plan(source: Source, target: Target, planner: _Planner) -> tuple[int, Callable[[Path], None]]:
+def _plan(source: Source, target: Target, planner: _Planner, hf_writer: HfWriter) -> tuple[int, Callable[[Path], None]]:
     """The bytes to write, and the function that writes them into a folder."""
     model, layout = source.model, target.layout
     tensors = planner.hf_tensors(model.tensor_shapes)
     if target.format == "hf":
         tensors |= planner.hf_tensors(source.carried)
-        return _size([tensors]), lambda folder: write_hf(folder, tensors)
+        return _size([tensors]), lambda folder: hf_writer(folder, tensors)
 
     layout.check(model.shape, len(target.dialect.noop_layers))
     arguments = megatron_arguments(model.shape, layout, target.dialect, target.tp_extends_ep)
@@ -144,13 +156,14 @@ def convert(
     overwrite: bool = False,
     check: Callable[[Path], None] | None = None,
     record: Record | None = None,
+    hf_writer: HfWriter = write_hf,
 ) -> None:
     """Write `source` to `destination` as `target` says, with the tokenizer from the folder `model_files`.
 
     The result appears whole or not at all. `check` is called with its hidden folder, before it takes its name.
 
     With `overwrite`, it replaces the files of an earlier result, and no others. A run passes its own `record`, which
-    then says which files those are.
+    then says which files those are, and an `hf_writer` that hands the weights' files to its ranks.
     """
     _check_destination(destination, (source.folder, model_files))
     earlier: list[Path] = []
@@ -159,8 +172,8 @@ def convert(
         destination = destination.resolve() if destination.is_symlink() else destination
         record, earlier, doubtful = _own_record(destination, overwrite)
     with tqdm(desc="converting", unit="B", unit_scale=True, disable=None, leave=False) as progress:
-        planner = _Planner(source, getattr(torch, target.dtype) if target.dtype else None, progress)
-        size, write = _plan(source, target, planner)
+        planner = _Planner(source, target.dtype, progress.update)
+        size, write = _plan(source, target, planner, hf_writer)
         progress.reset(size)
         with whole_or_nothing(destination, record, doubtful) as folder:
             free = shutil.disk_usage(folder).free

@@ -18,6 +18,7 @@ class Piece(NamedTuple):
     """A stored rectangle of a Hugging Face tensor. `load` maps it; nothing is read until it is used."""
 
     region: Region
+    # What `read` gives. The file may have a wider type, as for a run's master weights.
     dtype: torch.dtype
     load: Callable[[], Tensor]
     # Raises if a view of what `load` gave does not match the file's checksums.
@@ -28,7 +29,7 @@ class Piece(NamedTuple):
         part = self.load()[within(region, self.region)]
         if self.verify:
             self.verify(part)
-        return part
+        return part.to(self.dtype)
 
 
 def name_some(names: Iterable[str]) -> str:

@@ -36,7 +36,7 @@ def verify_tensors(source: Source, result: Source, dtype: torch.dtype | None) ->
         for side, checkpoint in (("the result", result), ("another copy in the source", source)):
             for piece in checkpoint.pieces(name):
                 wanted = expected[within(piece.region, full(expected.shape))]
-                if not torch.equal(_bits(piece.load().to(expected.dtype)), _bits(wanted)):
+                if not torch.equal(_bits(piece.read(piece.region).to(expected.dtype)), _bits(wanted)):
                     raise VerificationError(f"{name} differs between the source and {side}")
     return f"all {len(names)} tensors are bit-equal to the source"
 

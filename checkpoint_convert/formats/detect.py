@@ -9,6 +9,8 @@ from checkpoint_convert.formats.blocks import has_blocks, read_blocks
 from checkpoint_convert.formats.hf import has_hf_weights, read_carried, read_hf
 from checkpoint_convert.formats.megatron_folder import iteration_folder
 from checkpoint_convert.formats.mp_rank_reader import read_mp_rank
+from checkpoint_convert.formats.run_files import read_run_weights
+from checkpoint_convert.formats.run_index import has_index
 from checkpoint_convert.formats.torch_dist import read_torch_dist
 from checkpoint_convert.layout import Layout
 from checkpoint_convert.model_config import ModelConfig
@@ -36,7 +38,9 @@ def open_checkpoint(
         check_small_files(folder)
     iteration = iteration_folder(folder)
     if iteration is not None:
-        if has_blocks(iteration):
+        if has_index(iteration):
+            source = read_run_weights(iteration, model, whole)
+        elif has_blocks(iteration):
             source = read_blocks(iteration, model)
         elif (iteration / ".metadata").exists():
             source = read_torch_dist(iteration, model, drop)

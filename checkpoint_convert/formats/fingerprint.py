@@ -18,6 +18,7 @@ from checkpoint_convert.formats.blocks import BLOCKS_FILE, has_blocks
 from checkpoint_convert.formats.hf import has_hf_weights, stored_tensors
 from checkpoint_convert.formats.megatron_folder import iteration_folder
 from checkpoint_convert.formats.mp_rank_files import rank_folders, read_rank_file
+from checkpoint_convert.formats.run_index import has_index
 from checkpoint_convert.formats.torch_dist import stored_chunks
 from checkpoint_convert.model_config import ModelConfig
 
@@ -47,6 +48,9 @@ def _tensors(folder: Path) -> Iterator[tuple[str, StoredTensor]]:
     if iteration is None:
         if has_hf_weights(folder):
             yield from stored_tensors(folder, whole=False).items()
+    elif has_index(iteration):
+        for path in iteration.glob("rank_*.safetensors"):
+            yield from read_safetensors(path).items()
     elif has_blocks(iteration):
         for path in iteration.glob(f"rank_*/{BLOCKS_FILE}"):
             yield from read_safetensors(path).items()

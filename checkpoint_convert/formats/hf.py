@@ -152,23 +152,40 @@ def read_carried(folder: Path, source: Source) -> None:
             source.carry(name, tensor.shape, [Piece(full(tensor.shape), tensor.dtype, tensor.load)])
 
 
-def write_hf(folder: Path, tensors: Mapping[str, PlannedTensor]) -> None:
-    """Write `model.safetensors`; or beyond 5 GB, numbered files and their index."""
-    files: list[dict[str, PlannedTensor]] = [{}]
+def hf_files(tensors: Mapping[str, PlannedTensor], writers: int = 1) -> dict[str, list[str]]:
+    """The tensors' names by file: `model.safetensors`, or beyond 5 GB numbered files.
+
+    Those are as small as 1 GB if that gives more of the `writers` one to write.
+    """
+    total = sum(tensor.size for tensor in tensors.values())
+    file_size = _FILE_SIZE
+    if total > _FILE_SIZE:
+        file_size = min(_FILE_SIZE, max(_FILE_SIZE // 5, total // writers))
+    files: list[list[str]] = [[]]
     used = 0
     for name, tensor in tensors.items():
-        if used and used + tensor.size > _FILE_SIZE:
-            files.append({})
+        if used and used + tensor.size > file_size:
+            files.append([])
             used = 0
-        files[-1][name] = tensor
+        files[-1].append(name)
         used += tensor.size
     if len(files) == 1:
-        write_safetensors(folder / "model.safetensors", tensors)
+        return {"model.safetensors": files[0]}
+    return {f"model-{number:05d}-of-{len(files):05d}.safetensors": names for number, names in enumerate(files, 1)}
+
+
+def write_hf_index(folder: Path, tensors: Mapping[str, PlannedTensor], files: Mapping[str, Sequence[str]]) -> None:
+    """Write the index of the `files` that `hf_files` gave, unless there is only one."""
+    if len(files) == 1:
         return
-    weight_map: dict[str, str] = {}
-    for number, content in enumerate(files, 1):
-        file_name = f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        write_safetensors(folder / file_name, content)
-        weight_map.update(dict.fromkeys(content, file_name))
+    weight_map = {name: file_name for file_name, names in files.items() for name in names}
     index = {"metadata": {"total_size": sum(tensor.size for tensor in tensors.values())}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def write_hf(folder: Path, tensors: Mapping[str, PlannedTensor]) -> None:
+    """Write `model.safetensors`; or beyond 5 GB, numbered files and their index."""
+    files = hf_files(tensors)
+    for file_name, names in files.items():
+        write_safetensors(folder / file_name, {name: tensors[name] for name in names})
+    write_hf_index(folder, tensors, files)

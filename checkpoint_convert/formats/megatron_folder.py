@@ -6,10 +6,12 @@ from pathlib import Path
 
 from checkpoint_convert.dialect import FUSED_NORM_NAMES
 from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.formats.run_index import RUN_FORMAT_VERSION
 from checkpoint_convert.model_config import read_json
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _STAMP = "mindrl_format.json"
+# Of a converted model. A run's checkpoint has `RUN_FORMAT_VERSION`.
 FORMAT_VERSION = 1
 # Older MindSpeed names of latent attention's parts.
 _RENAMED = {".linear_qb.": ".linear_q_up_proj.", ".linear_kvb.": ".linear_kv_up_proj."}
@@ -24,9 +26,9 @@ def iteration_folder(folder: Path) -> Path | None:
     """The folder with the weights, given it or its parent; None if neither is a Megatron checkpoint."""
     if (folder / _STAMP).exists():
         version = read_json(folder / _STAMP).get("version")
-        if version != FORMAT_VERSION:
+        if version not in (FORMAT_VERSION, RUN_FORMAT_VERSION):
             raise CheckpointError(
-                f"{folder} has format version {version}; this release reads {FORMAT_VERSION}: upgrade mindrl"
+                f"{folder} has format version {version}; this release reads up to {RUN_FORMAT_VERSION}: upgrade mindrl"
             )
     if not (folder / _TRACKER).exists():
         return folder if (folder / ".metadata").exists() or any(folder.glob("*rank_[0-9]*")) else None
@@ -39,12 +41,12 @@ def iteration_folder(folder: Path) -> Path | None:
     return iteration
 
 
-def new_iteration_folder(folder: Path, iteration: int) -> Path:
+def new_iteration_folder(folder: Path, iteration: int, version: int = FORMAT_VERSION) -> Path:
     """Make `iter_N` in `folder` and return it, and write the files that name it the latest and give its format."""
     path = folder / iteration_name(iteration)
     path.mkdir(parents=True, exist_ok=True)
     (folder / _TRACKER).write_text(str(iteration))
-    (folder / _STAMP).write_text(json.dumps({"version": FORMAT_VERSION}))
+    (folder / _STAMP).write_text(json.dumps({"version": version}))
     return path
 
 

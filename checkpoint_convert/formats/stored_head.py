@@ -8,6 +8,7 @@ from typing import NamedTuple
 from checkpoint_convert.formats.hf import has_hf_weights, stored_tensors
 from checkpoint_convert.formats.megatron_folder import iteration_folder
 from checkpoint_convert.formats.mp_rank_files import rank_folders, read_rank_file
+from checkpoint_convert.formats.run_index import has_index, read_index
 from checkpoint_convert.weights import SCALAR_BIAS, SCALAR_BIAS_IN_MEGATRON, SCALAR_HEAD, SCALAR_HEAD_IN_MEGATRON
 
 
@@ -20,6 +21,8 @@ class StoredHead(NamedTuple):
 
 def _names_near_the_head(folder: Path) -> set[str]:
     if iteration := iteration_folder(folder):
+        if has_index(iteration):
+            return set(read_index(iteration).tensors)
         # The last rank holds the end of the model; under DualPipeV, the first.
         folders = rank_folders(iteration)
         files = (read_rank_file(path, latent=False) for path in {*folders[:1], *folders[-1:]})
@@ -28,7 +31,7 @@ def _names_near_the_head(folder: Path) -> set[str]:
 
 
 def stored_head(folder: Path, drop: Sequence[str] = ()) -> StoredHead:
-    """The head in the `mp_rank_*` or Hugging Face files on this machine, ignoring tensors that match `drop`."""
+    """The head in this machine's files of a model, in any format but torch_dist, ignoring tensors that match `drop`."""
     names = {name for name in _names_near_the_head(folder) if not any(fnmatchcase(name, one) for one in drop)}
     return StoredHead(
         scalar=bool(names & {SCALAR_HEAD, SCALAR_HEAD_IN_MEGATRON}),

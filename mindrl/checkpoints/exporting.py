@@ -4,17 +4,18 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import torch
-
-from checkpoint_convert.adapters import merged, write_peft
-from checkpoint_convert.conversion import convert
+from checkpoint_convert.adapters import write_peft
+from checkpoint_convert.conversion import HfWriter, convert
 from checkpoint_convert.destination import remove_abandoned, whole_or_nothing
+from checkpoint_convert.files.stored import PlannedTensor
 from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.formats.hf import hf_files, write_hf, write_hf_index
 from checkpoint_convert.model_config import read_json
-from checkpoint_convert.model_files import find_model
 from checkpoint_convert.target import Target
 from mindrl.checkpoints.model_fingerprints import check_models
 from mindrl.checkpoints.serving_files import check_served_tokenizer, write_serving_files
@@ -23,8 +24,11 @@ from mindrl.cluster.interface import Cluster
 from mindrl.cluster.role_handle import RoleHandle
 from mindrl.config.models import as_saved
 from mindrl.inputs.inputs import Inputs
+from mindrl.protocol.checkpoints import ExportSpec
+from mindrl.protocol.engines import TrainingEngine
 from mindrl.reporting.run_folder import RunFolder
 from mindrl.roles import Role
+from mindrl.training.export import exported_weights
 
 _EXPORTS = ("hf", "adapter")
 # Tells the exported checkpoint from another of the same step.
@@ -75,39 +79,50 @@ def is_exported(folder: RunFolder, checkpoint: Path) -> bool:
     return all(record.owns(path) if ".safetensors" in path.name else path.is_file() for path in written)
 
 
+def _write_on_ranks(actor: RoleHandle, spec: ExportSpec, folder: Path, tensors: Mapping[str, PlannedTensor]) -> None:
+    """Deal the files of the weights to the actor's ranks, which write them at the same time, and write their index."""
+    size = actor.workers.size
+    files = hf_files(tensors, writers=size)
+    shares: list[dict[Path, list[str]]] = [{} for _ in range(size)]
+    for number, (file_name, names) in enumerate(files.items()):
+        # Evenly spaced, so that fewer files than ranks still go to all nodes.
+        shares[number * size // len(files)][folder.resolve() / file_name] = names
+    for error in actor.engine.call_each(TrainingEngine.export, [(spec, share) for share in shares]).result():
+        if error:
+            raise error
+    write_hf_index(folder, tensors, files)
+
+
 def export_policy(
     checkpoint: Path, folder: RunFolder, inputs: Inputs, cluster: Cluster, actor: RoleHandle | None = None
 ) -> None:
-    """Make `hf/`, and with LoRA `adapter/`, hold the actor of `checkpoint`, unless they do already."""
+    """Make `hf/`, and with LoRA `adapter/`, hold the actor of `checkpoint`, unless they do already.
+
+    The ranks of `actor` write the weights, if it is given and they share the driver's storage.
+    """
     for name in _EXPORTS:
         remove_abandoned(folder.path / name)
     if is_exported(folder, checkpoint):
         return
     cluster.gather(checkpoint, ["iter_*"])
-    model = as_saved(inputs.models[Role.ACTOR].config, checkpoint)
-    target = Target("hf")
-    adapters = inputs.models[Role.ACTOR].adapters
+    model = inputs.models[Role.ACTOR]
+    adapters = model.adapters
+    spec = ExportSpec(checkpoint, as_saved(model.config, checkpoint), adapters, model.weights if adapters else None)
     if adapters:
         check_models(inputs, cluster, checkpoint, [Role.ACTOR])
     for path in foreign_exports(folder, bool(adapters)):
         folder.move_out_of_the_way(path)
     if adapters:
         factors = open_checkpoint(checkpoint, adapters.model)
-        base = inputs.models[Role.ACTOR].weights
         with whole_or_nothing(folder.path / "adapter", folder.record) as new:
             tensors = {name: factors.read(name) for name in adapters.model.tensor_shapes}
-            write_peft(new, adapters, tensors, base.location)
+            write_peft(new, adapters, tensors, model.weights.location)
             write_serving_files(new, inputs)
-        target = replace(target, dtype=model.fields.get("dtype") or model.fields["torch_dtype"])
-        source = merged(
-            open_checkpoint(find_model(base.location), base.model, recipe_layout=base.layout),
-            adapters,
-            factors,
-            getattr(torch, target.dtype or ""),
-        )
-        source.model = model
-    else:
-        source = open_checkpoint(checkpoint, model)
+    hf_writer: HfWriter = write_hf
+    if actor and cluster.shares_storage:
+        # The ranks have their own working directories, and have been told where the base is.
+        for_ranks = replace(spec, checkpoint=checkpoint.resolve(), base=actor.spec.weights if adapters else None)
+        hf_writer = partial(_write_on_ranks, actor, for_ranks)
 
     def finish(new: Path) -> None:
         write_serving_files(new, inputs)  # a checkpoint of an earlier release lacks some
@@ -115,4 +130,5 @@ def export_policy(
         (new / EXPORT_STEP_FILE).write_text(f"step_{read_state(checkpoint).step:07d}")
         (new / _ORIGIN_FILE).write_text(json.dumps(_origin(checkpoint)) + "\n")
 
-    convert(source, checkpoint, folder.path / "hf", target, check=finish, record=folder.record)
+    source, target = exported_weights(spec), Target("hf", dtype=spec.dtype)
+    convert(source, checkpoint, folder.path / "hf", target, check=finish, record=folder.record, hf_writer=hf_writer)

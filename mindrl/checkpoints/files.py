@@ -11,6 +11,7 @@ from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.files.checksums import CHECKSUMS_FILE, file_checksum, read_checksums
 from checkpoint_convert.formats.blocks import BLOCKS_FILE
 from checkpoint_convert.formats.mp_rank_writer import RANK_FILE
+from checkpoint_convert.formats.run_index import INDEX_FILE
 from mindrl.checkpoints.state import STATE_FILE, UNFINISHED_FILE, own_iteration_name, role_folder
 from mindrl.roles import TRAINED
 
@@ -28,24 +29,26 @@ def _role_folders(checkpoint: Path) -> list[Path]:
     return [role_folder(checkpoint, role) for role in TRAINED]
 
 
-def _iterations(checkpoint: Path) -> list[Path]:
-    """Every `iter_N` folder that the checkpoint may have: each trained role's weights and optimizer states."""
-    parts = ["", *(f"optimizer/{state}" for state in _OPTIMIZER_STATES)]
-    return [folder / part / own_iteration_name(checkpoint) for folder in _role_folders(checkpoint) for part in parts]
+def _tensor_folders(checkpoint: Path) -> list[Path]:
+    """Every folder in which a trained role's weights or optimizer state may be, in either format version."""
+    iteration = own_iteration_name(checkpoint)
+    states = [f"optimizer/{state}" for state in _OPTIMIZER_STATES]
+    parts = [iteration, *states, *(f"{state}/{iteration}" for state in states)]
+    folders = [folder / part for folder in _role_folders(checkpoint) for part in parts]
+    # In version 1, each rank has a folder.
+    of_ranks = [path for folder in folders for name in ("mp_rank", "rank") for path in folder.glob(f"{name}_*[0-9]")]
+    return folders + of_ranks
 
 
-def _rank_folders(checkpoint: Path) -> list[Path]:
-    folders: list[Path] = []
-    for iteration in _iterations(checkpoint):
-        folders += iteration.glob("mp_rank_*[0-9]")
-        folders += iteration.glob("rank_*[0-9]")
-    return folders
+def _rank_files(checkpoint: Path, suffix: str) -> list[Path]:
+    names = (f"rank_{'[0-9]' * 5}.safetensors", RANK_FILE, BLOCKS_FILE)
+    paths = (path for folder in _tensor_folders(checkpoint) for name in names for path in folder.glob(name + suffix))
+    return sorted(path for path in paths if path.is_file())
 
 
 def tensor_files(checkpoint: Path) -> list[Path]:
     """The ranks' files that this node has, of every role's weights and optimizer state."""
-    paths = [folder / name for folder in _rank_folders(checkpoint) for name in (RANK_FILE, BLOCKS_FILE)]
-    return sorted(path for path in paths if path.is_file())
+    return _rank_files(checkpoint, "")
 
 
 def _small_files(folder: Path, is_ours: Callable[[Path], bool]) -> list[Path]:
@@ -77,15 +80,18 @@ def _small_files(folder: Path, is_ours: Callable[[Path], bool]) -> list[Path]:
 def _own_files(checkpoint: Path, is_ours: Callable[[Path], bool]) -> list[Path]:
     """The files that mindrl wrote, except state.json. None of them is a link, or is reached through one."""
     paths = tensor_files(checkpoint)
-    # Copies between nodes that were cut short.
-    paths += [path for folder in _rank_folders(checkpoint) for path in folder.glob("*.incoming-*")]
+    # Writes, and copies between nodes, that were cut short.
+    paths += _rank_files(checkpoint, ".incoming-*")
+    for folder in _role_folders(checkpoint):
+        iteration = folder / own_iteration_name(checkpoint)
+        paths += [iteration / INDEX_FILE, *iteration.glob(f"{INDEX_FILE}.incoming-*")]
     paths += [path for folder in _role_folders(checkpoint) for path in _small_files(folder, is_ours)]
     root = checkpoint.resolve()
     return [path for path in paths if path.is_file() and path.resolve() == root / path.relative_to(checkpoint)]
 
 
 def _remove_empty_folders(checkpoint: Path, files: list[Path]) -> None:
-    deepest = [*(path.parent for path in files), *_rank_folders(checkpoint), *_iterations(checkpoint)]
+    deepest = [*(path.parent for path in files), *_tensor_folders(checkpoint)]
     folders = {folder for path in deepest for folder in (path, *path.parents) if folder.is_relative_to(checkpoint)}
     for folder in sorted(folders, reverse=True):
         if folder.resolve() == checkpoint.resolve() / folder.relative_to(checkpoint):
@@ -119,7 +125,7 @@ def move_checkpoint(checkpoint: Path, destination: Path) -> None:
     files += [path for path in (checkpoint / STATE_FILE, checkpoint / UNFINISHED_FILE) if path.is_file()]
     # A small file that was edited goes too, since the checkpoint is of no use without it.
     files += [folder / name for folder in _role_folders(checkpoint) for name in _USUAL_FILES]
-    folders = [*_rank_folders(checkpoint), *_iterations(checkpoint)]
+    folders = _tensor_folders(checkpoint)
     own = {one for path in (*files, *folders) for one in (path, *path.parents)}
     others = [path for path in checkpoint.rglob("*") if path not in own]
     # One rename keeps the checkpoint whole through a kill. What is the user's then goes back.

@@ -1,33 +1,59 @@
 """Saving a run: checkpoints, and which of them to keep."""
 
+import copy
 import logging
 import os
+import threading
 import time
 import uuid
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from checkpoint_convert.files.checksums import write_checksums
 from checkpoint_convert.formats.megatron_folder import new_iteration_folder
+from checkpoint_convert.formats.run_index import INDEX_FILE, RUN_FORMAT_VERSION
 from checkpoint_convert.model_files import write_model_files
 from checkpoint_convert.written import naming
 from mindrl.checkpoints import state as checkpoints
-from mindrl.checkpoints.files import remove_checkpoint, tensor_files
+from mindrl.checkpoints.files import remove_checkpoint
 from mindrl.checkpoints.serving_files import write_serving_files
 from mindrl.checkpoints.state import RunState
+from mindrl.checkpoints.writing import RankWrites
 from mindrl.cluster.interface import Cluster
 from mindrl.cluster.role_handle import RoleHandle
+from mindrl.errors import InputError, WorkerError
 from mindrl.inputs.inputs import Inputs
-from mindrl.protocol.engines import TrainingEngine
 from mindrl.roles import Role
 
 log = logging.getLogger("mindrl")
 _DEFAULT_INTERVAL_SECONDS = 30 * 60
+_LONGEST_POLL_SECONDS = 2.0
+# After a rank's failure no rank can be asked. The files of a write in the background get this long to appear.
+_GRACE_SECONDS = 5.0
+
+
+@dataclass
+class _Save:
+    """A checkpoint that has been begun."""
+
+    checkpoint: Path
+    state: RunState
+    # The driver's thread that finishes it, if the ranks write in the background.
+    finishing: Future[None] | None = None
+    # Tells that thread to stop looking for the ranks' files, and whether the ranks say that all are there.
+    stop_looking: threading.Event = field(default_factory=threading.Event)
+    is_written: bool = False
 
 
 class Saver:
-    """Decides when a run saves, has the trained roles write each checkpoint, and deletes those no longer kept."""
+    """Decides when a run saves, has the trained roles write each checkpoint, and deletes those no longer kept.
+
+    While the ranks write in the background and train on, a thread here watches for their files. It finishes the
+    checkpoint as soon as all are there, however long the step takes. The next save waits for the one before it.
+    """
 
     def __init__(self, run: Path, inputs: Inputs, roles: Mapping[Role, RoleHandle], cluster: Cluster) -> None:
         self.run = run
@@ -35,7 +61,9 @@ class Saver:
         self.cluster = cluster
         self.settings = inputs.recipe.run
         self.roles = {role: handle for role, handle in roles.items() if role.is_trained}
+        self.ranks = RankWrites(self.roles, cluster)
         self.last_saved = time.monotonic()
+        self._unfinished: _Save | None = None
         own = checkpoints.own_checkpoints(run)
         self.kept = {path: self._metric(state) for path, state in own.complete.items()}
         # From here on, a folder that appears in checkpoints/ is not this run's.
@@ -55,27 +83,119 @@ class Saver:
         best = checkpoints.best_checkpoint({**self.kept, folder: self._metric(state)}, self.settings.best_mode)
         if best == folder or state.step == self.settings.steps:
             return True
-        if self.settings.save_interval:
-            return state.step % self.settings.save_interval == 0
-        return time.monotonic() - self.last_saved > _DEFAULT_INTERVAL_SECONDS
+        return self._is_on_the_interval(state.step, time.monotonic())
 
-    def save(self, state: RunState) -> Path:
-        """Write the checkpoint of `state.step`, then delete those that are no longer kept. Returns its folder."""
+    def _is_on_the_interval(self, step: int, when: float) -> bool:
+        if self.settings.save_interval:
+            return step % self.settings.save_interval == 0
+        return when - self.last_saved > _DEFAULT_INTERVAL_SECONDS
+
+    def prepare(self, state: RunState) -> None:
+        """If the next step is likely to be saved in the background, have the ranks get their host memory ready."""
+        step, ends = state.step + 1, time.monotonic() + state.metrics.get("time/step", 0.0)
+        if step != self.settings.steps and self._is_on_the_interval(step, ends):
+            self.ranks.reserve_host_copies()
+
+    def save(self, state: RunState, in_background: bool = False) -> Path:
+        """Write the checkpoint of `state.step`, then delete those that are no longer kept. Returns its folder.
+
+        `in_background`, it returns once the ranks have copied their state, if they have the host memory for that.
+        """
+        self.finish()
+        in_background = in_background and self.ranks.reserve_host_copies()
         checkpoint = checkpoints.checkpoint_folder(self.run, state.step)
         state.save_id = uuid.uuid4().hex
         with naming(checkpoint):
             self._claim(checkpoint, state.save_id)
-            try:
-                checkpoints.begin(checkpoint)
-                self._write(checkpoint, state)
-            except OSError:
-                with suppress(OSError):
-                    self._remove(checkpoint)  # gives a full disk its room back
-                raise
-            checkpoints.commit(checkpoint, state)
-            self.last_saved = time.monotonic()
-            self._prune()
+        save = _Save(checkpoint, state)
+        with self._removing_on_failure(save):
+            checkpoints.begin(checkpoint)
+            self._write(checkpoint, state, in_background)
+        save.state = copy.deepcopy(state)  # the run's own goes on changing
+        self.kept = {**self.kept, checkpoint: self._metric(state)}
+        self.last_saved = time.monotonic()
+        self._unfinished = save
+        if in_background:
+            thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+            save.finishing = thread.submit(self._commit_once_written, save)
+            thread.shutdown(wait=False)
+        else:
+            self.finish()
         return checkpoint
+
+    def finish(self, waits: bool = True) -> None:
+        """Wait until the last save is a finished checkpoint. Without `waits`, only raise if it has failed."""
+        save = self._unfinished
+        if not save:
+            return
+        with self._removing_on_failure(save):
+            save.is_written = save.is_written or self.ranks.have_ended(waits)
+            if not save.is_written:
+                return
+            save.stop_looking.set()
+            if not save.finishing:
+                self._commit(save)
+            elif waits or save.finishing.done():
+                save.finishing.result()
+            else:
+                return
+        self._unfinished = None
+
+    @contextmanager
+    def finishing_on_failure(self) -> Iterator[None]:
+        """If the block fails while a checkpoint is being written, finish that checkpoint if it can be done."""
+        try:
+            yield
+        except (WorkerError, InputError):  # either may come from a rank, whose peers are then stuck
+            if self._unfinished and self._unfinished.finishing:
+                wait([self._unfinished.finishing], _GRACE_SECONDS)
+            raise
+        except Exception:
+            try:
+                self.finish()
+            except (OSError, WorkerError) as error:
+                log.error("%s", error)
+            raise
+        finally:
+            self._stop_finishing()
+
+    def _stop_finishing(self) -> None:
+        save, self._unfinished = self._unfinished, None
+        if save and save.finishing:
+            save.stop_looking.set()
+            wait([save.finishing])
+
+    @contextmanager
+    def _removing_on_failure(self, save: _Save) -> Iterator[None]:
+        """If a write fails, give a full disk its room back, and say which checkpoint the run can go on from."""
+        try:
+            with naming(save.checkpoint):
+                yield
+        except OSError as error:
+            self._stop_finishing()
+            if (save.checkpoint / checkpoints.STATE_FILE).exists():
+                raise
+            with suppress(OSError):
+                self._remove(save.checkpoint)
+            last = checkpoints.last_checkpoint(self.run)
+            kept = f"the last checkpoint is still {last.name}" if last else "the run has no checkpoint"
+            text = f"step {save.state.step} was not saved, and {kept}: {error.strerror or error}"
+            raise OSError(error.errno, text, error.filename) from error
+
+    def _commit_once_written(self, save: _Save) -> None:
+        missing = self.ranks.files(save.checkpoint, save.state.step)
+        pause = 0.01
+        while missing and not save.stop_looking.wait(pause):
+            # A node that cannot be asked fails nothing here. If it has a rank of ours, the next call to that fails.
+            with suppress(WorkerError):
+                missing = self.ranks.missing(missing)
+            pause = min(1.5 * pause, _LONGEST_POLL_SECONDS)
+        if not missing or save.is_written:
+            self._commit(save)
+
+    def _commit(self, save: _Save) -> None:
+        checkpoints.commit(save.checkpoint, save.state)
+        self._prune()
 
     def _claim(self, checkpoint: Path, save_id: str) -> None:
         """Clear away unfinished saves, free the name, and record it as the run's before anything is written there."""
@@ -95,24 +215,22 @@ class Saver:
         record.brought = [name for name in record.brought if name != checkpoint.name]
         record.write(self.run)
 
-    def _write(self, checkpoint: Path, state: RunState) -> None:
-        """Write each role's small files from here, and its tensors from its ranks. Notes what they did in `state`."""
+    def _write(self, checkpoint: Path, state: RunState, in_background: bool) -> None:
+        """Write each role's small files from here, and start its ranks on its tensors. Notes their part in `state`."""
         folders = {role: checkpoints.role_folder(checkpoint, role) for role in self.roles}
         # Before the ranks write, so that these are the only files to list. The actor's folder holds the critic's.
         for role, handle in self.roles.items():
-            new_iteration_folder(folders[role], state.step)
+            iteration = new_iteration_folder(folders[role], state.step, RUN_FORMAT_VERSION)
+            (iteration / INDEX_FILE).write_text(self.ranks.index_texts[role])
             write_model_files(self.inputs.tokenizer_folder, folders[role], handle.spec.model, handle.spec.dtype)
             if role is Role.ACTOR:
                 write_serving_files(folders[role], self.inputs)
             written = (path for path in folders[role].rglob("*") if path.is_file())
             write_checksums(folders[role], (path for path in written if path.name != checkpoints.UNFINISHED_FILE))
-        writing = {
-            role: handle.engine.call(TrainingEngine.save, self.cluster.path_for_workers(folders[role]), state.step)
-            for role, handle in self.roles.items()
-        }
+        loss_scales = self.ranks.start(checkpoint, state.step, in_background)
         for role, handle in self.roles.items():
-            state.roles[role].update(loss_scale=writing[role].result()[0], layout=handle.layout_name)
-        state.tensor_file_count = len(tensor_files(checkpoint)) if self.cluster.shares_storage else None
+            state.roles[role].update(loss_scale=loss_scales[role], layout=handle.layout_name)
+        state.tensor_file_count = len(self.ranks.files(checkpoint, state.step)) if self.cluster.shares_storage else None
 
     def _prune(self) -> None:
         """Delete the run's checkpoints, except the newest `run.keep_checkpoints`, the best, and those brought in."""

@@ -16,13 +16,13 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from checkpoint_convert.destination import flush_to_disk
 from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.files.checksums import CHECKSUMS_FILE
+from checkpoint_convert.formats.run_index import RUN_FORMAT_VERSION
 from checkpoint_convert.model_config import read_json
 from mindrl.config.stages import STAGES, StageName
 from mindrl.errors import InputError
 from mindrl.roles import Role
 from mindrl.text_files import write_atomically
 
-FORMAT_VERSION = 1
 STATE_FILE = "state.json"
 # Stands in its place while a checkpoint is being written or deleted.
 UNFINISHED_FILE = "state.json.partial"
@@ -134,7 +134,7 @@ def begin(checkpoint: Path) -> None:
 
 def commit(checkpoint: Path, state: RunState) -> None:
     """Make a begun checkpoint complete: flush its files to disk, and then give it its state.json by a rename."""
-    (checkpoint / UNFINISHED_FILE).write_text(json.dumps({"version": FORMAT_VERSION, **asdict(state)}, indent=1))
+    (checkpoint / UNFINISHED_FILE).write_text(json.dumps({"version": RUN_FORMAT_VERSION, **asdict(state)}, indent=1))
     flush_to_disk(checkpoint)
     (checkpoint / UNFINISHED_FILE).replace(checkpoint / STATE_FILE)
     flush_to_disk(checkpoint.parent, recursive=False)
@@ -148,10 +148,10 @@ def read_state(checkpoint: Path) -> RunState:
     """
     path = checkpoint / STATE_FILE
     content = read_json(path)
-    version = content.get("version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    version = content.get("version", RUN_FORMAT_VERSION)
+    if version not in (1, RUN_FORMAT_VERSION):
         raise InputError(
-            f"{checkpoint} has format version {version}; this release reads {FORMAT_VERSION}: upgrade mindrl"
+            f"{checkpoint} has format version {version}; this release reads up to {RUN_FORMAT_VERSION}: upgrade mindrl"
         )
     try:
         stored = _RequiredState.model_validate(content)

@@ -10,6 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from checkpoint_convert.written import naming
+from mindrl.errors import WorkerError, one_line
 
 _PART = 64 * 2**20
 DRIVER = "driver"
@@ -53,8 +54,13 @@ def _all_nodes() -> list[str]:
 
 def on_every_node(function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """Call a module's function in the driver and on each live Ray node, and return the results in that order."""
-    # The driver first: its folder may be a node's too.
-    return ray.get([_on(node, function, *arguments) for node in _all_nodes()])
+    try:
+        # The driver first: its folder may be a node's too.
+        return ray.get([_on(node, function, *arguments) for node in _all_nodes()])
+    except ray.exceptions.RayTaskError:
+        raise  # the function's own error
+    except ray.exceptions.RayError as error:
+        raise WorkerError(f"a node was lost while its files were needed: {one_line(str(error), 200)}") from error
 
 
 def copy_missing(folder: Path, wanted: Mapping[str, Sequence[str]]) -> None:

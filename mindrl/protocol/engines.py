@@ -1,12 +1,12 @@
 """The calls that a role's engine answers on each rank."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from mindrl.algorithms.objectives import Objective
 from mindrl.data.sample import Sample
+from mindrl.protocol.checkpoints import ExportSpec, SavedRole, StatePart, WriteStatus
 from mindrl.protocol.results import Outputs, UpdateResult, Usage
 from mindrl.protocol.weight_sync import WeightReceiver, WeightSender
 
@@ -43,12 +43,39 @@ class TrainingEngine(RoleEngine, WeightSender):
         """Accumulate the gradient of `objective`, which reads the samples' `columns`, and step the optimizer."""
 
     @abstractmethod
-    def save(self, folder: Path, step: int) -> dict[str, float] | None:
-        """Write this rank's weights and optimizer state. Returns the loss scaler's state, if there is one."""
+    def state_parts(self) -> list[StatePart]:
+        """What this rank holds of the state that a checkpoint keeps. With LoRA, that is only the adapters'."""
 
     @abstractmethod
-    def load_optimizer(self, folder: Path, step: int, saved: dict[str, Any]) -> None:
-        """Load the optimizer state of a checkpoint. `saved` is the role's entry in its state.json."""
+    def own_parts(self, numbers: Sequence[int]) -> None:
+        """Say which of its `state_parts` this rank writes, before the first `save`."""
+
+    @abstractmethod
+    def host_memory(self) -> tuple[str, int]:
+        """The name of the rank's machine, and the bytes of memory that are available there."""
+
+    @abstractmethod
+    def reserve_host_copy(self) -> None:
+        """Get the host memory for a `save` in the background ready."""
+
+    @abstractmethod
+    def save(self, iteration: Path, in_background: bool) -> dict[str, float] | None:
+        """Write this rank's own parts of a checkpoint, or `in_background` copy them to the host and start to.
+
+        `iteration` is the checkpoint's `iter_N` folder. Returns the loss scaler's state, if there is one.
+        """
+
+    @abstractmethod
+    def write_status(self, waits: bool) -> WriteStatus:
+        """How the last `save` stands; with `waits`, once it has ended."""
+
+    @abstractmethod
+    def load_checkpoint(self, saved: SavedRole) -> None:
+        """Load the weights, and if the role trains the optimizer state, from a checkpoint of any layout."""
+
+    @abstractmethod
+    def export(self, spec: ExportSpec, files: Mapping[Path, Sequence[str]]) -> OSError | None:
+        """Write some files of the exported model, given the tensors' names for each. Returns a write's error."""
 
     @abstractmethod
     def packing_unsupported_reason(self) -> str | None:

@@ -30,7 +30,7 @@ class EngineSpec:
 
     role_config: RoleConfig
     model: ModelConfig
-    # None for a sampler, which gets them from the actor.
+    # None for a sampler, which gets them from the actor, and if they are all `from_checkpoint`.
     weights: Weights | None
     dtype: str
     trainable: bool
@@ -44,8 +44,10 @@ class EngineSpec:
     # For deciding whether a sliding window matters.
     longest_sample: int = 0
     adapters: "AdapterSpec | None" = None
-    # A PEFT folder, or a checkpoint's iteration. Without it the adapters are new, from `seed`.
+    # A PEFT folder. Without it the adapters are new, from `seed`.
     adapters_location: Path | None = None
+    # Whether `load_checkpoint` follows, and fills in the weights, or with LoRA the adapters.
+    from_checkpoint: bool = False
     seed: int = 0
     # Only for vLLM and SGLang.
     rollout: Rollout | None = None

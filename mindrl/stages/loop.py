@@ -75,7 +75,11 @@ class Loop:
         if self.state.step == 0 and self.inputs.datasets.eval:
             self.state.metrics = self._evaluate(0)
             self._report(0, self.state.metrics)
-        with stop_requests() as signals, console.progress_bar(self.state.step, self.steps) as bar:
+        with (
+            stop_requests() as signals,
+            self.saver.finishing_on_failure(),
+            console.progress_bar(self.state.step, self.steps) as bar,
+        ):
             while self.state.step < self.steps:
                 try:
                     self._step()
@@ -86,12 +90,29 @@ class Loop:
                 headline = self.stage.headline_metric
                 bar.set_postfix({console.short_name(headline): f"{self.state.metrics[headline]:.3f}"}, refresh=False)
                 bar.update()
-                checkpoint = self.saver.save(self.state) if self.saver.is_due(self.state) else None
+                if self.state.step == self.steps:
+                    self._save_now()
+                elif not signals:
+                    self._save_if_due()
                 if signals and self.state.step < self.steps:
-                    checkpoint = checkpoint or self.saver.save(self.state)
+                    checkpoint = self._save_now()
                     stopped = f"stopped after step {self.state.step}, saved in {checkpoint}"
                     raise Stopped(f"{stopped}; {self._how_to_continue()}", signals[0])
         os.chdir(self.inputs.task.working_folder)  # an environment may have left it
+
+    def _save_if_due(self) -> None:
+        """Start a checkpoint in the background if one is due, and raise if an earlier one has failed."""
+        if self.saver.is_due(self.state):
+            self.saver.save(self.state, in_background=True)
+        else:
+            self.saver.finish(waits=False)
+            self.saver.prepare(self.state)
+
+    def _save_now(self) -> Path:
+        """The finished checkpoint of the last step. Its write may have begun already."""
+        self.saver.finish()
+        checkpoint = checkpoint_folder(self.folder.path, self.state.step)
+        return checkpoint if checkpoint in self.saver.kept else self.saver.save(self.state)
 
     def _how_to_continue(self) -> str:
         if self.recipe.run.resume == "never":
@@ -102,8 +123,7 @@ class Loop:
         """The end of the failure's message."""
         if not self.state.step:
             return ""
-        if checkpoint_folder(self.folder.path, self.state.step) not in self.saver.kept:
-            self.saver.save(self.state)
+        self._save_now()
         return f"; step {self.state.step} is saved, so mend that in place and {self._how_to_continue()}"
 
     def _step(self) -> None:

@@ -1,7 +1,8 @@
 """One rank of one role. `mindrl.protocol.engines` describes the methods that the driver calls."""
 
+import socket
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -12,19 +13,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from checkpoint_convert.adapters import read_peft
-from checkpoint_convert.formats.blocks import write_blocks
 from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.model_files import find_model
 from checkpoint_convert.regions import Region
 from checkpoint_convert.source import Source
 from mindrl.algorithms.objectives import Objective
 from mindrl.planning.flops import Work
+from mindrl.protocol.checkpoints import ExportSpec, SavedRole, StatePart, WriteStatus
 from mindrl.protocol.engines import MicroBatches, TrainingEngine
 from mindrl.protocol.results import Outputs, UpdateResult, Usage
 from mindrl.protocol.specs import EngineSpec
+from mindrl.training.export import write_exported_files
+from mindrl.training.held_state import HeldState, load_state
+from mindrl.training.host_memory import available_host_memory
 from mindrl.training.lora.adapters import Adapters
 from mindrl.training.micro_batch import MicroBatch
-from mindrl.training.plain_optimizer import PlainOptimizer, rank_folder
+from mindrl.training.plain_optimizer import Held, PlainOptimizer
+from mindrl.training.state_writer import StateWriter
 from mindrl.training.synced_weights import SyncedWeights
 from patches import Device
 
@@ -40,18 +45,23 @@ class Engine(SyncedWeights, TrainingEngine):
     def __init__(self, spec: EngineSpec, device: Device) -> None:
         self.spec, self.device = spec, device
         self.adapters: Adapters | None = None
+        self.writer: StateWriter | None = None
 
     @abstractmethod
     def _run(self, batches: list[MicroBatch], objective: Objective | None, columns: Sequence[str]) -> UpdateResult:
         """Run the micro-batches forward and backward, accumulating gradients; or forward only, without an objective."""
 
     @abstractmethod
-    def _save(self, folder: Path, step: int) -> dict[str, float] | None:
-        """Write this rank's weights and optimizer state. Returns the loss scaler's state, if there is one."""
+    def _held_weights(self) -> list[HeldState]:
+        """The model's own weights and their optimizer state, as far as this rank holds them."""
 
     @abstractmethod
-    def _load_optimizer(self, folder: Path, step: int, saved: dict[str, Any], partial: bool) -> None:
-        """Load the optimizer state of a run without adapters. With `partial`, a node may hold only its own files."""
+    def _weights_are_loaded(self, saved: SavedRole) -> None:
+        """Finish loading a checkpoint of a run without adapters, once `_held_weights` have been filled."""
+
+    def _loss_scale(self) -> dict[str, float] | None:
+        """The loss scaler's state, if there is one."""
+        return None
 
     def _resident(self, changing: bool = False) -> AbstractContextManager[None]:
         """Keep offloaded weights on the device during the block. `changing` says that it writes to them."""
@@ -65,7 +75,7 @@ class Engine(SyncedWeights, TrainingEngine):
         return None
 
     def _source(self) -> Source | None:
-        """Open the checkpoint that the weights start from. A sampler's engine has none."""
+        """Open the checkpoint that the weights start from. A sampler has none, nor has a role that is resumed."""
         weights = self.spec.weights
         if not weights:
             return None
@@ -84,10 +94,7 @@ class Engine(SyncedWeights, TrainingEngine):
         self.adapters = adapters = Adapters(spec.adapters, weights, self.device, spec.seed, spec.trainable)
         held = list(adapters.held.values())
         if location:
-            if location.name.startswith("iter_"):  # one of our checkpoints
-                source = open_checkpoint(location, spec.adapters.model)
-            else:
-                _, source = read_peft(location, spec.model)
+            _, source = read_peft(location, spec.model)
             for one in held:
                 name, _, _ = one.blocks[0]
                 if name in source:
@@ -129,36 +136,61 @@ class Engine(SyncedWeights, TrainingEngine):
 
         `kind` is `exp_avg`, `exp_avg_sq` or `master`. All ranks must go through to the end, since it may all-reduce.
         """
-        blocks = self.optimizer.blocks(self.optimizer.held, kind)
-        return ((name, region, tensor) for name, region, tensor, _ in blocks)
+        for one in self.optimizer.held:
+            if one.is_first and one.blocks:
+                yield from one.views(self.optimizer.state(one, "weights" if kind == "master" else kind))
 
-    def save(self, folder: Path, step: int) -> dict[str, float] | None:
-        """With LoRA, only the adapters and their moments are written, since nothing else has changed."""
+    def _held_plainly(self, one: Held, dtype: str) -> HeldState:
+        """One of FSDP2's shards or LoRA's factors, which has `dtype` in the model."""
+        part = StatePart(tuple((name, region) for name, region, _ in one.blocks), dtype, one.trains)
+
+        def tensor(kind: str) -> Tensor:
+            return self.optimizer.state(one, kind) if one.trains else one.tensor.detach()
+
+        return HeldState(part, tensor, lambda like: [view for _, _, view in one.views(like)])
+
+    def _held_state(self) -> list[HeldState]:
+        """With LoRA, only the adapters and their moments, since nothing else changes."""
+        if self.adapters:
+            return [self._held_plainly(one, "float32") for one in self.adapters.held.values()]
+        return self._held_weights()
+
+    def state_parts(self) -> list[StatePart]:
+        return [held.part for held in self._held_state()]
+
+    def own_parts(self, numbers: Sequence[int]) -> None:
+        held = self._held_state()
+        self.writer = StateWriter([held[number] for number in numbers], dist.get_rank(), self.network.on_progress)
+
+    def host_memory(self) -> tuple[str, int]:
+        return socket.gethostname(), available_host_memory()
+
+    def reserve_host_copy(self) -> None:
+        assert self.writer
+        self.writer.reserve_host_copy()
+
+    def save(self, iteration: Path, in_background: bool) -> dict[str, float] | None:
+        assert self.writer
+        self.writer.start(iteration, in_background)
+        return self._loss_scale()
+
+    def write_status(self, waits: bool) -> WriteStatus:
+        assert self.writer
+        return self.writer.status(waits)
+
+    def load_checkpoint(self, saved: SavedRole) -> None:
+        load_state(self._held_state(), saved, self.spec, self.network.on_progress)
+        if self.spec.trainable:
+            self.optimizer.set_step_count(saved.applied_updates)
         if not self.adapters:
-            return self._save(folder, step)
-        held = list(self.adapters.held.values())
-        blocks = ((*block, torch.float32) for one in held if one.is_first for block in one.views())
-        write_blocks(rank_folder(folder, step), blocks)
-        self.optimizer.save(folder, step, held, with_masters=False)
-        return None
+            self._weights_are_loaded(saved)
 
-    def _saved_dtype(self) -> torch.dtype:
-        """The dtype of the run that saved the checkpoint which the weights came from."""
-        assert self.spec.weights
-        fields = self.spec.weights.model.fields
-        return getattr(torch, fields.get("dtype") or fields["torch_dtype"])
-
-    def load_optimizer(self, folder: Path, step: int, saved: dict[str, Any]) -> None:
-        assert self.spec.weights
-        if self.spec.adapters:
-            self.optimizer.load(
-                folder, step, self.spec.adapters.model, saved["applied_updates"], with_masters=False, partial=False
-            )
-        else:
-            self._load_optimizer(folder, step, saved, self.spec.weights.partial)
+    def export(self, spec: ExportSpec, files: Mapping[Path, Sequence[str]]) -> OSError | None:
+        return write_exported_files(spec, files, self.network.on_progress)
 
     def close(self) -> None:
-        pass
+        if self.writer:
+            self.writer.close()
 
     def take_usage(self) -> Usage:
         work, self.network.work = self.network.work, Work()

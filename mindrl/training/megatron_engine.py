@@ -4,24 +4,26 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from checkpoint_convert.regions import Region
+from checkpoint_convert.shards import Shard
 from mindrl.algorithms.objectives import Objective
 from mindrl.config.freezing import is_frozen
 from mindrl.models.experts import ExpertLayer
 from mindrl.models.network import Network
+from mindrl.protocol.checkpoints import SavedRole
 from mindrl.protocol.results import UpdateResult
 from mindrl.protocol.specs import EngineSpec
 from mindrl.protocol.weight_sync import Blocks
-from mindrl.training import rank_files
 from mindrl.training.engine import Engine
+from mindrl.training.held_state import HeldState, dtype_name, held_slice
 from mindrl.training.lora import megatron_layers, sampling_factors
 from mindrl.training.micro_batch import MicroBatch, collect_results
 from mindrl.training.offload import Offloadable
@@ -123,26 +125,52 @@ class MegatronEngine(Engine):
         if self.adapters:
             yield from super().optimizer_blocks(kind)
             return
-        with self.parameters.resident(), self.optimizer.masters.resident():
-            for shard, tensor in self.network.all_tensors():
-                if tensor.requires_grad:
-                    whole = rank_files.whole_state(self.optimizer, kind, shard, tensor).view(shard.shape)
-                    yield from ((block.name, block.region, shard.view(whole, block)) for block in shard.blocks)
+        for shard, tensor in self.network.all_tensors():
+            if tensor.requires_grad:
+                whole = self._whole_state(shard, tensor, "weights" if kind == "master" else kind).view(shard.shape)
+                yield from ((block.name, block.region, shard.view(whole, block)) for block in shard.blocks)
+
+    def _whole_state(self, shard: Shard, tensor: Tensor, kind: str) -> Tensor:
+        """One kind of a parameter's state, flat. Under the distributed optimizer, the ranks' slices are all-reduced."""
+        whole = torch.zeros(tensor.numel(), device=self.device.torch_device)
+        if span := self.optimizer.span(tensor):
+            whole[span.start : span.stop].copy_(self.optimizer.state(tensor, kind, self.parameters))
+        if self.optimizer.sharded and shard.weight.per_expert:
+            dist.all_reduce(whole, group=parallel_state.get_expert_data_parallel_group())
+        elif self.optimizer.sharded:
+            dist.all_reduce(whole, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+        return whole
 
     def close(self) -> None:
+        super().close()
         # A token dispatcher keeps its last tensors, whose autograd graph leads back to the model through C++.
         for chunk in self.network.chunks:
             for module in chunk.modules():
                 if isinstance(module, ExpertLayer):
                     del module.token_dispatcher
 
-    def _save(self, folder: Path, step: int) -> dict[str, float] | None:
-        with self.parameters.resident():
-            rank_files.save_rank(self.network, self.optimizer, folder, step)
-        return self.optimizer.loss_scale_state()
+    def _untrained_weights(self, tensor: Tensor, kind: str) -> Tensor:
+        return self.parameters.locate(tensor).view(-1)
 
-    def _load_optimizer(self, folder: Path, step: int, saved: dict[str, Any], partial: bool) -> None:
-        with self.parameters.resident(changing=True):
-            rank_files.load_optimizer_state(self.network, self.optimizer, folder, step, self._saved_dtype(), partial)
-        self.optimizer.set_step_count(saved["applied_updates"])
-        self.optimizer.set_loss_scale_state(saved["loss_scale"])
+    def _held_weights(self) -> list[HeldState]:
+        held = []
+        for shard, tensor in self.network.all_tensors():
+            if tensor.requires_grad:
+                span = self.optimizer.span(tensor)
+                state = partial(self.optimizer.state, tensor, parameters=self.parameters)
+            else:
+                span = range(tensor.numel())
+                state = partial(self._untrained_weights, tensor)
+            if span:
+                held.append(held_slice(shard, span, dtype_name(tensor.dtype), tensor.requires_grad, state))
+        return held
+
+    def _weights_are_loaded(self, saved: SavedRole) -> None:
+        if self.spec.trainable:
+            self.optimizer.set_loss_scale_state(saved.loss_scale)
+            # Each rank has read only its own slices, and so only its own files if the layout is the same.
+            with self.parameters.resident(changing=True):
+                self.optimizer.copy_masters_to_weights()
+
+    def _loss_scale(self) -> dict[str, float] | None:
+        return None if self.adapters else self.optimizer.loss_scale_state()

@@ -25,6 +25,7 @@ class Offloadable:
                 torch.empty(size, dtype=torch.uint8, pin_memory=storage.device != _HOST).untyped_storage()
                 for storage, size in zip(self._storages, self._sizes, strict=True)
             ]
+        self._places = {id(storage): index for index, storage in enumerate(self._storages)}
         self._users = 0
         self._release(changed=True)
 
@@ -33,6 +34,14 @@ class Offloadable:
             if self._copies and changed:
                 self._copies[index].copy_(storage)
             storage.resize_(0)
+
+    def locate(self, tensor: Tensor) -> Tensor:
+        """`tensor`; or if it is one of these and is released, its place in the host's copy, to read or to write."""
+        index = self._places.get(id(tensor.untyped_storage()))
+        if index is None or self._users:
+            return tensor.detach()
+        on_host = torch.empty(0, dtype=tensor.dtype)
+        return on_host.set_(self._copies[index], tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def acquire(self) -> None:
         """Bring the tensors to the device, unless another user has already. Each call needs a `release`."""

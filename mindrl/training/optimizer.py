@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -148,27 +148,43 @@ class Optimizer:
         for part in self.active:
             part.optimizer.set_step_count(count)
 
-    @contextmanager
-    def state(self, parameter: Tensor, kind: str, changing: bool = False) -> Iterator[tuple[slice, Tensor] | None]:
-        """Lend this rank's `exp_avg`, `exp_avg_sq` or `master` of a parameter, or None if it has no share of it.
+    def _master(self, parameter: Tensor) -> tuple[AdamW, Tensor, range] | None:
+        """This rank's fp32 master of a parameter, between its optimizer and the elements that it covers."""
+        for part in self.active:
+            if self.sharded and parameter in part.model_param_group_index_map:
+                group, index = part.model_param_group_index_map[parameter]
+                held = part._get_model_param_range_map(parameter)["param"]
+                return part.optimizer, part.optimizer.param_groups[group]["params"][index], range(held.start, held.end)
+            master = getattr(parameter, "main_param", parameter)
+            if not self.sharded and master in part.optimizer.state:
+                return part.optimizer, master, range(parameter.numel())
+        return None
 
-        It yields a slice of the flattened parameter, and the flat fp32 state of that slice. `changing` says that the
-        block writes to it. For `master`, the caller keeps `masters` resident.
+    def span(self, parameter: Tensor) -> range:
+        """The elements of a flattened parameter whose optimizer state this rank holds. There may be none."""
+        found = self._master(parameter)
+        return found[2] if found else range(0)
+
+    def state(self, parameter: Tensor, kind: str, parameters: Offloadable) -> Tensor:
+        """The flat fp32 `weights`, `exp_avg` or `exp_avg_sq` of a parameter's `span`, where it lies now.
+
+        `parameters` offloads the model's weights, which in float32 are the master weights too.
         """
-        with ExitStack() as stack:
+        found = self._master(parameter)
+        assert found
+        adam, master, _ = found
+        if kind != "weights":
+            return adam.moments[master].locate(adam.state[master][kind]).view(-1)
+        holder = parameters if parameter.dtype == torch.float32 else self.masters
+        return holder.locate(master).view(-1)
+
+    @torch.no_grad()
+    def copy_masters_to_weights(self) -> None:
+        """Round the master weights into the model's, and all-gather those, as at the end of a step."""
+        with self.masters.resident():
             for part in self.active:
-                if self.sharded and parameter in part.model_param_group_index_map:
-                    group, index = part.model_param_group_index_map[parameter]
-                    held = part._get_model_param_range_map(parameter)["param"]
-                    master = part.optimizer.param_groups[group]["params"][index]
-                    span = slice(held.start, held.end)
-                elif not self.sharded and getattr(parameter, "main_param", parameter) in part.optimizer.state:
-                    master = getattr(parameter, "main_param", parameter)
-                    span = slice(None)
-                else:
-                    continue
-                stack.enter_context(part.optimizer.moments[master].resident(changing))
-                state = master.detach() if kind == "master" else part.optimizer.state[master][kind]
-                yield span, state.view(-1)
-                return
-            yield None
+                if self.sharded or part.config.bf16 or part.config.fp16:
+                    part._copy_main_params_to_model_params()
+        if self.sharded:
+            for model in self.models:
+                model.start_param_sync()

@@ -4,17 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from checkpoint_convert.formats.blocks import block_folder_name, write_blocks
-from checkpoint_convert.formats.detect import open_checkpoint
-from checkpoint_convert.formats.megatron_folder import iteration_name
-from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.regions import Region
 from checkpoint_convert.source import Source
 from mindrl.config.schema import RoleConfig
@@ -30,7 +25,7 @@ class Held:
     # Each block's name and region, and its index in `tensor`.
     blocks: list[tuple[str, Region, Any]]
     trains: bool = False
-    # The number of ranks that hold the same, and whether this is the one of them that writes it.
+    # The number of ranks that hold the same, and whether this is the first of them.
     copies: int = 1
     is_first: bool = True
 
@@ -43,18 +38,6 @@ class Held:
         """Read the blocks from a checkpoint into `tensor`, or into a tensor `like` it."""
         for name, region, view in self.views(like):
             source.read_into(view, name, region)
-
-
-def rank_folder(folder: Path, step: int) -> Path:
-    """The folder of this rank's blocks, in the checkpoint of `step` under `folder`."""
-    return folder / iteration_name(step) / block_folder_name(dist.get_rank())
-
-
-def _saved_states(with_masters: bool) -> list[str]:
-    kinds = ["exp_avg", "exp_avg_sq"]
-    if with_masters:
-        kinds.append("master")
-    return kinds
 
 
 class PlainOptimizer:
@@ -110,51 +93,12 @@ class PlainOptimizer:
         self.adam.step()
         return "applied", norm
 
-    @contextmanager
-    def _state(self, one: Held, kind: str, changing: bool = False) -> Iterator[Tensor]:
-        """Lend one kind of a tensor's state, in the tensor's shape. One that does not train has zeros for moments."""
-        if kind == "master":
-            yield one.tensor
-            return
-        if one.tensor not in self.adam.state:
-            yield torch.zeros((), device=one.tensor.device).expand_as(one.tensor)
-            return
-        with self.adam.moments[one.tensor].resident(changing):
-            state = self.adam.state[one.tensor][kind]
-            # An offloaded moment is gone again by the time that its file is written.
-            yield state if changing or not self.adam.on_host else state.to("cpu", copy=True)
+    def state(self, one: Held, kind: str) -> Tensor:
+        """The `weights`, `exp_avg` or `exp_avg_sq` of one of `held`, where it lies now."""
+        if kind == "weights":
+            return one.tensor.detach()
+        return self.adam.moments[one.tensor].locate(self.adam.state[one.tensor][kind])
 
-    def blocks(self, tensors: Sequence[Held], kind: str) -> Iterator[tuple[str, Region, Tensor, torch.dtype]]:
-        """Yield (name, region, state, dtype to store) for the blocks of `tensors` that this rank writes.
-
-        `kind` is `exp_avg`, `exp_avg_sq` or `master`.
-        """
-        for one in tensors:
-            if not one.is_first:
-                continue
-            with self._state(one, kind) as state:
-                yield from ((*block, torch.float32) for block in one.views(state))
-
-    def save(self, folder: Path, step: int, tensors: Sequence[Held], with_masters: bool) -> None:
-        """Write each kind of state as a checkpoint of its own under `folder`/optimizer, as Megatron's engine does.
-
-        Those of `tensors` that do not train get zeros for moments.
-        """
-        for kind in _saved_states(with_masters):
-            write_blocks(rank_folder(folder / "optimizer" / kind, step), self.blocks(tensors, kind))
-
-    def load(
-        self, folder: Path, step: int, model: ModelConfig, updates: int, with_masters: bool, partial: bool
-    ) -> None:
-        """Read what `save` wrote, under any layout, and go on from step number `updates`.
-
-        With `partial`, this node may hold only its own ranks' files.
-        """
-        for kind in _saved_states(with_masters):
-            source = open_checkpoint(folder / "optimizer" / kind / iteration_name(step), model, partial=partial)
-            for one in self.held:
-                if not one.tensor.numel():
-                    continue
-                with self._state(one, kind, changing=True) as state:
-                    one.fill(source, state)
-        self.adam.set_step_count(updates)
+    def set_step_count(self, count: int) -> None:
+        """Set the number of steps taken so far, which Adam's bias correction uses."""
+        self.adam.set_step_count(count)

@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 import mindrl
 from checkpoint_convert.formats.detect import open_checkpoint
+from checkpoint_convert.formats.run_files import indexed_source
+from checkpoint_convert.formats.run_index import has_index, read_index
 from checkpoint_convert.model_config import read_model_config
 from tests.support.tiny_models import VOCAB
 
@@ -98,7 +100,13 @@ def last_checkpoint(run):
 def tensors(folder, state=None):
     """A checkpoint's weights, or one of its optimizer states, by Hugging Face name."""
     model = read_model_config(folder)
-    source = open_checkpoint(next((folder / "optimizer" / state).glob("iter_*")) if state else folder, model)
+    if not state:
+        source = open_checkpoint(folder, model)
+    elif has_index(iteration := next(folder.glob("iter_*"))):
+        kind = "weights" if state == "master" else state
+        source = indexed_source(iteration, read_index(iteration), model, kind, rounded=False)
+    else:
+        source = open_checkpoint(folder / "optimizer" / state / iteration.name, model)
     return {name: source.read(name).clone() for name in model.tensor_shapes}
 
 

@@ -10,7 +10,7 @@ from patches.operators import reference
 from tests.support import ai_cores, ledger
 from tests.support.placement_guard import DEVICE, on_host
 
-_SETTING_UP = ("self_test", "add_engine", "add_native_sampler", "load_optimizer", "open_stream", "gemm_rate", "save")
+_SETTING_UP = ("self_test", "add_engine", "add_native_sampler", "load_checkpoint", "open_stream", "gemm_rate")
 _OPEN = set()
 _batches = []
 

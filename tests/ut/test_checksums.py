@@ -113,8 +113,8 @@ def test_a_full_disk_names_the_file(tmp_path):
     ("extra", "count"),
     [
         ({"actor.lora.rank": 4}, 3),
-        ({"stage": "ray_ppo", "model.dtype": "bfloat16", "critic.optimizer.lr": 1e-2}, 8),
-        ({"actor.backend": "fsdp2", "model.dtype": "bfloat16"}, 4),
+        ({"stage": "ray_ppo", "model.dtype": "bfloat16", "critic.optimizer.lr": 1e-2}, 6),
+        ({"actor.backend": "fsdp2", "model.dtype": "bfloat16"}, 3),
     ],
     ids=["lora", "ppo", "fsdp2"],
 )
@@ -142,7 +142,7 @@ def test_a_workers_finding_reaches_the_user(tmp_path, tiny, rollouts, capsys):
         return ["train", *runs.as_arguments(tmp_path, settings, KEEP)]
 
     assert main(command(2)) == 0
-    zero(path := next(runs.last_checkpoint(tmp_path).glob("optimizer/exp_avg/*/mp_rank_01/*.pt")))
+    zero(path := runs.last_checkpoint(tmp_path) / "optimizer/exp_avg/rank_00001.safetensors")
     assert main(command(3)) == 2
     error = capsys.readouterr().err
     assert f"{path} is damaged" in error and offered(error) == [f"run.resume={tmp_path}/checkpoints/step_0000001"]
@@ -153,7 +153,7 @@ def test_every_other_reader_names_the_file(tmp_path, tiny, capsys):
     run = runs.train(tmp_path / "run", settings)
     checkpoint = runs.last_checkpoint(run)
     shutil.rmtree(run / "hf")
-    for path in (next(checkpoint.glob("iter_*/*/*.pt")), checkpoint / "tokenizer.json"):
+    for path in (next(checkpoint.glob("iter_*/*.safetensors")), checkpoint / "tokenizer.json"):
         whole = path.read_bytes()
         zero(path)
         for command in (

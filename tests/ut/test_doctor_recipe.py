@@ -20,7 +20,7 @@ from mindrl.doctor.sketches import sketch
 from mindrl.planning.checks import all_problems
 from mindrl.planning.shapes import Shapes
 from mindrl.roles import Role
-from mindrl.training import rank_files
+from mindrl.training import held_state
 from patches.operators import cpu_pointwise
 from tests.support import device_doubles, other_models, planted_faults, runs, tiny_models, vllm_double
 from tests.support.forked_cluster import ForkedCluster
@@ -180,7 +180,7 @@ def test_a_wrong_rope_setting_is_named(doctor, tiny, ignored, rope, settings, na
 
 
 def test_state_that_a_checkpoint_loses_is_named(doctor, tiny, monkeypatch):
-    monkeypatch.setattr(rank_files, "_states", lambda network: ["exp_avg"])
+    monkeypatch.setattr(held_state, "KINDS", ("weights", "exp_avg"))
     verdict = doctor(tiny())
     assert verdict.rows("FAIL").keys() == {"save and resume"} and "the actor's exp_avg_sq of" in verdict.faults
 

@@ -45,7 +45,7 @@ def test_copies_links_and_the_users_files_stay(tmp_path, train, capsys):
     (folder / "step_0000002/config.json").write_text("mine")
     shutil.copytree(other / "checkpoints/step_0000003", folder / "step_0000003")
     (folder / "step_0000004").symlink_to(unbroken / "checkpoints/step_0000004")
-    inside = ["notes.txt", "score.py", "tokenizer.bak", "iter_0000001/mp_rank_00/model_optim_rng.pt.bak"]
+    inside = ["notes.txt", "score.py", "tokenizer.bak", "iter_0000001/rank_00000.safetensors.bak"]
     for name in inside:
         (first / name).write_text("mine")
     before = {path.name: contents(path) for path in folder.iterdir() if path.is_dir()}

@@ -143,7 +143,7 @@ def on_two_nodes(folders, *arguments):
 
 
 def rank_files(folder, step):
-    return {path.parent.name for path in folder.glob(f"run/checkpoints/step_{step:07d}/**/*.pt")}
+    return {path.stem for path in folder.glob(f"run/checkpoints/step_{step:07d}/**/*.safetensors")}
 
 
 @pytest.mark.slow
@@ -165,12 +165,12 @@ def test_two_nodes_with_separate_folders_resume_swapped(tmp_path, tiny, forked):
 
     on_two_nodes(folders, "train", *arguments(2))
     held = [rank_files(folder, 1) for folder in folders]
-    assert sorted(map(sorted, held)) == [["mp_rank_00_000"], ["mp_rank_00_001"]]
+    assert sorted(map(sorted, held)) == [["rank_00000"], ["rank_00001"]]
 
     # Go back to step 1, which no export has gathered. Each node gets the other's shards, and loses its own.
     (folders[0] / "run/checkpoints/step_0000002/state.json").unlink()
     for index, path in [
-        (i, path) for i in (0, 1) for path in folders[i].glob("run/checkpoints/step_0000001/**/mp_rank_*")
+        (i, path) for i in (0, 1) for path in folders[i].glob("run/checkpoints/step_0000001/**/rank_*")
     ]:
         (moved := folders[1 - index] / path.relative_to(folders[index])).parent.mkdir(parents=True, exist_ok=True)
         path.rename(moved)

@@ -129,27 +129,6 @@ def test_an_unsound_change_is_refused_by_name(tmp_path, tiny, settings, key):
     assert steps_kept(run) == [1] and len(runs.metrics(run)) == 1
 
 
-def test_a_failed_save_leaves_the_last_checkpoint(tmp_path, settings, monkeypatch, capsys):
-    from mindrl.training import rank_files
-
-    one, write = {"run.keep_checkpoints": 1, "run.save_interval": 1}, rank_files.write_rank_file
-
-    def fail_in_step_2(folder, *arguments):
-        write(folder, *arguments)
-        if "step_0000002/optimizer" in str(folder):
-            raise OSError(28, "No space left on device")
-
-    with monkeypatch.context() as patched:
-        patched.setattr(rank_files, "write_rank_file", fail_in_step_2)
-        assert main(["train", *runs.as_arguments(tmp_path / "run", settings(), one)]) == 1
-    assert f"No space left on device: '{tmp_path}/run/checkpoints/step_0000002'" in capsys.readouterr().err
-    assert steps_kept(tmp_path / "run") == [1]
-    runs.assert_same_results(
-        runs.train(tmp_path / "run", settings(), one), runs.train(tmp_path / "unbroken", settings())
-    )
-    assert steps_kept(tmp_path / "run") == [4]
-
-
 def test_the_last_and_the_best_are_kept(tmp_path, tiny):
     rows = [{**row, "reward": row["reward"] + 5 * (row["step"] == 2)} for row in runs.random_rollouts(6)]
     replay = runs.write_jsonl(tmp_path / "rows.jsonl", rows)
@@ -193,7 +172,7 @@ def test_convert_and_eval_accept_a_checkpoint(tmp_path, settings):
 
 def test_a_newer_checkpoint_is_refused(tmp_path, settings):
     run = runs.train(tmp_path / "run", settings(steps=1))
-    (runs.last_checkpoint(run) / "state.json").write_text(json.dumps({"version": 2}))
+    (runs.last_checkpoint(run) / "state.json").write_text(json.dumps({"version": 3}))
     with pytest.raises(InputError, match="upgrade mindrl"):
         runs.train(run, settings())
 

@@ -4,27 +4,26 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from megatron.core import parallel_state
 
-from checkpoint_convert.formats.blocks import write_blocks
 from checkpoint_convert.source import Source
 from checkpoint_convert.weights import SCALAR_BIAS, SCALAR_HEAD
 from mindrl.algorithms.objectives import Objective
 from mindrl.errors import InputError
+from mindrl.protocol.checkpoints import SavedRole
 from mindrl.protocol.results import UpdateResult
 from mindrl.protocol.specs import EngineSpec
 from mindrl.protocol.weight_sync import Blocks
 from mindrl.training.engine import Engine
 from mindrl.training.fsdp.network import TransformersNetwork
 from mindrl.training.fsdp.trial import choose_short_cuts
+from mindrl.training.held_state import HeldState
 from mindrl.training.lora import transformers_layers
 from mindrl.training.micro_batch import MicroBatch, collect_results
-from mindrl.training.plain_optimizer import PlainOptimizer, rank_folder
+from mindrl.training.plain_optimizer import PlainOptimizer
 from patches import Device
 
 
@@ -36,12 +35,10 @@ class FsdpEngine(Engine):
     def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
         super().__init__(spec, device)
         self.network = network = TransformersNetwork(spec, device, on_progress)
-        self._fill(self._source())
-        self.unsupported_reason = choose_short_cuts(network, spec.longest_sample)
-        if self.unsupported_reason and spec.role_config.parallel.cp > 1:
-            raise InputError(
-                f"parallel.cp needs a model that can be packed, which this cannot: {self.unsupported_reason}"
-            )
+        # The trial needs the real weights, so a resumed role has it once they are loaded.
+        if spec.weights or not spec.from_checkpoint:
+            self._fill(self._source())
+            self._try_short_cuts()
         self.held = network.held()
         self.reports = parallel_state.get_context_parallel_rank() == 0
         if spec.adapters:
@@ -50,6 +47,13 @@ class FsdpEngine(Engine):
         elif spec.trainable:
             trained = [one for one in self.held if one.trains]
             self.optimizer = PlainOptimizer(trained, network.take_gradients, spec.role_config, device)
+
+    def _try_short_cuts(self) -> None:
+        self.unsupported_reason = choose_short_cuts(self.network, self.spec.longest_sample)
+        if self.unsupported_reason and self.spec.role_config.parallel.cp > 1:
+            raise InputError(
+                f"parallel.cp needs a model that can be packed, which this cannot: {self.unsupported_reason}"
+            )
 
     def _fill(self, source: Source | None) -> None:
         """Load this rank's shards from a checkpoint, or make up values if there is none."""
@@ -91,16 +95,13 @@ class FsdpEngine(Engine):
                 found[name].append((region, view))
         yield found
 
-    def _save(self, folder: Path, step: int) -> None:
-        dtype = getattr(torch, self.spec.dtype)
+    def _held_weights(self) -> list[HeldState]:
         in_fp32 = self.spec.model.fp32_tensors
-        blocks = (block for one in self.held if one.is_first for block in one.views())
-        with_dtypes = (
-            (name, region, view, torch.float32 if name in in_fp32 else dtype) for name, region, view in blocks
-        )
-        write_blocks(rank_folder(folder, step), with_dtypes)
-        self.optimizer.save(folder, step, self.held, with_masters=dtype != torch.float32)
+        return [
+            self._held_plainly(one, "float32" if one.blocks[0][0] in in_fp32 else self.spec.dtype)
+            for one in self.held
+            if one.blocks
+        ]
 
-    def _load_optimizer(self, folder: Path, step: int, saved: dict[str, Any], partial: bool) -> None:
-        with_masters = self._saved_dtype() != torch.float32
-        self.optimizer.load(folder, step, self.spec.model, saved["applied_updates"], with_masters, partial)
+    def _weights_are_loaded(self, saved: SavedRole) -> None:
+        self._try_short_cuts()

@@ -1,0 +1,109 @@
+"""The ranks' files of a run's checkpoint, format version 2: safetensors files of blocks of Hugging Face tensors."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from checkpoint_convert.destination import flush_to_disk
+from checkpoint_convert.errors import CheckpointError
+from checkpoint_convert.files.safetensors import read_safetensors, write_safetensors
+from checkpoint_convert.files.stored import PlannedTensor, StoredTensor
+from checkpoint_convert.formats.blocks import refuse_adapters
+from checkpoint_convert.formats.run_index import (
+    INDEX_FILE,
+    Kind,
+    RunIndex,
+    block_key,
+    kinds_of,
+    rank_file,
+    read_index,
+    stored_dtype,
+)
+from checkpoint_convert.model_config import ModelConfig
+from checkpoint_convert.regions import Region, full, overlap
+from checkpoint_convert.source import Piece, Source
+
+# The end of a file's name while it is being written.
+UNFINISHED_SUFFIX = ".incoming-write"
+
+
+def write_run_file(path: Path, blocks: Mapping[str, PlannedTensor]) -> None:
+    """Write blocks under their `block_key`, with checksums. The file has its name only once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(path.name + UNFINISHED_SUFFIX)
+    write_safetensors(unfinished, blocks, with_checksums=True)
+    flush_to_disk(unfinished, recursive=False)
+    unfinished.rename(path)
+    flush_to_disk(path.parent, recursive=False)
+
+
+class _RankFile:
+    """A rank's file, whose header is read when the first of its blocks is."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._blocks: dict[str, StoredTensor] | None = None
+
+    def _block(self, name: str, region: Region) -> StoredTensor:
+        if self._blocks is None:
+            self._blocks = read_safetensors(self.path)
+        key = block_key(name, region)
+        block = self._blocks.get(key)
+        if block is None or block.shape != tuple(map(len, region)):
+            raise CheckpointError(f"{self.path} is damaged: it does not hold {key} as {INDEX_FILE} says")
+        return block
+
+    def load(self, name: str, region: Region) -> Tensor:
+        return self._block(name, region).load()
+
+    def verify(self, name: str, region: Region, view: Tensor) -> None:
+        self._block(name, region).verify(view)
+
+
+def _zeros(shape: tuple[int, ...]) -> Tensor:
+    return torch.zeros(()).expand(shape)
+
+
+def _fits(region: Region, shape: tuple[int, ...]) -> bool:
+    return len(region) == len(shape) and overlap(region, full(shape)) == region
+
+
+def indexed_source(iteration: Path, index: RunIndex, model: ModelConfig, kind: Kind, rounded: bool) -> Source:
+    """One kind of a checkpoint's state. No file is opened until it is read from.
+
+    With `rounded`, master weights come in the model's type, as the run computed with them. A tensor that was not
+    trained has zeros for moments.
+    """
+    source = Source(iteration, model, "a run's checkpoint")
+    files = {}
+    for rank in index.writers(kind):
+        path = iteration.parent / rank_file(iteration.name, kind, rank)
+        files[rank] = _RankFile(path)
+    for name, tensor in index.tensors.items():
+        shape = model.tensor_shapes.get(name)
+        if shape is None:
+            refuse_adapters(iteration, name)
+        if shape is None or not all(_fits(region, shape) for _, region in tensor.blocks):
+            raise CheckpointError(f"{iteration / INDEX_FILE}: {name} does not fit the model")
+        if kind not in kinds_of(tensor.trained):
+            source.add(name, Piece(full(shape), torch.float32, partial(_zeros, shape)))
+            continue
+        dtype = getattr(torch, tensor.dtype if rounded else stored_dtype(tensor.dtype, tensor.trained))
+        for rank, region in tensor.blocks:
+            file = files[rank]
+            source.add(name, Piece(region, dtype, partial(file.load, name, region), partial(file.verify, name, region)))
+    return source
+
+
+def read_run_weights(iteration: Path, model: ModelConfig, whole: bool) -> Source:
+    """The model in the `iter_N` folder of a run's checkpoint. With `whole`, this machine must have all of its files."""
+    index = read_index(iteration)
+    if whole:
+        names = {rank_file(iteration.name, "weights", rank).name for rank in index.writers("weights")}
+        if missing := names.difference(os.listdir(iteration)):
+            raise CheckpointError(f"{iteration / min(missing)} is missing")
+    return indexed_source(iteration, index, model, "weights", rounded=True)
