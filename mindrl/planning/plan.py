@@ -8,6 +8,7 @@ from checkpoint_convert.model_config import ModelConfig
 from mindrl.config.checks import no_effect, recipe_warnings
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Recipe, RoleConfig
+from mindrl.planning.checkpoint_size import checkpoint_bytes
 from mindrl.planning.checks import all_problems, planned_pools
 from mindrl.planning.flops import parameter_count
 from mindrl.planning.hardware import A3, GB, Hardware, choose_hardware
@@ -109,8 +110,8 @@ def _add_sync(plan: Plan, estimator: Estimator, actor_devices: int) -> None:
 def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
     """A recipe's placement, batch sizes, memory, warnings and problems, as plain data.
 
-    `memory` and `sync` are None if there are problems or a model's shape is unknown. `suggest` adds the actor's layouts
-    that fit.
+    `memory`, `sync` and `checkpoint_bytes` are None if there are problems or a model's shape is unknown. `suggest` adds
+    the actor's layouts that fit.
     """
     hardware = choose_hardware(recipe)
     shapes = Shapes(recipe, recipe.roles())
@@ -138,6 +139,7 @@ def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
         "nodes": list(_nodes(pools, per_node)),
         "memory": None,
         "sync": None,
+        "checkpoint_bytes": None,
         "no_effect": no_effect(recipe, hardware.kind, devices, -(-devices // per_node)),
         "unsupported": dict(recipe.provenance.unsupported),
         "warnings": shapes.warnings + recipe_warnings(recipe),
@@ -161,6 +163,7 @@ def make_plan(recipe: Recipe, suggest: bool = False) -> Plan:
         if not plan["problems"]:
             _add_memory(plan, estimator, pools)
             _add_sync(plan, estimator, pools[0].devices)
+            plan["checkpoint_bytes"] = checkpoint_bytes(recipe, models, estimator.width)
         if suggest:
             plan["suggestions"] = suggest_layouts(estimator, pools, per_node)
     return plan

@@ -130,12 +130,14 @@ def plan_text(plan: Mapping[str, Any]) -> str:
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
         model = f"{plan['family']} with {size} parameters"
     memory = list(_memory(plan)) if plan["memory"] else []
+    saved = plan["checkpoint_bytes"]
     sections = {
         "Roles": list(_roles(plan)),
         "Nodes": list(_nodes(plan)),
         "Batch": list(_batch(plan)),
         f"Memory of the fullest device, in GB, of {hardware['memory'] / GB:.0f}": memory,
         "Weight sync, in GB": list(_sync(plan["sync"])) if plan["sync"] else [],
+        "Checkpoint": [f"  {saved / GB:,.1f} GB of weights and optimizer state"] if saved else [],
         "Layouts of the actor that fit": _suggestions(plan["suggestions"]) if "suggestions" in plan else [],
         "No effect": _listed(by_reason(plan["no_effect"])),
         "Unsupported, so `train` refuses this recipe": _listed(by_reason(plan["unsupported"])),
