@@ -16,7 +16,7 @@ from mindrl.driver.session import open_session
 from mindrl.roles import Role
 from mindrl.rollout.engine import RolloutEngine
 
-# The embedding, which cannot be split, is 108 MiB.
+# The embedding, which vLLM takes whole, is 108 MiB.
 BUCKET_MB = 112
 ROUTES: dict[str, dict[str, Any]] = {
     "native, own device": {"cluster.devices": 2, "rollout.devices": 1},
@@ -40,16 +40,22 @@ def _rise(host: Any) -> float:
 
 
 def _plain_copy(host: Any) -> None:
-    """Between buffers that exist already: one broadcast, or within a process one memcpy."""
+    """Between buffers that exist already: one message from each sender, or within a process one memcpy."""
     import torch
     import torch.distributed as dist
 
     stream = host.worker.stream
     if not hasattr(host, "buffers"):
-        size = sum(bucket.size for bucket in stream.plans["merged"])
-        host.buffers = [torch.ones(size, dtype=torch.uint8, device=stream.device) for _ in range(2)]
+        plan = stream.spec.plans["merged"]
+        host.sent, host.received = (
+            [sum(piece.size for one in rounds for piece in one.get(peer, ())) for peer in stream.spec.members]
+            for rounds in ([one.sends for one in plan.rounds], [one.receives for one in plan.rounds])
+        )
+        local = sum(piece.size for pieces in plan.local.values() for piece in pieces)
+        sizes = sum(host.received) + local, sum(host.sent) + local
+        host.buffers = [torch.ones(size, dtype=torch.uint8, device=stream.device) for size in sizes]
     if stream.group:
-        dist.broadcast(host.buffers[0], group=stream.group, group_src=0)
+        dist.all_to_all_single(*host.buffers, host.received, host.sent, group=stream.group)
     else:
         host.buffers[0].copy_(host.buffers[1])
     host.worker.device.api.synchronize()

@@ -189,6 +189,7 @@ class Worker(WorkerInterface):
         from mindrl.cluster.communicators import open_for_sync
         from mindrl.protocol.side_groups import side_group
         from mindrl.sampling.weight_stream import WeightStream
+        from mindrl.sampling.weight_transports import AllToAll, Messages
 
         backend, device = self.device.backend, self.device.torch_device
         if spec.on_host:
@@ -199,7 +200,8 @@ class Worker(WorkerInterface):
             group = side_group(spec.group_name, _store(spec.rendezvous, size), rank, size, backend, _COLLECTIVE_TIMEOUT)
         if group and not spec.on_host:
             open_for_sync(self.device, group, spec)
-        self.stream = WeightStream(spec, group, device, self._advance)
+        transport = Messages if spec.on_host or self.device.traits.is_host else AllToAll
+        self.stream = WeightStream(spec, group, transport, device, self._advance)
 
     def close_stream(self) -> None:
         from mindrl.protocol.side_groups import leave_side_group

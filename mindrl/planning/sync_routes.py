@@ -65,15 +65,6 @@ def chunk_bytes(bucket: int, largest_tensor: int) -> int:
     return round_up(max(chunk, 1), ALIGNMENT)
 
 
-def joined(regions: list[Region]) -> list[Region]:
-    """Join regions into one if they fill a rectangle, as the many blocks of a rank's attention heads do."""
-    if len(regions) == 1:
-        return regions
-    axes = zip(*regions, strict=True)
-    around = tuple(range(min(span.start for span in axis), max(span.stop for span in axis)) for axis in axes)
-    return [around] if area(around) == sum(map(area, regions)) else regions
-
-
 class _Catalog:
     """The blocks that the actor's ranks offer, and the pieces of them that make up any wanted block."""
 
@@ -88,10 +79,11 @@ class _Catalog:
             for block in dict.fromkeys(blocks):
                 ranks_of_block[block].append(rank)
         self.holders: dict[Holders, int] = {}
-        self.offered: dict[str, dict[int, list[Region]]] = defaultdict(lambda: defaultdict(list))
+        # By tensor name, its blocks, each after the index of its holders.
+        self.offered: dict[str, list[tuple[int, Region]]] = defaultdict(list)
         for (name, region), ranks in ranks_of_block.items():
             index = self.holders.setdefault(tuple(ranks), len(self.holders))
-            self.offered[name][index].append(region)
+            self.offered[name].append((index, region))
         self.known: dict[tuple[str, Region], list[tuple[int, Piece]]] = {}
 
     def _cut(self, name: str, region: Region) -> list[Piece]:
@@ -108,28 +100,22 @@ class _Catalog:
     def _pieces(self, name: str, wanted: Region) -> list[tuple[int, Piece]]:
         pieces = []
         covered = 0
-        for index, regions in self.offered[name].items():
-            for region in joined(regions):
-                common = region if region == wanted else overlap(region, wanted)
-                if elements := area(common):
-                    covered += elements
-                    pieces += [(index, piece) for piece in self._cut(name, common)]
+        for index, region in self.offered[name]:
+            common = region if region == wanted else overlap(region, wanted)
+            if elements := area(common):
+                covered += elements
+                pieces += [(index, piece) for piece in self._cut(name, common)]
         if covered != area(wanted):
             raise RunError(f"the actor's ranks do not hold {name} exactly once")
         return pieces
 
     def order(self, wanted: BlockList) -> Order:
-        regions: dict[str, list[Region]] = defaultdict(list)
-        for name, region in wanted:
-            if region not in regions[name]:
-                regions[name].append(region)
         order = Order()
-        for name, own in regions.items():
-            pieces = order.pieces[name] = []
-            for region in joined(own):
-                if (name, region) not in self.known:
-                    self.known[name, region] = self._pieces(name, region)
-                pieces += self.known[name, region]
+        for block in dict.fromkeys(wanted):
+            pieces = self.known.get(block)
+            if pieces is None:
+                pieces = self.known[block] = self._pieces(*block)
+            order.pieces.setdefault(block[0], []).extend(pieces)
             for index, piece in pieces:
                 order.sizes[index] += piece.size
         return order

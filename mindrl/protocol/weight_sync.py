@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from checkpoint_convert.regions import Region, area, overlap, within
@@ -21,13 +23,22 @@ Blocks = Mapping[str, Sequence[tuple[Region, Tensor]]]
 Reader = Callable[[str, Region], Iterable[tuple[Region, Tensor]]]
 
 
-def views_within(blocks: Blocks, name: str, region: Region) -> Iterator[tuple[Region, Tensor]]:
+@lru_cache(2**14)  # every layer is cut alike
+def _common_part(held: Region, region: Region) -> tuple[Region, tuple[slice, ...]] | None:
+    common = overlap(held, region)
+    return (common, within(common, held)) if area(common) else None
+
+
+def views_within(blocks: Blocks, name: str, region: Region) -> list[tuple[Region, Tensor]]:
     """The parts of `blocks` that lie in a region of the tensor `name`, each with its view."""
+    if whole_blocks := [block for block in blocks[name] if block[0] == region]:
+        return whole_blocks
+    parts = []
     for held, view in blocks[name]:
-        if held == region:
-            yield region, view
-        elif area(common := overlap(held, region)):
-            yield common, view[within(common, held)]
+        if found := _common_part(held, region):
+            common, index = found
+            parts.append((common, view[index]))
+    return parts
 
 
 class Arrivals(ABC):
@@ -67,7 +78,7 @@ class WeightReceiver(ABC):
 
 @dataclass
 class Round:
-    """A rank's part in one all-to-all. Peers are numbered as in `StreamSpec.members`."""
+    """What a rank sends and receives at one time. Peers are numbered as in `StreamSpec.members`."""
 
     # By the peer, in the order in which they lie in the buffers.
     sends: dict[int, list[Piece]] = field(default_factory=dict)
@@ -104,6 +115,10 @@ class StreamSpec:
     rendezvous: Rendezvous
     # Whether the weights go through host memory and gloo, in place of the device's own backend.
     on_host: bool
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """The dtype in which a tensor travels."""
+        return torch.float32 if name in self.fp32_tensors else getattr(torch, self.dtype)
 
 
 def bytes_per_element(dtype: str) -> int:

@@ -1,4 +1,4 @@
-"""The schedule of a weight sync: each receiver's buckets, and the rounds of all-to-all in which their pieces travel."""
+"""The schedule of a weight sync: each receiver's buckets, and the rounds in which their pieces travel."""
 
 import re
 from collections import defaultdict

@@ -169,7 +169,7 @@ def test_the_plan_shows_each_ranks_bytes_and_warns_of_whole_experts(tiny, capsys
     assert main(["plan", QWEN_MOE, "rollout.parallel.ep=2"]) == 0
     text = " ".join(capsys.readouterr().out.split())
     assert "a rank of the sampler receives" in text and "of which it keeps 1/2; set rollout.parallel.ep=4" in text
-    assert "Checkpoint 366.4 GB" in text  # 30.53 billion fp32 master weights, each with two moments
+    assert "Checkpoint 366.3 GB" in text  # 30.52 billion trained weights, each in fp32 with two moments
     assert not any("whole experts" in warning for warning in mindrl.plan(QWEN_MOE)["warnings"])
 
     own_pool = {"model.path": tiny(), "cluster.devices": 3, "rollout.devices": 1, "actor.parallel.pp": 2}

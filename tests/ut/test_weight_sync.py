@@ -19,6 +19,7 @@ from mindrl.protocol.specs import EngineSpec, Weights
 from mindrl.protocol.worker import WorkerInterface
 from mindrl.roles import Role
 from mindrl.rollout.weight_sync import WeightSync
+from mindrl.sampling.weight_transports import AllToAll, Messages
 from tests.support.forked_cluster import ForkedGroup
 from tests.support.tiny_models import FAMILIES
 
@@ -55,6 +56,18 @@ class Recorder:
 
 def add_recorder(worker, wants, tp):
     worker.engines[Role.SAMPLER] = Recorder(wants[dist.get_rank()], tp)
+
+
+def use_transport(worker, transport):
+    """gloo also has the all-to-all that accelerators use."""
+    worker.stream.transport = transport
+
+
+def sync(actor, sampler, cluster, transport):
+    weight_sync = WeightSync(SMALL_BUCKETS, actor, sampler, cluster)
+    for group in weight_sync.groups:
+        group.run(use_transport, transport)
+    weight_sync.send(0, sampler_has_weights=False)
 
 
 def recorded(worker):
@@ -141,7 +154,8 @@ def test_every_family_arrives_bit_equal_under_mixed_layouts(
     with ExitStack() as stack:
         senders = stack.enter_context(closing(ForkedGroup(4, actor_config.parallel)))
         receivers = stack.enter_context(closing(ForkedGroup(4, sampler_config.parallel)))
-        for family in FAMILIES:
+        for index, family in enumerate(FAMILIES):
+            to_native, to_engine = (Messages, AllToAll) if index % 2 else (AllToAll, Messages)
             folder = tiny(family, **LAYERS)
             if actor_config == role("fsdp2", ep=2) and not read_model_config(folder).shape.experts:
                 continue
@@ -151,14 +165,14 @@ def test_every_family_arrives_bit_equal_under_mixed_layouts(
 
             native = add_engine(Role.SAMPLER, spec_for(folder, sampler_config, dtype, False), receivers)
             receivers.run(spoil_sampler, ["base"])
-            WeightSync(SMALL_BUCKETS, actor, native, cluster).send(0, sampler_has_weights=False)
+            sync(actor, native, cluster, to_native)
             assert_holds(found := receivers.run(held_blocks, Role.SAMPLER), expected)
             assert_predicted(found, native)
 
             wants = engine_blocks(actor.spec.model, engine, 4)
             senders.run(add_recorder, wants, engine.parallel.tp)
             spec = replace(actor.spec, role_config=RoleConfig(parallel=engine.parallel), rollout=engine)
-            WeightSync(SMALL_BUCKETS, actor, RoleHandle(Role.SAMPLER, spec, senders), cluster).send(0, False)
+            sync(actor, RoleHandle(Role.SAMPLER, spec, senders), cluster, to_engine)
             for wanted, tensors in zip(wants, senders.run(recorded), strict=True):
                 torch.testing.assert_close(tensors, {name: expected[name] for name, _ in wanted}, rtol=0, atol=0)
             senders.run(remove_sampler)
@@ -189,7 +203,6 @@ def test_adapters_arrive_merged_or_apart_and_again_at_a_sampler_that_was_replace
                 sampler_spec = replace(spec_for(folder, role(pp=2), "float32", False), adapters=own)
                 sampler = add_engine(Role.SAMPLER, sampler_spec, receivers)
                 receivers.run(spoil_sampler, list(expected))
-                transport = SMALL_BUCKETS.model_copy(update={"transport": "host" if own else "device"})
-                WeightSync(transport, actor, sampler, cluster).send(0, sampler_has_weights=False)
+                sync(actor, sampler, cluster, Messages if own else AllToAll)
                 for payload, tensors in expected.items():
                     assert_holds(receivers.run(held_blocks, Role.SAMPLER, payload), tensors)
