@@ -8,7 +8,6 @@ import argparse
 import pickle
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -72,9 +71,7 @@ def _time_step(prompt_length: int, response_length: int) -> list[object]:
     step = Step(1, inputs, roles, RunState(kl_coef=0.2, roles={Role.ACTOR: {"applied_updates": 0}}))
     start = time.perf_counter()
     sample_metrics(samples)
-    rollouts: Any = SimpleNamespace(
-        update_weights=lambda step: None, generate=lambda step: samples, generating_ahead=ExitStack
-    )
+    rollouts: Any = SimpleNamespace(update_weights=lambda step: None, generate=lambda step: samples)
     ray_grpo.train_step(step, rollouts)
     return [f"{prompt_length} + {response_length}", time.perf_counter() - start - ranks.seconds, ranks.bytes / 1e9]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Parallel
-from mindrl.protocol.calls import WorkerGroup
+from mindrl.protocol.calls import Pending, WorkerGroup
 from mindrl.protocol.worker import Rendezvous
 from mindrl.roles import Role
 
@@ -42,6 +42,8 @@ class Cluster(ABC):
     """
 
     shares_storage = True
+    # What is left of `run.max_restarts`, for engine replicas and for the whole run alike.
+    restarts_left = 0
 
     @abstractmethod
     def start(self, pools: Sequence[Pool]) -> dict[Role, WorkerGroup]:
@@ -50,6 +52,13 @@ class Cluster(ABC):
     @abstractmethod
     def close(self) -> None:
         """End the workers, and give back whatever was started or reserved for them."""
+
+    def replace_workers(self, workers: WorkerGroup, world: Sequence[int]) -> Pending[None] | None:
+        """Kill the ranks of one of a pool's `worlds`, and start new ones in their places, with no engines.
+
+        Returns the call in which they join their process groups, or None if the cluster has no place for them.
+        """
+        return None
 
     def keep_logs(self, folder: Path, claim: Callable[[Path], object] | None = None) -> None:  # noqa: B027
         """Say, before `start`, where the workers' logs belong. `claim` is called with each before it is written."""

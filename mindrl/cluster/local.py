@@ -15,7 +15,7 @@ from mindrl.cluster.worker import Worker
 from mindrl.config.placement import Pool
 from mindrl.config.schema import Parallel
 from mindrl.errors import WorkerError
-from mindrl.protocol.calls import WorkerGroup
+from mindrl.protocol.calls import Pending, WorkerGroup
 from mindrl.reporting.spool import SpoolReader, spool
 from mindrl.roles import Role
 from patches import Device
@@ -55,14 +55,17 @@ class LocalCluster(Cluster):
         self.worker.join(rank=0, size=1, rendezvous=None, device=self.device, index=0, parallel=Parallel())
         return dict.fromkeys(self.roles, self)
 
-    def submit(self, engine: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> _Done:
-        assert self.worker
+    def submit(self, engine: str | None, method: str, arguments: Sequence[tuple[Any, ...] | None]) -> _Done:
+        assert self.worker and arguments[0] is not None
         try:
             return _Done(self.worker.call(engine, method, *arguments[0]))
         except WorkerError as error:
             if error.server:
                 error.log = self.logs.for_failure(self.roles, 0, error.server)
             raise
+
+    def wait_any(self, calls: Sequence[Pending[Any]], timeout: float) -> list[int]:
+        return list(range(len(calls)))
 
     def close(self) -> None:
         with self.cleanup:

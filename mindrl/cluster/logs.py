@@ -117,6 +117,7 @@ class WorkerLogs:
 
     def begin(self, source: LoggedRank) -> None:
         """Write the heading of a rank's log, so that the log exists even if the rank dies without a word."""
+        self.begun.discard(self._path(source.roles, source.rank, OWN_OUTPUT))  # it may replace one that has died
         self._append(source, OWN_OUTPUT, "")
 
     def close(self) -> None:

@@ -3,8 +3,8 @@
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,31 @@ from mindrl.cluster import node_files
 from mindrl.cluster.interface import Cluster, by_layout
 from mindrl.cluster.logs import LoggedRank, WorkerLogs
 from mindrl.cluster.ray_logs import RemoteReader
-from mindrl.cluster.ray_placement import Slot, reserve
+from mindrl.cluster.ray_placement import Slot, find_again, reserve
 from mindrl.cluster.ray_runtime import is_loopback, private_ray
 from mindrl.cluster.ray_workers import RayGroup, RayWorker
 from mindrl.config import schema
 from mindrl.config.placement import Pool
 from mindrl.errors import WorkerError
 from mindrl.host import ending_with_us, usable_cores
-from mindrl.protocol.calls import WorkerGroup, on_workers, wait_for_all
+from mindrl.protocol.calls import Pending, WorkerGroup, on_workers, wait_for_all
 from mindrl.protocol.worker import Rendezvous, WorkerInterface
 from mindrl.reporting.spool import SpoolReader
 from mindrl.roles import Role
 from patches import Device
+
+# Some ranks of a group, which are one torch.distributed world.
+_World = tuple[RayGroup, Sequence[int]]
+# Ray would wait for ever for an actor whose node is lost while it starts.
+_START_SECONDS = 600
+
+
+@contextmanager
+def _naming_a_failed_start() -> Iterator[None]:
+    try:
+        yield
+    except (ray.exceptions.RayError, psutil.NoSuchProcess) as error:
+        raise WorkerError(f"a worker could not start: {str(error).strip().splitlines()[-1]}") from error
 
 
 class RayCluster(Cluster):
@@ -37,83 +50,101 @@ class RayCluster(Cluster):
         self.shares_storage = not (settings.address and settings.no_shared_storage)
         self.groups: list[RayGroup] = []
         self.rendezvous_of_groups: dict[int, Rendezvous] = {}
-        self.cleanup = ExitStack()
+        # Those of all pools.
+        self.devices = 0
+        self.cleanup, self.followers = ExitStack(), ExitStack()
         self.cleanup.callback(logs.close)
 
     def keep_logs(self, folder: Path, claim: Callable[[Path], object] | None = None) -> None:
         self.logs.folder, self.logs.claim = folder, claim
 
-    def _environment(self, slot: Slot, devices: int) -> dict[str, str]:
-        """The environment variables of the worker in `slot`. `devices` counts those of all pools."""
+    def _environment(self, slot: Slot) -> dict[str, str]:
+        """The environment variables of the worker in `slot`."""
         environment = {}
         if not self.settings.address:
-            environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(usable_cores() // devices, 1)))
+            threads = max(usable_cores() // self.devices, 1)
+            environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(threads))
         if self.device.visible_devices_variable:
             environment[self.device.visible_devices_variable] = ",".join(slot.device_ids)
         return {**environment, **self.settings.env}
 
     def start(self, pools: Sequence[Pool]) -> dict[Role, WorkerGroup]:
-        try:
-            return self._start(pools)
-        except (ray.exceptions.RayError, psutil.NoSuchProcess) as error:
-            raise WorkerError(f"a worker could not start: {str(error).strip().splitlines()[-1]}") from error
-
-    def _start(self, pools: Sequence[Pool]) -> dict[Role, WorkerGroup]:
-        devices = sum(pool.devices for pool in pools)
-        if not self.settings.address:
-            self.cleanup.enter_context(private_ray(devices, self.device.ray_resource))
-        # Entered first, so that the logs are read once more after the workers have ended.
-        followers = self.cleanup.enter_context(ExitStack())
-        joining = []
-        for pool in pools:
-            placement, slots = reserve(pool, self.settings, self.device.ray_resource)
-            self.cleanup.callback(ray.util.remove_placement_group, placement)
-            for parallel, roles in by_layout(pool):
-                actors = [
-                    RayWorker.options(scheduling_strategy=slot.strategy).remote(self._environment(slot, devices))  # type: ignore[attr-defined]
-                    for slot in slots
-                ]
-                nodes = [slot.node for slot in slots]
-                group = RayGroup(roles, actors, nodes, self.groups, self.settings.hang_timeout, self.logs)
-                self.groups.append(group)
-                joining.append((group, slots, parallel))
-                for actor in actors:
-                    self.cleanup.callback(ray.kill, actor)
-
-        process_ids = self._follow_logs(followers)
-        if not self.settings.address:
-            self.cleanup.enter_context(ending_with_us(map(psutil.Process, process_ids)))  # a stuck one ignores Ray
-        calls = []
-        for group, slots, parallel in joining:
-            rendezvous = self._rendezvous(group, slots)
-            self.rendezvous_of_groups[id(group)] = rendezvous
-            arguments = [
-                (rank, len(slots), rendezvous, self.device, slot.index, parallel) for rank, slot in enumerate(slots)
-            ]
-            calls.append(on_workers(group).call_each(WorkerInterface.join, arguments))
-        wait_for_all(calls)
+        with _naming_a_failed_start():
+            self.devices = sum(pool.devices for pool in pools)
+            if not self.settings.address:
+                self.cleanup.enter_context(private_ray(self.devices, self.device.ray_resource))
+            # Entered before the workers, so that the logs are read once more after those have ended.
+            self.cleanup.enter_context(self.followers)
+            worlds: list[_World] = []
+            for pool in pools:
+                placement, slots = reserve(pool, self.settings, self.device.ray_resource)
+                self.cleanup.callback(ray.util.remove_placement_group, placement)
+                for parallel, roles in by_layout(pool):
+                    actors = list(map(self._new_actor, slots))
+                    hang_timeout = self.settings.hang_timeout
+                    self.groups.append(
+                        RayGroup(roles, parallel, actors, [*slots], self.groups, hang_timeout, self.logs)
+                    )
+                    worlds += [(self.groups[-1], world) for world in pool.worlds]
+            wait_for_all(self._bring_up(worlds))
         return {role: group for group in self.groups for role in group.roles}
 
-    def _follow_logs(self, followers: ExitStack) -> list[int]:
-        """Copy the workers' output to their logs until `followers` closes. Returns the workers' process ids."""
-        by_node: dict[str, dict[Path, LoggedRank]] = defaultdict(dict)
-        for group in self.groups:
-            started = ray.get([actor.start_log.remote() for actor in group.actors])
-            for rank, (spool, host, process_id) in enumerate(started):
-                source = LoggedRank(group.roles, rank, host, process_id)
-                by_node[group.nodes[rank]][spool] = source
-                self.logs.begin(source)
-        for node, ranks in by_node.items():
-            recipe, spools = self.logs.recipe, list(ranks)
-            reader = RemoteReader(node, recipe, spools) if self.settings.address else SpoolReader(recipe, spools)
-            followers.enter_context(self.logs.following(reader, ranks))
-        return [source.process_id for ranks in by_node.values() for source in ranks.values()]
+    def replace_workers(self, workers: WorkerGroup, world: Sequence[int]) -> Pending[None] | None:
+        assert isinstance(workers, RayGroup)
+        for rank in world:
+            ray.kill(workers.actors[rank])
+        slots = find_again([workers.slots[rank] for rank in world], self.device.ray_resource)
+        if slots is None:
+            return None
+        with _naming_a_failed_start():
+            for rank, slot in zip(world, slots, strict=True):
+                workers.actors[rank], workers.slots[rank] = self._new_actor(slot), slot
+            return self._bring_up([(workers, world)])[0]
 
-    def _rendezvous(self, group: RayGroup, slots: Sequence[Slot]) -> Rendezvous:
-        if all(is_loopback(slot.host) for slot in slots):
-            return self._new_file()
-        hosts = [(rank, slot.host) for rank, slot in enumerate(slots)]
-        return on_workers(group).call_each(WorkerInterface.open_store, hosts).result()[0]
+    def _new_actor(self, slot: Slot) -> Any:
+        actor = RayWorker.options(scheduling_strategy=slot.strategy).remote(self._environment(slot))  # type: ignore[attr-defined]
+        self.cleanup.callback(ray.kill, actor)
+        return actor
+
+    def _bring_up(self, worlds: Sequence[_World]) -> list[Pending[None]]:
+        """Follow the logs of new workers, and have them join their worlds. Returns a call for each world."""
+        process_ids = self._follow_logs([(group, rank) for group, world in worlds for rank in world])
+        if not self.settings.address:
+            self.cleanup.enter_context(ending_with_us(map(psutil.Process, process_ids)))  # a stuck one ignores Ray
+        stores = [self._open_store(group, world) for group, world in worlds]
+        calls = []
+        for (group, world), store in zip(worlds, stores, strict=True):
+            rendezvous = store.result()[0] if store else self._new_file()
+            if world[0] == 0:
+                self.rendezvous_of_groups[id(group)] = rendezvous
+            arguments = {
+                rank: (place, len(world), rendezvous, self.device, group.slots[rank].index, group.parallel)
+                for place, rank in enumerate(world)
+            }
+            calls.append(on_workers(group).call_some(WorkerInterface.join, arguments))
+        return calls
+
+    def _follow_logs(self, ranks: Sequence[tuple[RayGroup, int]]) -> list[int]:
+        """Copy these workers' output to their logs from now on. Returns their process ids."""
+        by_node: dict[str, dict[Path, LoggedRank]] = defaultdict(dict)
+        asked = [group.actors[rank].start_log.remote() for group, rank in ranks]
+        started = ray.get(asked, timeout=_START_SECONDS)
+        for (group, rank), (spool, host, process_id) in zip(ranks, started, strict=True):
+            source = LoggedRank(group.roles, rank, host, process_id)
+            by_node[group.slots[rank].node][spool] = source
+            self.logs.begin(source)
+        for node, sources in by_node.items():
+            recipe, spools = self.logs.recipe, list(sources)
+            reader = RemoteReader(node, recipe, spools) if self.settings.address else SpoolReader(recipe, spools)
+            self.followers.enter_context(self.logs.following(reader, sources))
+        return [process_id for _, _, process_id in started]
+
+    def _open_store(self, group: RayGroup, world: Sequence[int]) -> Pending[tuple[str, int] | None] | None:
+        """Start a world's TCP store. On loopback there is none, and a file serves."""
+        if all(is_loopback(group.slots[rank].host) for rank in world):
+            return None
+        hosts = {rank: (place, group.slots[rank].host) for place, rank in enumerate(world)}
+        return on_workers(group).call_some(WorkerInterface.open_store, hosts)
 
     def _new_file(self) -> str:
         return os.path.join(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mindrl-")), "store")
@@ -139,8 +170,8 @@ class RayCluster(Cluster):
         if not self.shares_storage:
             assert isinstance(workers, RayGroup)
             wanted: dict[str, list[str]] = defaultdict(list)
-            for node, own in zip(workers.nodes, patterns, strict=True):
-                wanted[node] += own
+            for slot, own in zip(workers.slots, patterns, strict=True):
+                wanted[slot.node] += own
             node_files.copy_missing(folder, wanted)
 
     def gather(self, folder: Path, patterns: Sequence[str]) -> None:

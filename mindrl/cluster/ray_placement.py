@@ -1,7 +1,8 @@
 """Reserving devices on Ray, in bundles that each lie on one node."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -13,6 +14,8 @@ from mindrl.config.schema import Cluster
 from mindrl.errors import InputError, RunError
 
 _PATIENCE_SECONDS = 600
+# For Ray to move the bundles of a lost node to a spare one.
+_MOVING_SECONDS = 20
 
 
 @dataclass
@@ -53,6 +56,15 @@ def _describe(resource: str | None) -> tuple[str, str, list[str]]:
     return context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids().get(resource or "", [])
 
 
+def _start_describing(strategy: Any, resource: str | None, size: int) -> Any:
+    """Workers ask for no resources, since roles with different layouts share devices.
+
+    A task that asks for the whole bundle learns which devices it is.
+    """
+    options = {"num_cpus": 0, "scheduling_strategy": strategy, **device_options(resource, size)}
+    return ray.remote(_describe).options(**options).remote(resource)
+
+
 def ascending(device_ids: list[str]) -> list[str]:
     """Sort device ids by number, with any UUIDs last.
 
@@ -81,17 +93,8 @@ def reserve(pool: Pool, settings: Cluster, resource: str | None) -> tuple[Any, l
         ray.util.remove_placement_group(group)
         raise RunError(f"Ray found no room for {sizes} {kind}s in {_PATIENCE_SECONDS} s; is another job using them?")
 
-    # Workers ask for no resources, since roles with different layouts share devices. A task that asks
-    # for the whole bundle learns which devices it is.
     strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(len(sizes))]
-    asks = [device_options(resource, size) for size in sizes]
-    probe = ray.remote(_describe)
-    found = ray.get(
-        [
-            probe.options(num_cpus=0, scheduling_strategy=strategy, **ask).remote(resource)
-            for strategy, ask in zip(strategies, asks, strict=True)
-        ]
-    )
+    found = ray.get([_start_describing(one, resource, size) for one, size in zip(strategies, sizes, strict=True)])
     slots = [
         Slot(strategy, node, host, ascending(device_ids), index)
         for strategy, size, (node, host, device_ids) in zip(strategies, sizes, found, strict=True)
@@ -99,3 +102,17 @@ def reserve(pool: Pool, settings: Cluster, resource: str | None) -> tuple[Any, l
     ]
     # By address, so that ranks land on the same nodes in every run.
     return group, sorted(slots, key=lambda slot: (slot.host, slot.node))
+
+
+def find_again(slots: Sequence[Slot], resource: str | None) -> list[Slot] | None:
+    """The slots as they are now: Ray moves the bundles of a lost node to a spare one. None if it has no such node."""
+    sizes = {slot.strategy: len(slot.device_ids) for slot in slots}
+    asked = {strategy: _start_describing(strategy, resource, size) for strategy, size in sizes.items()}
+    try:
+        found = ray.get([asked[slot.strategy] for slot in slots], timeout=_MOVING_SECONDS)
+    except ray.exceptions.RayError:
+        return None
+    return [
+        replace(slot, node=node, host=host, device_ids=ascending(device_ids))
+        for slot, (node, host, device_ids) in zip(slots, found, strict=True)
+    ]

@@ -7,24 +7,29 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ray
 
 from checkpoint_convert import CheckpointError
 from mindrl.cluster.logs import WorkerLogs
+from mindrl.cluster.ray_placement import Slot
+from mindrl.cluster.ray_routes import fetch_routes, responses_from, routes_apart
 from mindrl.cluster.worker import Worker
+from mindrl.config.schema import Parallel
 from mindrl.errors import InputError, RunError, WorkerError
-from mindrl.protocol.sampler import NATIVE_SAMPLER
+from mindrl.protocol.calls import Pending
 from mindrl.reporting.spool import redirect_own_output, spool
 from mindrl.roles import Role
 
 # After one rank fails, its peers fail on their next collective. This long is allowed for the first cause to arrive.
 _GRACE_SECONDS = 3.0
+# The methods that return responses, and those that take micro-batches. Routes go from the first to the second.
+_RESPONDING, _TRAINING = ("sample", "pause"), ("score", "update")
 
 
 class _Failure(Exception):
@@ -50,8 +55,9 @@ class RayWorker:
     def __init__(self, environment: Mapping[str, str]) -> None:
         os.environ.update(environment)
         self.worker = Worker()
-        # The id of the thread that runs the driver's calls.
+        # The id of the thread that runs the driver's calls, and the engine of the latest.
         self.thread = 0
+        self.engine: str | None = None
         self.for_life = ExitStack()
 
     def start_log(self) -> tuple[Path, str, int]:
@@ -62,8 +68,10 @@ class RayWorker:
 
     def call(self, engine: str | None, method: str, *arguments: Any) -> Any:
         """Run a method of an engine, or of the worker. An exception is logged here, and leaves as a `_Failure`."""
-        self.thread = threading.get_ident()
+        self.thread, self.engine = threading.get_ident(), engine
         try:
+            if method in _TRAINING:
+                fetch_routes(arguments[0])
             return self.worker.call(engine, method, *arguments)
         except Exception as error:
             bad_input = isinstance(error, InputError | CheckpointError)
@@ -78,12 +86,16 @@ class RayWorker:
             server = error.server if isinstance(error, WorkerError) else None
             raise _Failure(when, summary, details, bad_input, server) from None
 
+    def respond(self, engine: str | None, method: str, *arguments: Any) -> Iterator[Any]:
+        """As `call`, for a method that returns responses. Each one's routes become a Ray object of their own."""
+        yield from routes_apart(self.call(engine, method, *arguments))
+
     @ray.method(concurrency_group="watch")
     def status(self) -> _Status:
         """How far the rank has got, where it is, and whether it seems to be waiting in a collective."""
-        # While the native sampler's loop runs, calls only wait for it.
-        sampler = self.worker.engines.get(NATIVE_SAMPLER)
-        thread = sampler.thread.ident if sampler and sampler.is_looping else self.thread
+        # While a sampler's loop runs, its calls only wait for that.
+        engine: Any = self.worker.engines.get(self.engine or "")
+        thread = engine.thread.ident if getattr(engine, "is_looping", False) else self.thread
         frame = sys._current_frames().get(thread)
         top = traceback.extract_stack(frame, 1)[0] if frame else traceback.FrameSummary("", 0, "")
         waits = (
@@ -105,9 +117,9 @@ class RayGroup:
     """The `WorkerGroup` of the roles that share a pool and a layout, with one actor for each rank."""
 
     roles: list[Role]
+    parallel: Parallel
     actors: list[Any]
-    # The Ray node of each rank.
-    nodes: list[str]
+    slots: list[Slot]
     # All of the run's groups: one may be waiting for another's results.
     peers: list["RayGroup"]
     hang_timeout: float
@@ -117,21 +129,35 @@ class RayGroup:
     def size(self) -> int:
         return len(self.actors)
 
-    def submit(self, engine: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> "RayCall":
+    def submit(self, engine: str | None, method: str, arguments: Sequence[tuple[Any, ...] | None]) -> "RayCall":
         stored: dict[int, Any] = {}
 
         def once(argument: Any) -> Any:
             # The ranks of a replica get the same list, which is then serialised once.
-            if isinstance(argument, list) and id(argument) not in stored:
+            if isinstance(argument, list) and argument and id(argument) not in stored:
                 stored[id(argument)] = ray.put(argument)
             return stored.get(id(argument), argument)
 
-        references = [
-            actor.call.remote(engine, method, *map(once, own))
-            for actor, own in zip(self.actors, arguments, strict=True)
-        ]
+        has_routes = engine == Role.SAMPLER and method in _RESPONDING
+        sent = {
+            rank: (actor.respond if has_routes else actor.call).remote(engine, method, *map(once, own))
+            for rank, (actor, own) in enumerate(zip(self.actors, arguments, strict=True))
+            if own is not None
+        }
         name = engine or " and ".join(self.roles)
-        return RayCall(self, name + " rank {}", method, references)
+        return RayCall(self, name + " rank {}", method, sent)
+
+    def wait_any(self, calls: Sequence[Pending[Any]], timeout: float) -> list[int]:
+        own = cast(Sequence[RayCall], calls)
+        waiting = {reference: call for call in own for reference in call.waiting}
+        if waiting:
+            ray.wait(list(waiting), timeout=0 if any(call.has_ended for call in own) else timeout)
+            for reference in ray.wait(list(waiting), num_returns=len(waiting), timeout=0)[0]:
+                waiting[reference].take(reference)
+        ended = [index for index, call in enumerate(own) if call.has_ended]
+        if own and not ended:  # or else some rank has made progress
+            own[0].watch()
+        return ended
 
     def statuses(self, patience: float) -> list[_Status | None]:
         """Each rank's status, or None for a rank that is dead or gives none within `patience` seconds."""
@@ -149,48 +175,78 @@ def _outcome(reference: Any) -> Any:
         return error
 
 
-@dataclass
-class RayCall:
-    """The `Pending` of a call on a `RayGroup`."""
+def _is_generator(sent: Any) -> bool:
+    return isinstance(sent, ray.ObjectRefGenerator)
 
-    group: RayGroup
-    # A format string that names a rank in messages, given its number.
-    label: str
-    method: str
-    references: list[Any]
+
+class RayCall:
+    """The `Pending` of a call on a `RayGroup`.
+
+    `label` is a format string that names a rank in messages, given its number. `sent` has what Ray returned for each
+    rank that was called: an object's reference, or from `RayWorker.respond` a generator of them.
+    """
+
+    def __init__(self, group: RayGroup, label: str, method: str, sent: Mapping[int, Any]) -> None:
+        self.group, self.label, self.method, self.sent = group, label, method, sent
+        # The rank of each reference that is not ready yet.
+        self.waiting = {one.completed() if _is_generator(one) else one: rank for rank, one in sent.items()}
+        # By rank: its result, or the error that Ray would raise for it.
+        self.outcomes: dict[int, Any] = {}
+        self.has_failed = False
+        self.poll = min(group.hang_timeout / 4, 2.0)
+        # The watchdog's: each rank's progress, and when it last changed and was last asked for.
+        self.progress: dict[tuple[int, int], int] = {}
+        self.progress_time = self.watch_time = time.monotonic()
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether `result` would return or raise at once."""
+        return self.has_failed or not self.waiting
+
+    def take(self, reference: Any) -> None:
+        """Keep the outcome of a rank that has answered."""
+        rank = self.waiting.pop(reference)
+        try:
+            outcome = responses_from(self.sent[rank]) if _is_generator(self.sent[rank]) else ray.get(reference)
+        except ray.exceptions.RayError as error:
+            outcome, self.has_failed = error, True
+        self.outcomes[rank] = outcome
+
+    def _wait(self, seconds: float) -> None:
+        for reference in ray.wait(list(self.waiting), num_returns=len(self.waiting), timeout=seconds)[0]:
+            self.take(reference)
+
+    def watch(self) -> None:
+        """Raise if no rank of the whole run has made progress for `cluster.hang_timeout`. It asks them now and then."""
+        if time.monotonic() - self.watch_time < self.poll:
+            return
+        before = dict(self.progress)
+        for index, group in enumerate(self.group.peers):
+            for rank, status in enumerate(group.statuses(self.poll)):
+                if status:
+                    self.progress[index, rank] = status.progress
+        self.watch_time = time.monotonic()
+        if self.progress != before:
+            self.progress_time = self.watch_time
+        elif self.watch_time - self.progress_time > self.group.hang_timeout:
+            raise self._hang(list(self.waiting.values()))
 
     def result(self) -> list[Any]:
-        """Wait for all ranks, and return their results in order.
-
-        It raises if a rank fails or dies, or if no rank of the whole run makes progress for `cluster.hang_timeout`.
-        """
-        poll = min(self.group.hang_timeout / 4, 2.0)
-        results: dict[Any, Any] = {}
-        progress: dict[tuple[int, int], int] = {}
-        deadline = time.monotonic() + self.group.hang_timeout
-        while waiting := [reference for reference in self.references if reference not in results]:
-            ready, late = ray.wait(waiting, num_returns=len(waiting), timeout=poll)
-            results.update({reference: _outcome(reference) for reference in ready})
-            if any(isinstance(results[reference], ray.exceptions.RayError) for reference in ready):
-                raise self._first_cause()
-            if late:
-                before = dict(progress)
-                for index, group in enumerate(self.group.peers):
-                    for rank, status in enumerate(group.statuses(poll)):
-                        if status:
-                            progress[index, rank] = status.progress
-                if progress != before:
-                    deadline = time.monotonic() + self.group.hang_timeout
-                elif time.monotonic() > deadline:
-                    raise self._hang([self.references.index(reference) for reference in late])
-        return [results[reference] for reference in self.references]
+        """Wait for the ranks, and return their results in order. It raises if one fails or dies, or all hang."""
+        while not self.has_ended:
+            self._wait(self.poll)
+            if not self.has_ended:
+                self.watch()
+        if self.has_failed:
+            raise self._first_cause()
+        return [self.outcomes[rank] for rank in self.sent]
 
     def _first_cause(self) -> Exception:
         """The error to report of several: a rank's death, or else the earliest that is not a broken collective."""
-        ready, _ = ray.wait(self.references, num_returns=len(self.references), timeout=_GRACE_SECONDS)
-        outcomes = {self.references.index(reference): _outcome(reference) for reference in ready}
+        if self.waiting:
+            self._wait(_GRACE_SECONDS)
         failures = []
-        for rank, outcome in sorted(outcomes.items()):
+        for rank, outcome in sorted(self.outcomes.items()):
             cause = getattr(outcome, "cause", None)
             if isinstance(cause, _Failure):
                 when, summary, details, bad_input, server = cause.args
@@ -205,7 +261,8 @@ class RayCall:
 
     def _error(self, rank: int, what: str, details: str = "", server: str | None = None) -> WorkerError:
         error = WorkerError(f"{self.label.format(rank)} {what}")
-        error.details, error.log = details, self.group.logs.for_failure(self.group.roles, rank, server)
+        error.details, error.server = details, server
+        error.log = self.group.logs.for_failure(self.group.roles, rank, server)
         return error
 
     def _hang(self, late: list[int]) -> WorkerError:

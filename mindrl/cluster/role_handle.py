@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from mindrl.algorithms.objectives import Objective
 from mindrl.data.batching import plan_micro_batches
@@ -24,6 +25,8 @@ class RoleHandle:
     is_base = False
     # The tokens that fit the KV cache, if a native sampler borrows its model.
     cache_tokens: int | None = None
+    # The sequences that one replica decodes at a time, if the role samples.
+    max_sequences: int | None = None
 
     def __init__(self, role: Role, spec: EngineSpec, workers: WorkerGroup) -> None:
         self.role, self.spec, self.workers = role, spec, workers
@@ -47,6 +50,8 @@ class RoleHandle:
 
     def _deal(self, samples: Sequence[Sample]) -> tuple[list[MicroBatches], list[int]]:
         """Each rank's micro-batches, and the indices of the samples in the order in which their outputs will come."""
+        if self.is_base or not self.spec.replays_routes:  # its ranks would fetch them for nothing
+            samples = [sample if sample.routes is None else replace(sample, routes=None) for sample in samples]
         # The interleaved schedule takes micro-batches in rounds of one per stage.
         multiple = self.parallel.pp if self.parallel.vpp > 1 else 1
         budget, hidden_size = self.spec.token_budget, self.spec.model.shape.hidden_size

@@ -18,6 +18,14 @@ class Pool:
 
     devices: int
     roles: Mapping[Role, RoleConfig]
+    # The ranks in each torch.distributed world, if there are several. A world can be started again without the others.
+    world_size: int | None = None
+
+    @property
+    def worlds(self) -> list[range]:
+        """The ranks of each torch.distributed world."""
+        size = self.world_size or self.devices
+        return [range(start, start + size) for start in range(0, self.devices, size)]
 
 
 def plan_pools(recipe: Recipe, roles: Mapping[Role, RoleConfig], visible: int | None) -> list[Pool]:
@@ -29,7 +37,8 @@ def plan_pools(recipe: Recipe, roles: Mapping[Role, RoleConfig], visible: int | 
     colocated = {}
     for role, config in roles.items():
         if role is not Role.ACTOR and config.devices:
-            own.append(Pool(config.devices, {role: config}))
+            is_engine = role is Role.SAMPLER and recipe.rollout.uses_server
+            own.append(Pool(config.devices, {role: config}, recipe.rollout.ranks_in_step if is_engine else None))
         else:
             colocated[role] = config
     taken = sum(pool.devices for pool in own)

@@ -3,9 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
+
+
+class Routes(Protocol):
+    """[tokens, layers, top k] experts: an array, or on the driver a handle on one that stays on its sampler's node.
+
+    `np.asarray` fetches it.
+    """
+
+    def __array__(self) -> np.ndarray: ...
+
+    def __getitem__(self, tokens: slice, /) -> np.ndarray: ...
 
 
 @dataclass
@@ -42,7 +53,7 @@ class Sample:
     # For each token, the number of updates that the sampler's weights had had.
     weight_versions: np.ndarray | None = None
     # [prompt tokens + response tokens - 1, layers, top k]: the experts that the sampler chose, for routing replay.
-    routes: np.ndarray | None = None
+    routes: Routes | None = None
     reward: float = 0.0
     # The verifiers' and reward model's weighted sum, before any length penalty, and its parts by metric name.
     score: float = 0.0

@@ -32,7 +32,7 @@ def write_rollouts(path: Path, step: int, samples: Sequence[Sample], hide: Calla
                 "logprobs": None if sample.sampler_logprobs is None else sample.sampler_logprobs.tolist(),
                 "loss_mask": None if sample.loss_mask is None else sample.loss_mask.astype(int).tolist(),
                 "weight_versions": None if sample.weight_versions is None else sample.weight_versions.tolist(),
-                "routes": None if sample.routes is None else sample.routes.tolist(),
+                "routes": None if sample.routes is None else np.asarray(sample.routes).tolist(),
             }
             file.write(json.dumps({key: value for key, value in row.items() if value is not None}) + "\n")
 

@@ -73,6 +73,7 @@ def run_evaluation(recipe: Recipe) -> Metrics:
         model = session.inputs.hide_secrets(str(checkpoint or recipe.model.path))
         log.info("evaluating %s", model)
         roles = start_roles(session, locate_weights(session))
+        session.cluster.restarts_left = recipe.run.max_restarts
         folder = _new_folder(recipe)
         generator = Generator(session.inputs, roles, session.cluster)
         generator.update_weights(0, {})

@@ -96,7 +96,9 @@ def _inference_engine(session: Session, workers: WorkerGroup, dtype: str) -> Rol
     sizes = " ".join(f"{kind}={getattr(rollout.parallel, kind)}" for kind in ("tp", "pp", "ep"))
     where = ", ".join(rollout.urls) or f"{workers.size} device(s) ({sizes})"
     log.info("sampler: %s, %s on %s", rollout.engine, spec.dtype, where)
-    return RoleHandle(Role.SAMPLER, replace(spec, rollout=rollout), workers)
+    handle = RoleHandle(Role.SAMPLER, replace(spec, rollout=rollout), workers)
+    handle.max_sequences = max_sequences
+    return handle
 
 
 def _announce(handle: RoleHandle, device_name: str) -> None:

@@ -79,7 +79,7 @@ def _add_native_sampler(handle: RoleHandle, budgets: Budgets, device: Device, st
         captures_graphs=budgets.can_capture,
         has_turns=bool(rollout.environment.name),
     )
-    handle.cache_tokens = tokens
+    handle.cache_tokens, handle.max_sequences = tokens, spec.max_sequences
     on_workers(handle.workers).call(WorkerInterface.add_native_sampler, handle.role, spec).result()
     log.info(
         "sampler: native, up to %d sequences at a time, with a KV cache of up to %d tokens (%.1f GB) that is %s",

@@ -4,7 +4,7 @@ import errno
 import logging
 import shlex
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from statistics import fmean
 
@@ -17,6 +17,7 @@ from mindrl.checkpoints.resuming import check_inputs, choose_checkpoint
 from mindrl.checkpoints.state import complete_checkpoints, find_checkpoint, last_checkpoint
 from mindrl.checkpoints.unrecorded_runs import adopt_unrecorded_files
 from mindrl.cluster.connect import connect
+from mindrl.cluster.interface import Cluster
 from mindrl.config.checks import no_effect, recipe_warnings
 from mindrl.config.loading import recipe_yaml
 from mindrl.config.models import parse_role_model, role_adapters
@@ -87,6 +88,7 @@ class _Training:
         self.recipe, self.run = recipe, run
         # Whether an attempt has made the folder this run's.
         self.has_started = False
+        self.restarts_left = recipe.run.max_restarts
 
     def attempt(self) -> None:
         """Train from the checkpoint that `run.resume` means to the last step, and export the model."""
@@ -111,6 +113,15 @@ class _Training:
                 self._only_export(session, folder, checkpoint)
             else:
                 self._train(session, folder, log_file, stack)
+
+    @contextmanager
+    def _lending_restarts(self, cluster: Cluster) -> Iterator[None]:
+        """An engine replica that dies in the block is started again, out of the same `run.max_restarts`."""
+        cluster.restarts_left = self.restarts_left
+        try:
+            yield
+        finally:
+            self.restarts_left = cluster.restarts_left
 
     def _clear_the_way(self, session: Session, folder: RunFolder) -> None:
         clear_the_way(folder, self.recipe, session.checkpoint, session.state.step, session.cluster, self.has_started)
@@ -137,7 +148,9 @@ class _Training:
         log.info("%s in %s, %s", recipe.stage, folder.path, start)
         roles = start_roles(session, weights)
         trackers = stack.enter_context(closing(Trackers(recipe, folder, session.state.step)))
-        Loop(inputs, roles, cluster, session.state, folder, trackers).run()
+        loop = Loop(inputs, roles, cluster, session.state, folder, trackers)
+        with self._lending_restarts(cluster), loop.generator.in_background() if loop.generator else nullcontext():
+            loop.run()
         export_policy(complete_checkpoints(folder.path)[-1], folder, inputs, cluster, roles[Role.ACTOR])
 
 
@@ -157,14 +170,16 @@ def run_training(recipe: Recipe) -> Path:
     """`mindrl train`: train, restarting after a worker's failure up to `run.max_restarts` times. Returns `run.dir`."""
     run = _run_dir(recipe)
     training = _Training(recipe, run)
-    for restarts_left in reversed(range(recipe.run.max_restarts + 1)):
+    while True:
         try:
             training.attempt()
             break
         except WorkerError as error:
-            if not restarts_left:
+            if not training.restarts_left:
                 raise
-            log.warning("%s; restarting from the last checkpoint (%d more restarts allowed)", error, restarts_left - 1)
+            training.restarts_left -= 1
+            message = "%s; restarting from the last checkpoint (%d more restarts allowed)"
+            log.warning(message, error, training.restarts_left)
     _summarize(RunFolder(run), recipe.declared_stage.headline_metric)
     as_given = Path(recipe.run.dir or "").expanduser()
     return as_given if as_given.absolute() == run else run

@@ -4,7 +4,7 @@ A call names a method of an interface, as in `actor.engine.call(TrainingEngine.s
 arguments and its result. Each rank runs its own implementation of that method.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -21,18 +21,24 @@ class Pending(Protocol[Result]):
     """A call that has been sent, and may still be running."""
 
     def result(self) -> list[Result]:
-        """Wait for all ranks, and return their results in the order of the ranks."""
+        """Wait for the ranks that were called, and return their results in the order of the ranks."""
 
 
 class WorkerGroup(Protocol):
-    """The processes of one torch.distributed world."""
+    """The processes of roles that share a pool and a layout. But for an engine's pool, they are one torch world."""
 
     @property
     def size(self) -> int:
         """The number of ranks."""
 
-    def submit(self, engine: str | None, method: str, arguments: Sequence[tuple[Any, ...]]) -> Pending[Any]:
-        """The transport under `Remote`: send each rank its arguments for a method of an engine, or of the worker."""
+    def submit(self, engine: str | None, method: str, arguments: Sequence[tuple[Any, ...] | None]) -> Pending[Any]:
+        """The transport under `Remote`: send each rank its arguments for a method of an engine, or of the worker.
+
+        A rank whose arguments are None is not called.
+        """
+
+    def wait_any(self, calls: Sequence[Pending[Any]], timeout: float) -> list[int]:
+        """Wait up to `timeout` seconds for one of this group's calls to end or fail. Returns all such indices."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,14 @@ class Remote(Generic[Interface]):
     ) -> Pending[Result]:
         """Call `method` on every rank, with `arguments[rank]`."""
         return self.workers.submit(self.engine, method.__name__, arguments)
+
+    def call_some(
+        self,
+        method: Callable[[Interface, Unpack[Arguments]], Result],
+        arguments: Mapping[int, tuple[Unpack[Arguments]]],
+    ) -> Pending[Result]:
+        """Call `method` on the ranks that are keys of `arguments`, and on no others."""
+        return self.workers.submit(self.engine, method.__name__, list(map(arguments.get, range(self.workers.size))))
 
 
 def on_workers(workers: WorkerGroup) -> Remote[WorkerInterface]:

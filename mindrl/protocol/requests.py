@@ -5,6 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from mindrl.data.sample import Routes
+
 
 @dataclass(frozen=True)
 class SamplingSettings:
@@ -33,6 +35,8 @@ class Request:
     first: int = 0
     # Tokens at the end of `prompt_ids` that this sample drew earlier, before a pause or in another turn.
     drawn: int = 0
+    # The replica that must draw it, modulo their number, as in a probe. With None, it goes to one that has room.
+    replica: int | None = None
 
     @property
     def positions(self) -> range:
@@ -55,4 +59,9 @@ class Response:
     logprobs: np.ndarray
     finish: Literal["stop", "length", "paused"]
     # [tokens, layers, k]: the experts of the prompt's tokens and all but the last of these.
-    routes: np.ndarray | None = None
+    routes: Routes | None = None
+
+    @classmethod
+    def not_begun(cls, group: int, position: int) -> "Response":
+        """For a sample that is paused before its first token, or whose tokens are lost. It is to be asked for again."""
+        return cls(group, position, np.zeros(0, np.int32), np.zeros(0, np.float32), "paused")

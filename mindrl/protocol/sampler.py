@@ -9,7 +9,11 @@ NATIVE_SAMPLER = "native sampler"
 
 
 class Sampler(ABC):
-    """The ranks of a replica get the same calls. One of them returns the responses, and the others none."""
+    """A replica runs its own loop. Its first rank returns the responses, and the others none.
+
+    `start_sampling` and `pause` must go to all the ranks that step together: a replica's, or those of the replicas that
+    share their experts. `sample` may go to any rank alone.
+    """
 
     @abstractmethod
     def start_sampling(self, requests: list[Request]) -> None:
@@ -17,7 +21,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def sample(self) -> list[Response]:
-        """Return what has finished, after a short while at most."""
+        """Return what has finished, after a short while at most. If the loop has failed, raise its error."""
 
     @abstractmethod
     def pause(self) -> list[Response]:
@@ -25,7 +29,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def stop_sampling(self) -> None:
-        """Called once nothing is outstanding."""
+        """Wait until the loop rests. Called while nothing is outstanding, it also finds an engine that has died."""
 
 
 class BorrowingSampler(Sampler):
@@ -46,3 +50,11 @@ class InferenceEngine(Sampler):
     @abstractmethod
     def wake(self) -> None:
         """Take that memory back."""
+
+
+class ServerLauncher(InferenceEngine):
+    """A colocated engine that has a process of its own, which can die while the actor's lives."""
+
+    @abstractmethod
+    def relaunch(self) -> None:
+        """Drop the replica's requests and its server, and launch another. That has dummy weights, and is asleep."""

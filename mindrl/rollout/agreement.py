@@ -10,7 +10,7 @@ from mindrl.config.schema import Agreement
 from mindrl.data.sample import Sample
 from mindrl.errors import RunError
 from mindrl.inputs.inputs import Inputs
-from mindrl.protocol.requests import Request, SamplingSettings
+from mindrl.protocol.requests import Request, Response, SamplingSettings
 from mindrl.reporting.metrics import LogprobPair, logprob_pairs, mult_prob_error
 from mindrl.rollout.engine import RolloutEngine
 from mindrl.rollout.probe_prompts import ProbeRound, long_round, short_round
@@ -23,6 +23,19 @@ _WRONG_WHEN_LONG = (
 )
 
 
+def _responses_of_all_replicas(engine: RolloutEngine, requests: list[Request]) -> list[Response]:
+    """If a replica dies meanwhile, all is drawn again once its replacement has the actor's weights."""
+    while True:
+        if engine.is_restarting:
+            engine.load_weights(engine.version or 0)
+        responses: list[Response] = []
+        engine.submit(requests)
+        while engine.outstanding:
+            responses += engine.collect()
+        if not engine.is_restarting:
+            return responses
+
+
 def draw_by_replica(
     engine: RolloutEngine, prompts: Sequence[np.ndarray], samples_per_prompt: int, new_tokens: int
 ) -> list[list[Sample]]:
@@ -31,18 +44,15 @@ def draw_by_replica(
     The prompts are dealt to the replicas in turn. Their groups count down from -1, apart from a step's.
     """
     settings = SamplingSettings(new_tokens, frozenset(), engine.actor.spec.temperature)
-    engine.submit(
-        [
-            Request(-1 - index, prompt, samples_per_prompt, settings, (0, index), new_tokens)
-            for index, prompt in enumerate(prompts)
-        ]
-    )
+    requests = [
+        Request(-1 - index, prompt, samples_per_prompt, settings, (0, index), new_tokens, replica=index)
+        for index, prompt in enumerate(prompts)
+    ]
     by_replica: list[list[Sample]] = [[] for _ in range(engine.replica_count)]
-    while engine.outstanding:
-        for one in engine.collect():
-            index = -1 - one.group
-            sample = Sample(one.group, prompts[index], one.ids, sampler_logprobs=one.logprobs, routes=one.routes)
-            by_replica[index % len(by_replica)].append(sample)
+    for one in _responses_of_all_replicas(engine, requests):
+        index = -1 - one.group
+        sample = Sample(one.group, prompts[index], one.ids, sampler_logprobs=one.logprobs, routes=one.routes)
+        by_replica[index % len(by_replica)].append(sample)
     engine.release()
     return by_replica
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mindrl.data.sample import Prompt, Sample
+from mindrl.data.sample import Prompt, Routes, Sample
 from mindrl.protocol.requests import Request, Response, SamplingSettings
 
 
@@ -30,7 +30,7 @@ class Episode:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     is_drawn: list[bool] = field(default_factory=list)
-    routes: np.ndarray | None = None
+    routes: Routes | None = None
     # Set when it has ended.
     finish: Literal["stop", "length"] | None = None
     # The turns begun, where the last one starts in `ids`, and the environment's instance and rewards.

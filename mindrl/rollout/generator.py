@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -12,6 +12,7 @@ from mindrl.cluster.interface import Cluster
 from mindrl.cluster.role_handle import RoleHandle, worker_groups
 from mindrl.config.schema import Evaluation, Rollout
 from mindrl.data.sample import Prompt, Sample
+from mindrl.host import DaemonThreads
 from mindrl.inputs.inputs import Inputs
 from mindrl.protocol.calls import on_workers, wait_for_all
 from mindrl.protocol.requests import Request, Response, SamplingSettings
@@ -26,7 +27,10 @@ from mindrl.rollout.turns import Turns
 
 
 class Generator:
-    """Moves episodes between the engine and their environments, until they end. One thread at a time is in here."""
+    """Moves episodes between the engine and their environments, until they end.
+
+    In async RL a second thread does that between the caller's calls. Only one thread at a time is in here.
+    """
 
     def __init__(self, inputs: Inputs, roles: Mapping[Role, RoleHandle], cluster: Cluster) -> None:
         assert inputs.prompts
@@ -45,6 +49,11 @@ class Generator:
         self._tickets, self._sync_count = count(), 0
         # Batches that depend on the environments' timing would round differently from run to run.
         self._in_lockstep = self.config.engine == "native" and not self.config.max_staleness
+        # The updates that the actor's weights had had at the last `update_weights`.
+        self._actor_version = 0
+        self._runs_ahead = False
+        self._background: Future[None] | None = None
+        self._stop_background = threading.Event()
 
     def settings(self, max_new_tokens: int | None, section: Rollout | Evaluation | None) -> SamplingSettings:
         """With the temperature and the filters of a recipe's `section`, or greedy without one."""
@@ -63,55 +72,99 @@ class Generator:
             for (group, prompt), ticket in zip(prompts.items(), self._tickets, strict=False)
             for position in range(group_size)
         ]
-        for episode in episodes:
-            if self.turns:
-                self.turns.reset(episode)
-            else:
-                self._waiting.append(episode)
+        with self._in_foreground():
+            for episode in episodes:
+                if self.turns:
+                    self.turns.reset(episode)
+                else:
+                    self._waiting.append(episode)
         return episodes
 
     def finish(self, episodes: Sequence[Episode], metrics: Metrics, for_training: bool) -> list[Sample]:
         """Generate until these episodes have ended, and return their samples in order, with rewards."""
-        with timed(metrics, "rollout"):
-            unfinished = list(episodes)
-            while unfinished := [episode for episode in unfinished if not episode.finish]:
-                self._advance()
+        with timed(metrics, "rollout"), self._in_foreground():
+            for episode in episodes:
+                while not episode.finish:
+                    if not self.engine.has_replicas:
+                        self._load_weights(self._actor_version, metrics)
+                    self._advance()
         with timed(metrics, "reward"):
             if Role.REWARD_MODEL in self.roles and not self.engine.weight_sync:
-                self.engine.release()  # the reward model may need the native sampler's memory
+                self.release()  # the reward model may need the native sampler's memory
             return self.rewards.finish(episodes, for_training)
+
+    def release(self) -> None:
+        """As `RolloutEngine.release`."""
+        with self._in_foreground():
+            self.engine.release()
+
+    def sleep(self) -> None:
+        """Give the memory of colocated devices back to training. In async RL there are none."""
+        if not self.config.max_staleness:
+            self.engine.sleep()
 
     @contextmanager
     def in_background(self) -> Iterator[None]:
-        """Async RL: go on with the episodes that have been launched, on a second thread, while the block runs."""
-        stop = threading.Event()
+        """Async RL: during the block, launched episodes go on whatever the caller does, be it an update or a save."""
+        self._runs_ahead = bool(self.config.max_staleness)
+        try:
+            yield
+        finally:
+            self._runs_ahead = False
+            error = self._end_background()
+        if error:
+            raise error
 
-        def work() -> None:
-            while not stop.is_set() and (self._waiting or self._is_busy):
-                self._advance()
+    def _end_background(self) -> BaseException | None:
+        """Wait for the second thread to leave, and return its error."""
+        background, self._background = self._background, None
+        self._stop_background.set()
+        error = background.exception() if background else None
+        self._stop_background.clear()
+        return error
 
-        with ThreadPoolExecutor(1) as thread:
-            working = thread.submit(work)
-            try:
-                yield
-            finally:
-                stop.set()
-        working.result()
+    def _work_in_background(self) -> None:
+        # Only the caller's thread can give a replica's replacement its weights, since the actor may be training.
+        while not self._stop_background.is_set() and (self._waiting or self._is_busy) and self.engine.has_replicas:
+            self._advance()
 
-    def update_weights(self, version: int, metrics: Metrics) -> None:
-        """Bring the engine to the actor's weights, which have had `version` updates, and probe that they arrived."""
+    @contextmanager
+    def _in_foreground(self) -> Iterator[None]:
+        """Keep the second thread out during the block."""
+        if error := self._end_background():
+            raise error
+        yield
+        if self._runs_ahead:
+            self._background = DaemonThreads(1).submit(self._work_in_background)
+
+    def update_weights(self, version: int, metrics: Metrics, is_due: bool = True) -> None:
+        """Bring the engine to the actor's weights, which have had `version` updates, and wake it.
+
+        Unless a sync `is_due`, the engine goes on with older weights, provided that all of its replicas have them.
+        """
+        engine, self._actor_version = self.engine, version
+        with self._in_foreground():
+            with timed(metrics, "sync"):
+                if engine.asleep:
+                    self._empty_other_caches()
+                engine.check_replicas()
+            if not is_due and engine.weight_sync and engine.version is not None and not engine.is_restarting:
+                version = engine.version
+            self._load_weights(version, metrics)
+
+    def _load_weights(self, version: int, metrics: Metrics) -> None:
+        """It also probes that new weights have arrived."""
         engine = self.engine
-        is_new = version != engine.version
+        is_new = version != engine.version or engine.is_restarting
         with timed(metrics, "sync"):
-            if engine.asleep:
-                self._empty_other_caches()
             if is_new:
                 self._drain()
+            has_new_replica = engine.is_restarting
             if is_new or engine.asleep:
                 engine.load_weights(version)
         if is_new and engine.weight_sync:
             interval = self.config.agreement.probe_interval
-            if self._sync_count == 0 or (interval and self._sync_count % interval == 0):
+            if self._sync_count == 0 or has_new_replica or (interval and self._sync_count % interval == 0):
                 with timed(metrics, "probe"):
                     metrics["rollout/probe_error"] = probe(engine, self.inputs)
             self._sync_count += 1
@@ -122,9 +175,8 @@ class Generator:
         wait_for_all([on_workers(workers).call(WorkerInterface.free_memory) for workers in others])
 
     def _drain(self) -> None:
-        """Let the engine finish what it has. A partial rollout is paused instead, and goes on under the new weights."""
-        if self.config.partial:
-            self._receive(self.engine.pause())
+        """Let the replicas finish what they have. A partial rollout is paused instead, to go on under new weights."""
+        self._receive(self.engine.pause() if self.config.partial else self.engine.withdraw())
         while self._running:
             self._receive(self.engine.collect())
 

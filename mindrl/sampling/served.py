@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,6 +26,7 @@ class ServedSampler(InferenceEngine, RoleEngine):
         assert spec.rollout
         self.spec, self.config, self.device, self.on_progress = spec, spec.rollout, device, on_progress
         self.work = Work()
+        self.work_lock = threading.Lock()
         self.max_sequences = spec.rollout.sequences_at_a_time(device.traits)
         # The engine starts from a config alone.
         self.folder = tempfile.TemporaryDirectory(prefix="mindrl-")
@@ -37,7 +39,8 @@ class ServedSampler(InferenceEngine, RoleEngine):
         start = 0 if position == request.first else prompt
         stop = prompt + max(drawn - 1, 0)  # the last token is drawn, and never computed
         attended_pairs = (stop * (stop + 1) - start * (start + 1)) // 2
-        self.work = self.work.plus(Work(stop - start, attended_pairs, drawn))
+        with self.work_lock:
+            self.work = self.work.plus(Work(stop - start, attended_pairs, drawn))
 
     def checked_routes(self, routes: np.ndarray | None, tokens: int) -> np.ndarray:
         """The experts that the engine reported for routing replay, as int16 [tokens, layers, experts per token].
@@ -55,11 +58,9 @@ class ServedSampler(InferenceEngine, RoleEngine):
             raise RunError(f"{self.config.engine} reports no real routes on this device; unset rollout.replay_routes")
         return routes
 
-    def stop_sampling(self) -> None:
-        pass
-
     def take_usage(self) -> Usage:
-        work, self.work = self.work, Work()
+        with self.work_lock:
+            work, self.work = self.work, Work()
         return Usage(work, self.device.memory(), self.device.peak_memory(), ())
 
     def close(self) -> None:

@@ -12,10 +12,9 @@ def train_step(step: Step, rollouts: Rollouts) -> None:
     rollouts.update_weights(step)
     samples = rollouts.generate(step)
 
-    with rollouts.generating_ahead():
-        with step.phase("score"):
-            compute_logprobs(step, samples)
-        compute_advantages(step, samples)
-        with step.phase("update"):
-            update_actor(step, samples)
-        control_kl(step, samples)
+    with step.phase("score"):
+        compute_logprobs(step, samples)
+    compute_advantages(step, samples)
+    with step.phase("update"):
+        update_actor(step, samples)
+    control_kl(step, samples)

@@ -2,7 +2,6 @@
 
 import logging
 from collections import deque
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -44,14 +43,9 @@ class Rollouts:
 
     def update_weights(self, step: Step) -> None:
         """Sync the actor's weights to the sampler if `rollout.sync.interval` says so, and wake it if it sleeps."""
-        if not self.generator:
-            return
-        engine = self.generator.engine
-        is_due = (step.number - 1) % self.recipe.rollout.sync.interval == 0
-        if is_due or not engine.weight_sync or engine.version is None:
-            self.generator.update_weights(step.state.actor_version, step.metrics)
-        else:
-            self.generator.update_weights(engine.version, step.metrics)
+        if self.generator:
+            is_due = (step.number - 1) % self.recipe.rollout.sync.interval == 0
+            self.generator.update_weights(step.state.actor_version, step.metrics, is_due)
 
     def generate(self, step: Step) -> list[Sample]:
         """The step's samples, with their rewards. A colocated sampler then sleeps, to leave its memory to training.
@@ -65,7 +59,7 @@ class Rollouts:
             assert self.generator
             samples = self._sample_dynamically(self.generator, step)
             with step.phase("sync"):
-                self.generator.engine.sleep()
+                self.generator.sleep()
             if self.recipe.rollout.is_off_policy:
                 oldest = min(int(np.min(one.weight_versions)) for one in samples if one.weight_versions is not None)
                 step.metrics["rollout/lag"] = step.state.actor_version - oldest
@@ -73,10 +67,6 @@ class Rollouts:
         if self.recipe.reward.vary_flat_groups:
             vary_flat_groups(self.latest)
         return graded(self.latest)
-
-    def generating_ahead(self) -> AbstractContextManager[None]:
-        """Async RL: with `rollout.max_staleness`, later steps' samples are generated while the block runs."""
-        return self.generator.in_background() if self.generator else nullcontext()
 
     def _sample_dynamically(self, generator: Generator, step: Step) -> list[Sample]:
         """One round; or with DAPO's dynamic sampling, rounds until there are enough groups whose scores vary."""

@@ -6,6 +6,7 @@ from typing import Literal
 
 from mindrl.cluster.role_handle import RoleHandle
 from mindrl.data.sample import Sample
+from mindrl.errors import WorkerError
 from mindrl.planning.flops import flops, flops_per_unit
 from mindrl.protocol.calls import on_workers
 from mindrl.protocol.engines import RoleEngine
@@ -38,7 +39,15 @@ class UsageMeter:
 
     def _take(self) -> dict[Role, list[Usage]]:
         calls = {role: handle.engine.call(RoleEngine.take_usage) for role, handle in self.roles.items()}
-        return {role: call.result() for role, call in calls.items()}
+        usages = {}
+        for role, call in calls.items():
+            try:
+                usages[role] = call.result()
+            except WorkerError:
+                # The next weight sync finds an engine's dead replica too, and can start it again.
+                if not (self.roles[role].spec.rollout and self.roles[role].spec.role_config.devices):
+                    raise
+        return usages
 
     def reset(self) -> None:
         """Forget the work since the last call, as after an evaluation."""

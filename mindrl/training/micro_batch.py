@@ -48,8 +48,7 @@ class MicroBatch:
 
         A shared prefix follows its first sample.
         """
-        assert self.samples[0].routes is not None
-        routes = np.full((len(self.packed.tokens), *self.samples[0].routes.shape[1:]), -1, np.int16)
+        routes = np.full((len(self.packed.tokens), *np.asarray(self.samples[0].routes).shape[1:]), -1, np.int16)
         for sample, path in reversed(list(zip(self.samples, self.packed.paths, strict=True))):
             routes[path] = sample.routes
         parts = self.network.layout.tp if self.network.config.sequence_parallel else 1

@@ -45,7 +45,7 @@ def used(monkeypatch, tmp_path, request):
 
         def close(self):
             for group in self.groups:
-                if len(group.last.results) == group.size:
+                if len(group.last.results) == len(group.last.ranks):
                     calls.update(sum(group.run(device_doubles.kernel_calls), Counter()))
             super().close()
 

@@ -88,7 +88,7 @@ def test_a_prefix_cache_that_cannot_be_reset_stops_the_run(tmp_path, tiny, monke
     load_weights = VllmSampler.load_weights
 
     def with_a_stray_request(sampler, *arguments):
-        sampler.start_sampling([Request(0, np.arange(3), 1, SamplingSettings(1, frozenset()), (0,), 1)])
+        sampler.replica.submit([Request(0, np.arange(3), 1, SamplingSettings(1, frozenset()), (0,), 1)])
         load_weights(sampler, *arguments)
 
     monkeypatch.setattr(VllmSampler, "load_weights", with_a_stray_request)

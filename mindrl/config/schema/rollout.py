@@ -143,6 +143,11 @@ class Rollout(Section):
         return self.uses_server and not (self.devices or self.urls)
 
     @property
+    def ranks_in_step(self) -> int:
+        """The ranks of vLLM or SGLang that step together: a replica's, or those of the replicas that share experts."""
+        return max(self.parallel.tp, self.parallel.ep) * self.parallel.pp
+
+    @property
     def keeps_weights_asleep(self) -> bool:
         """Whether a sleeping engine must keep its weights, because it may wake without being sent all of them."""
         return self.sync.interval > 1 or not self.sync.merge_lora

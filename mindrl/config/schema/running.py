@@ -106,7 +106,7 @@ class Run(Section):
     profile: Annotated[list[Count], BeforeValidator(as_list)] = []
     """Writes a trace of these steps from every rank into `profiles/`."""
     max_restarts: Whole = 0
-    """Times to restart from the last checkpoint after a worker has failed."""
+    """Restarts after a failure: of a vLLM or SGLang replica alone, or else of the run from its last checkpoint."""
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = []
     """Also sends the metrics to `tensorboard` or `wandb`. One that fails is dropped with a warning."""
     wandb: dict[str, Any] = {}

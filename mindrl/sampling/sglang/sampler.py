@@ -4,41 +4,50 @@ import base64
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
-from itertools import cycle
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 
 from mindrl.errors import WorkerError
 from mindrl.host import DaemonThreads
 from mindrl.protocol.requests import Request, Response
+from mindrl.protocol.sampler import ServerLauncher
 from mindrl.protocol.specs import EngineSpec
+from mindrl.sampling.dispatch import Dispatcher
+from mindrl.sampling.host_group import HostGroup
+from mindrl.sampling.looping import LoopingSampler
 from mindrl.sampling.sglang.client import Client, Transient
 from mindrl.sampling.sglang.engine import SglangEngine
+from mindrl.sampling.sglang.server import Server
 from patches import Device
 
-_NO_IDS = np.zeros(0, np.int32)
-_NO_LOGPROBS = np.zeros(0, np.float32)
+# A step waits this long for a sample to finish. New requests wait behind it.
+_STEP_SECONDS = 0.02
 
 
-class SglangSampler(SglangEngine):
-    """Generates by one HTTP request for each sample."""
+class _Servers:
+    """A rank's servers, as the loop steps them: one HTTP request for each sample, to the server that has room."""
 
-    def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
-        super().__init__(spec, device, on_progress)
-        # Some more than the servers decode at a time, so that they never wait for a request.
-        self.threads = DaemonThreads(2 * self.max_sequences * len(self.clients))
-        self.round_robin = cycle(self.clients)
-        self.outstanding: set[Future[Response]] = set()
+    def __init__(self, rank: SglangEngine) -> None:
+        self.rank, self.clients = rank, rank.clients
+        self.dispatcher = Dispatcher(len(self.clients), rank.max_sequences)
+        self.threads = DaemonThreads(2 * rank.max_sequences * len(self.clients))
+        # The index of each sample's server.
+        self.running: dict[Future[Response], int] = {}
+        self.finished: list[Response] = []
         self.pausing = False
 
-    def start_sampling(self, requests: list[Request]) -> None:
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.running)
+
+    def submit(self, requests: list[Request]) -> None:
         if not self.clients:
             return
-        for request in requests:
-            client = next(self.round_robin)  # a group stays together, to share its prompt in the prefix cache
+        for index, request in self.dispatcher.deal(requests):
             for position in request.positions:
-                self.outstanding.add(self.threads.submit(self._generate, client, request, position))
+                self.running[self.threads.submit(self._generate, self.clients[index], request, position)] = index
 
     def _generate(self, client: Client, request: Request, position: int) -> Response:
         settings = request.settings
@@ -53,11 +62,11 @@ class SglangSampler(SglangEngine):
             "no_stop_trim": True,
         }
         body = {"input_ids": request.prompt_ids.tolist(), "sampling_params": options, "return_logprob": True}
-        body |= {"return_routed_experts": self.config.replay_routes, "lora_path": self.adapter}
+        body |= {"return_routed_experts": self.rank.config.replay_routes, "lora_path": self.rank.adapter}
 
         def attempt() -> Response:
             if self.pausing:
-                return Response(request.group, position, _NO_IDS, _NO_LOGPROBS, "paused")
+                return Response.not_begun(request.group, position)
             return self._read(client.once("/generate", body), request, position)
 
         return client.retrying("/generate", attempt)
@@ -76,31 +85,71 @@ class SglangSampler(SglangEngine):
         if finish not in ("stop", "length") or not len(ids):
             raise Transient(f"it returned {len(ids)} tokens, for the reason {information['finish_reason']}")
         routes = None
-        if self.config.replay_routes:
+        if self.rank.config.replay_routes:
             flat = np.frombuffer(base64.b64decode(information.get("routed_experts") or ""), np.int32)
-            routes = self.checked_routes(flat, len(request.prompt_ids) + len(ids) - 1)
-        self.count_work(request, position, len(ids))
+            routes = self.rank.checked_routes(flat, len(request.prompt_ids) + len(ids) - 1)
+        self.rank.count_work(request, position, len(ids))
         return Response(request.group, position, ids, logprobs, finish, routes)
 
-    def sample(self) -> list[Response]:
-        done, self.outstanding = wait(self.outstanding, 0.1, FIRST_COMPLETED)
+    def step(self) -> None:
+        done = wait(self.running, _STEP_SECONDS, FIRST_COMPLETED).done
+        if self.rank.server:
+            self.rank.server.check_alive()
+        for future in done:
+            self.dispatcher.finish(self.running.pop(future))
+            self.finished.append(future.result())
+        self.submit([])
+
+    def abort(self) -> None:
+        """Have the servers end all of their requests."""
+        for client in self.clients:
+            client.post("/abort_request", abort_all=True)
+
+    def pause(self) -> None:
+        self.pausing = True
+        for request in self.dispatcher.withdraw():
+            self.finished += [Response.not_begun(request.group, position) for position in request.positions]
+        while self.running:
+            self.abort()  # again and again, since a request may have been on its way
+            self.step()
+        self.pausing = False
+
+
+class SglangSampler(LoopingSampler, SglangEngine, ServerLauncher):
+    """Generates on the rank that has the `clients`. The loops of the other ranks have nothing to do."""
+
+    def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
+        super().__init__(spec, device, on_progress)
+        self._start_serving()
+
+    def _start_serving(self) -> None:
+        self.servers = _Servers(self)
+        self.start_loop(self.servers, HostGroup(), answers=True, name="SGLang")
+
+    def _end_serving(self) -> None:
+        self.end_loop()
+        self.servers.pausing = True  # no request is tried again
+
+    def stop_sampling(self) -> None:
+        super().stop_sampling()
         if self.server:
             self.server.check_alive()
-        return [future.result() for future in done]
 
-    def pause(self) -> list[Response]:
-        self.pausing = True
-        responses = []
-        while self.outstanding:
-            # Again and again, since a request may have been on its way.
-            self._tell_all("/abort_request", abort_all=True)
-            responses += self.sample()
-        self.pausing = False
-        return responses
+    def relaunch(self) -> None:
+        self._end_serving()
+        self.device.api.empty_cache()
+        dist.barrier(self.replica)  # the server measures the free memory of all the replica's devices
+        if self.server:
+            self.server.close()
+            self.server = Server(self.spec, self.folder.name, self.device, self.on_progress)
+            self.clients = [self.server.client]
+        self.adapter = None
+        self.sleep()
+        self._start_serving()
 
     def close(self) -> None:
-        self.pausing = True
+        self._end_serving()
         with suppress(WorkerError):  # the servers may be why the run is ending
-            if self.outstanding and not self.server:
-                self._tell_all("/abort_request", abort_all=True)
+            if self.servers.is_busy and not self.server:
+                self.servers.abort()
         super().close()

@@ -10,11 +10,13 @@ import torch.distributed as dist
 from mindrl.errors import RunError
 from mindrl.protocol.requests import Request, Response
 from mindrl.protocol.specs import EngineSpec
+from mindrl.sampling.host_group import GLOO_OPTIONS, HostGroup
+from mindrl.sampling.looping import LoopingSampler
 from mindrl.sampling.vllm.engine import VllmEngine
 from patches import Device
 
-# What has finished is handed in this often, so that scoring overlaps with sampling.
-_PASSES_PER_CALL = 16
+# Peers agree on their messages once a step, by an all-reduce on the host. New requests wait for this many passes.
+_PASSES_PER_STEP = 4
 
 
 @dataclass
@@ -27,17 +29,21 @@ class _Sequence:
     logprobs: list[float] = field(default_factory=list)
 
 
-class VllmSampler(VllmEngine):
-    """It runs only while `sample` steps it."""
+class _Replica:
+    """A rank's `LLMEngine`, as the loop steps it. Only the rank that `answers` counts the work."""
 
-    def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
-        super().__init__(spec, device, on_progress)
-        parallel = spec.role_config.parallel
-        # Whether this is the rank of its replica that returns the responses.
-        self.answers = dist.get_rank() % (parallel.tp * parallel.pp) == 0
+    def __init__(self, rank: VllmEngine, answers: bool) -> None:
+        self.rank, self.engine, self.answers = rank, rank.engine, answers
         self.sequences: dict[str, _Sequence] = {}
+        self.finished: list[Response] = []
+        # The device's stream on the thread that loads the weights.
+        self.stream: Any = None
 
-    def start_sampling(self, requests: list[Request]) -> None:
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.sequences)
+
+    def submit(self, requests: list[Request]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         for request in requests:
@@ -45,7 +51,7 @@ class VllmSampler(VllmEngine):
             for position in request.positions:
                 options = SamplingParams(
                     max_tokens=request.budget,
-                    temperature=settings.temperature / self.spec.temperature,
+                    temperature=settings.temperature / self.rank.spec.temperature,
                     top_k=max(settings.top_k, 0),
                     top_p=settings.top_p,
                     min_p=settings.min_p,
@@ -62,41 +68,66 @@ class VllmSampler(VllmEngine):
                     name,
                     {"type": "token", "prompt_token_ids": request.prompt_ids.tolist()},
                     options,
-                    lora_request=self.adapter,
+                    lora_request=self.rank.adapter,
                 )
 
-    def _response(self, name: str, finish: Literal["stop", "length", "paused"], routes: Any = None) -> Response:
+    def _finish(self, name: str, finish: Literal["stop", "length", "paused"], routes: Any = None) -> None:
         sequence = self.sequences.pop(name)
+        if not self.answers:
+            return
         request, ids = sequence.request, np.array(sequence.ids, dtype=np.int32)
-        if self.answers:
-            self.count_work(request, sequence.position, len(ids))
-        if self.config.replay_routes and finish != "paused":
-            routes = self.checked_routes(routes, len(request.prompt_ids) + len(ids) - 1)
-        return Response(request.group, sequence.position, ids, np.array(sequence.logprobs, np.float32), finish, routes)
+        self.rank.count_work(request, sequence.position, len(ids))
+        if self.rank.config.replay_routes and finish != "paused":
+            routes = self.rank.checked_routes(routes, len(request.prompt_ids) + len(ids) - 1)
+        logprobs = np.array(sequence.logprobs, np.float32)
+        self.finished.append(Response(request.group, sequence.position, ids, logprobs, finish, routes))
 
-    def sample(self) -> list[Response]:
-        responses = []
-        for _ in range(_PASSES_PER_CALL):
-            if not self.engine.has_unfinished_requests():
-                if self.sequences:
-                    raise RunError(f"vLLM went idle without finishing {len(self.sequences)} sample(s)")
-                break
-            for output in self.engine.step():
-                sequence = self.sequences[output.request_id]
-                (delta,) = output.outputs
-                sequence.ids += delta.token_ids
-                sequence.logprobs += [
-                    by_id[token].logprob for token, by_id in zip(delta.token_ids, delta.logprobs, strict=False)
-                ]
-                if not output.finished:
-                    continue
-                if delta.finish_reason not in ("stop", "length"):
-                    raise RunError(f"vLLM ended a sample for the reason {delta.finish_reason!r}")
-                responses.append(self._response(output.request_id, delta.finish_reason, delta.routed_experts))
-            self.on_progress()
-        return responses if self.answers else []
+    def _take(self, output: Any) -> None:
+        sequence = self.sequences[output.request_id]
+        (delta,) = output.outputs
+        sequence.ids += delta.token_ids
+        sequence.logprobs += [
+            by_id[token].logprob for token, by_id in zip(delta.token_ids, delta.logprobs, strict=False)
+        ]
+        if not output.finished:
+            return
+        if delta.finish_reason not in ("stop", "length"):
+            raise RunError(f"vLLM ended a sample for the reason {delta.finish_reason!r}")
+        self._finish(output.request_id, delta.finish_reason, delta.routed_experts)
 
-    def pause(self) -> list[Response]:
+    def step(self) -> None:
+        # vLLM would give this thread a stream of its own, which nothing orders after the loading of the weights.
+        with self.rank.device.api.stream(self.stream):
+            for _ in range(_PASSES_PER_STEP):
+                # Replicas that share experts all-reduce here, and an idle one then makes a dummy pass for the others.
+                if not self.engine.has_unfinished_requests():
+                    if self.sequences:
+                        raise RunError(f"vLLM went idle without finishing {len(self.sequences)} sample(s)")
+                    return
+                for output in self.engine.step():
+                    self._take(output)
+
+    def pause(self) -> None:
         self.engine.abort_request(list(self.sequences))
-        responses = [self._response(name, "paused") for name in list(self.sequences)]
-        return responses if self.answers else []
+        for name in list(self.sequences):
+            self._finish(name, "paused")
+
+
+class VllmSampler(LoopingSampler, VllmEngine):
+    """Steps the engine on the loop's thread. The loop is at rest whenever the engine loads weights, sleeps or wakes."""
+
+    def __init__(self, spec: EngineSpec, device: Device, on_progress: Callable[[], None]) -> None:
+        super().__init__(spec, device, on_progress)
+        parallel, peer_count = spec.role_config.parallel, self.config.ranks_in_step
+        answers = dist.get_rank() % (parallel.tp * parallel.pp) == 0
+        peers = HostGroup(dist.new_subgroups(peer_count, **GLOO_OPTIONS)[0] if peer_count > 1 else None)
+        self.replica = _Replica(self, answers)
+        self.start_loop(self.replica, peers, answers, "vLLM")
+
+    def start_sampling(self, requests: list[Request]) -> None:
+        self.replica.stream = self.device.api.current_stream()
+        super().start_sampling(requests)
+
+    def close(self) -> None:
+        self.end_loop()
+        super().close()
