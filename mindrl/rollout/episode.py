@@ -1,6 +1,7 @@
 """One sample in the making: over several turns, and over pauses for new weights."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -26,10 +27,10 @@ class Episode:
     ticket: int
     # The longest prompt with its response.
     context: int
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    is_drawn: list[bool] = field(default_factory=list)
+    ids: np.ndarray = field(default_factory=partial(np.zeros, 0, np.int32))
+    logprobs: np.ndarray = field(default_factory=partial(np.zeros, 0, np.float32))
+    versions: np.ndarray = field(default_factory=partial(np.zeros, 0, np.int32))
+    is_drawn: np.ndarray = field(default_factory=partial(np.zeros, 0, bool))
     routes: Routes | None = None
     # Set when it has ended.
     finish: Literal["stop", "length"] | None = None
@@ -47,7 +48,7 @@ class Episode:
     @property
     def last_turn(self) -> np.ndarray:
         """The [tokens] ids that the policy has drawn since the last observation."""
-        return np.array(self.ids[self.turn_start :], dtype=np.int32)
+        return self.ids[self.turn_start :]
 
     @property
     def before_last_turn(self) -> np.ndarray:
@@ -56,26 +57,27 @@ class Episode:
 
     def tokens(self) -> np.ndarray:
         """The [tokens] ids of the prompt and the response. Until there is a response, it is the prompt's own array."""
-        return np.concatenate([self.prompt.ids, np.array(self.ids, dtype=np.int32)]) if self.ids else self.prompt.ids
+        return np.concatenate([self.prompt.ids, self.ids]) if len(self.ids) else self.prompt.ids
 
     def request(self, tokens: np.ndarray) -> Request:
         """The request for this episode's next tokens. `tokens` is what `self.tokens()` has given."""
-        return Request(self.ticket, tokens, 1, self.settings, self.seed, self.room, self.position, sum(self.is_drawn))
+        drawn = int(self.is_drawn.sum())
+        return Request(self.ticket, tokens, 1, self.settings, self.seed, self.room, self.position, drawn)
 
-    def _extend(self, ids: list[int], logprobs: list[float], version: int, is_drawn: bool) -> None:
-        self.ids += ids
-        self.logprobs += logprobs
-        self.versions += [version] * len(ids)
-        self.is_drawn += [is_drawn] * len(ids)
+    def _extend(self, ids: np.ndarray, logprobs: np.ndarray, version: int, is_drawn: bool) -> None:
+        self.ids = np.concatenate([self.ids, ids], dtype=np.int32)
+        self.logprobs = np.concatenate([self.logprobs, logprobs], dtype=np.float32)
+        self.versions = np.concatenate([self.versions, np.full(len(ids), version, np.int32)])
+        self.is_drawn = np.concatenate([self.is_drawn, np.full(len(ids), is_drawn)])
 
     def add_response(self, response: Response, version: int) -> None:
         """Append the tokens that the sampler drew, with weights that had had `version` updates."""
-        self._extend(response.ids.tolist(), response.logprobs.tolist(), version, is_drawn=True)
+        self._extend(response.ids, response.logprobs, version, is_drawn=True)
         self.routes = response.routes
 
     def add_observation(self, ids: list[int]) -> None:
         """Append an environment's tokens, which are masked out of the loss, and begin the next turn."""
-        self._extend(ids, [0.0] * len(ids), self.versions[-1], is_drawn=False)
+        self._extend(np.array(ids, np.int32), np.zeros(len(ids), np.float32), self.versions[-1], is_drawn=False)
         self.turns += 1
         self.turn_start = len(self.ids)
 
@@ -85,11 +87,11 @@ class Episode:
         return Sample(
             self.group,
             self.prompt.ids,
-            np.array(self.ids, dtype=np.int32),
+            self.ids,
             self.finish,
-            loss_mask=None if all(self.is_drawn) else np.array(self.is_drawn),
-            sampler_logprobs=np.array(self.logprobs, dtype=np.float32),
-            weight_versions=np.array(self.versions, dtype=np.int32),
+            loss_mask=None if self.is_drawn.all() else self.is_drawn,
+            sampler_logprobs=self.logprobs,
+            weight_versions=self.versions,
             routes=self.routes,
             prompt=self.prompt,
         )

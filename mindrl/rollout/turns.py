@@ -89,7 +89,7 @@ class Turns:
             episode = self.calls.pop(future)
             if error := future.exception():
                 raise self._error(episode, f"raised {type(error).__name__}: {error}") from error
-            if episode.ids:
+            if len(episode.ids):
                 self._feed_back(episode, future.result())
             else:
                 self._begin(episode, future.result())
@@ -119,7 +119,7 @@ class Turns:
         if feedback.observation is None:
             episode.finish = "stop"
             return
-        ids = self.tokenizer.between_turns(episode.ids[-1], feedback.role, feedback.observation, self.data)
+        ids = self.tokenizer.between_turns(int(episode.ids[-1]), feedback.role, feedback.observation, self.data)
         if episode.turns == self.config.max_turns or len(ids) >= episode.room:
             episode.finish = "length"
         else:

@@ -1,5 +1,6 @@
 """The `rollout` section: the sampler, its weight sync, async RL and multi-turn environments."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -145,7 +146,7 @@ class Rollout(Section):
     @property
     def ranks_in_step(self) -> int:
         """The ranks of vLLM or SGLang that step together: a replica's, or those of the replicas that share experts."""
-        return max(self.parallel.tp, self.parallel.ep) * self.parallel.pp
+        return math.lcm(self.parallel.replica_size, self.parallel.expert_span)
 
     @property
     def keeps_weights_asleep(self) -> bool:

@@ -28,11 +28,14 @@ def _on_own_experts(forward: Any) -> Any:
     """Wrap an MoE kernel so that it gets local expert ids, and a weight of zero for other ranks' experts."""
 
     def mapped(self: Any, layer: Any, tokens: Tensor, weights: Tensor, experts: Tensor, *rest: Any) -> Tensor:
-        if layer.expert_map is not None:
-            own = layer.expert_map[experts.long()]
-            weights = weights * (own >= 0)
-            experts = own.clamp(min=0).to(experts.dtype)
-        return forward(self, layer, tokens, weights, experts, *rest)
+        if layer.expert_map is None:
+            return forward(self, layer, tokens, weights, experts, *rest)
+        own = layer.expert_map[experts.long()]
+        weights = (weights * (own >= 0)).reshape(-1, 1)
+        # A row for each choice: the kernel in plain torch miscounts a row that names one expert twice.
+        rows = tokens.repeat_interleave(experts.shape[1], 0)
+        outputs = forward(self, layer, rows, weights, own.clamp(min=0).to(experts.dtype).reshape(-1, 1), *rest)
+        return outputs.unflatten(0, experts.shape).sum(1)
 
     return mapped
 
