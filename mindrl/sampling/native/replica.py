@@ -36,6 +36,8 @@ class Replica:
         evicts_first = self.device.grows_memory and not self.spec.has_turns
         self.pool = PagePool(self.device.page_size, self.capacity, evicts_first)
         self.scheduler = Scheduler(self.pool, self.spec.max_sequences, self.spec.prefill_tokens)
+        # The groups that are to be paused before the next pass.
+        self.leaving: set[int] = set()
 
     @property
     def is_busy(self) -> bool:
@@ -53,6 +55,22 @@ class Replica:
             self.finished += sequence.responses("paused")
         self._forget()
 
+    def pause_group(self, group: int) -> None:
+        """End one group's responses as far as they have got, in the first step that no prefill is under way."""
+        self.leaving.add(group)
+
+    def _pause_leaving(self) -> None:
+        self._collect()
+        scheduler = self.scheduler
+        for sequence in (*scheduler.running, *scheduler.waiting):
+            if sequence.request.group in self.leaving:
+                self.finished += sequence.responses("paused")
+                if sequence.pages:
+                    scheduler.remove(sequence)
+                else:
+                    scheduler.waiting.remove(sequence)
+        self.leaving.clear()
+
     def sleep(self, longest_sample: int = 0) -> None:
         """Drop every cached prefix, and give the cache's memory back unless it is to stay. Nothing is running."""
         self._forget()
@@ -63,6 +81,8 @@ class Replica:
 
     def step(self) -> None:
         """Queue a prefill, or else some decoding passes. Where replicas share experts, that is always one pass."""
+        if self.leaving and not self.scheduler.prefilling:  # where a sequence may count on another's pages
+            self._pause_leaving()
         chunks = self.scheduler.next_prefill()
         if chunks:
             self._prepare_cache()
