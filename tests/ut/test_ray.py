@@ -186,6 +186,30 @@ def test_two_nodes_with_separate_folders_resume_swapped(tmp_path, tiny, forked):
 
 
 @pytest.mark.slow
+def test_separate_nodes_fetch_each_others_slices_for_another_layout_and_for_a_new_run(
+    tmp_path, tiny, forked, monkeypatch
+):
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for folder in folders:
+        folder.mkdir()
+    common = {"model.dtype": "bfloat16", "run.save_interval": 1, "run.keep_checkpoints": 9, **TWO}
+    apart = {"cluster.no_shared_storage": True, "cluster.devices_per_node": 1}
+
+    def train_both_ways(name, steps, settings):
+        parts = runs.sampling_settings(tiny(), steps), common, settings
+        on_two_nodes(folders, "train", *runs.as_arguments(name, *parts, apart))
+        with monkeypatch.context() as patched:
+            patched.chdir(tmp_path)
+            runs.assert_same_results(folders[0] / name, runs.train(tmp_path / name, *parts))
+
+    # Each node has half of the master weights. No export gathers those of steps 1 and 2.
+    train_both_ways("run", 3, {})
+    assert sorted(map(sorted, (rank_files(folder, 1) for folder in folders))) == [["rank_00000"], ["rank_00001"]]
+    train_both_ways("resumed", 3, {"run.resume": "run/checkpoints/step_0000001", "actor.parallel.tp": 2})
+    train_both_ways("new", 1, {"model.path": "run/checkpoints/step_0000002", "actor.parallel.pp": 2})
+
+
+@pytest.mark.slow
 def test_the_first_node_gets_every_ranks_log_without_either_nodes_secrets(tmp_path, tiny):
     folders = [tmp_path / "first", tmp_path / "second"]
     for folder in folders:
@@ -212,33 +236,45 @@ def test_npus_are_found_in_whatever_order_ray_names_them(tmp_path):
 
 
 @pytest.mark.slow
-def test_twenty_kills_never_lose_the_last_checkpoint(tmp_path, tiny):
+def test_twenty_kills_never_lose_the_last_checkpoint(tmp_path, tiny, monkeypatch):
+    monkeypatch.setenv("MINDRL_TEST_HOLDS", str(tmp_path))
+    slow_disk = f"{runs.ROOT}/tests/support/checkpoint_watch.py:loss_on_a_slow_disk"
     settings = (
         runs.sampling_settings(tiny("qwen3_moe"), 150),
         TWO,
         {"actor.parallel.ep": 2, "cluster.cpu_gemm": "default"},
+        {"algorithm.policy_loss": slow_disk, "algorithm.entropy_coef": 0.01},
     )
     saving = {"run.save_interval": 1, "run.keep_checkpoints": 1}
-    run, chance, saved, during_a_save = tmp_path / "run", random.Random(0), 0, 0
+    run, chance, saved = tmp_path / "run", random.Random(0), 0
 
-    def unfinished_saves():
-        return [path for path in run.glob("checkpoints/*") if not (path / "state.json").exists()]
+    def finished_step():
+        return max((int(path.parent.name[5:]) for path in run.glob("checkpoints/*/state.json")), default=0)
+
+    def training_has_overtaken_a_write():
+        step = finished_step() + 1
+        is_writing = any(run.glob(f"checkpoints/step_{step:07d}/**/*.incoming-write"))
+        return is_writing and (run / "metrics.jsonl").read_text().count("\n") > step
 
     for kill in range(20):
+        hold = tmp_path / f"hold_{chance.randrange(2)}"
         with train(tmp_path, "run", *settings, saving) as command:
-            command.wait_for(f"iteration: {saved + 2} /")
+            command.wait_for(f"iteration: {saved + 3} /")
             victim = chance.choice(command.workers()) if kill % 2 else psutil.Process(command.process.pid)
             time.sleep(chance.uniform(0, 0.4))
-            if kill % 4 < 2:
-                wait_until(unfinished_saves)
+            is_in_a_write = kill % 4 < 2
+            if is_in_a_write:
+                hold.touch()  # one rank's write stalls, and the other's ends
+                wait_until(training_has_overtaken_a_write)
+            finished = finished_step()
             victim.kill()
             command.finish(1 if kill % 2 else -signal.SIGKILL)
-        during_a_save += bool(unfinished_saves())
         step = runs.read_state(run)["step"]
-        assert step > saved and step >= len(runs.metrics(run)) - 1
+        assert step >= finished > saved and step >= len(runs.metrics(run)) - 2
+        if is_in_a_write:
+            assert training_has_overtaken_a_write()  # still, so the kill fell in it
+            hold.unlink()
         saved = step
-    print(f"{during_a_save} of 20 kills left a save unfinished")
-    assert during_a_save >= 5
     for name in ("run", "unbroken"):
         with train(tmp_path, name, *settings) as command:
             command.finish()
