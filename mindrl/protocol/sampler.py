@@ -11,8 +11,8 @@ NATIVE_SAMPLER = "native sampler"
 class Sampler(ABC):
     """A replica runs its own loop. Its first rank returns the responses, and the others none.
 
-    `start_sampling` and `pause` must go to all the ranks that step together: a replica's, or those of the replicas that
-    share their experts. `sample` may go to any rank alone.
+    `sample` may go to any rank alone. Other calls must go to all the ranks that step together: a replica's, or those of
+    the replicas that share their experts.
     """
 
     @abstractmethod
@@ -26,6 +26,10 @@ class Sampler(ABC):
     @abstractmethod
     def pause(self) -> list[Response]:
         """Return every outstanding response as far as it has got, for a partial rollout."""
+
+    @abstractmethod
+    def pause_group(self, group: int) -> None:
+        """End one group's responses as far as they have got, so that it can go on elsewhere. `sample` returns them."""
 
     @abstractmethod
     def stop_sampling(self) -> None:

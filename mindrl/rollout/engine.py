@@ -130,7 +130,7 @@ class RolloutEngine:
     def collect(self) -> list[Response]:
         """The responses that have finished, after a short wait at most.
 
-        The samples of a replica that has died come back as `paused`, with no tokens.
+        Some may be `paused`, and are to be asked for again: their replica has died, or another has more room for them.
         """
         start = time.monotonic()
         responses = self._receive(self._replicas.collect())

@@ -46,6 +46,11 @@ class Episode:
         return min(self.settings.max_new_tokens, self.context - len(self.prompt.ids)) - len(self.ids)
 
     @property
+    def is_in_a_turn(self) -> bool:
+        """Whether the policy has drawn some of the present turn."""
+        return len(self.ids) > self.turn_start
+
+    @property
     def last_turn(self) -> np.ndarray:
         """The [tokens] ids that the policy has drawn since the last observation."""
         return self.ids[self.turn_start :]

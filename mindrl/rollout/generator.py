@@ -176,9 +176,16 @@ class Generator:
 
     def _drain(self) -> None:
         """Let the replicas finish what they have. A partial rollout is paused instead, to go on under new weights."""
-        self._receive(self.engine.pause() if self.config.partial else self.engine.withdraw())
-        while self._running:
-            self._receive(self.engine.collect())
+        engine = self.engine
+        if self.config.partial:
+            self._receive(engine.pause())
+            return
+        self._receive(engine.withdraw())
+        # A response that was paused, to move to another replica, is finished too.
+        while engine.has_replicas and (self._running or any(episode.is_in_a_turn for episode in self._waiting)):
+            self._submit([episode for episode in self._waiting if episode.is_in_a_turn])
+            self._receive(engine.collect())
+        self._receive(engine.withdraw())
 
     @property
     def _is_busy(self) -> bool:
@@ -192,14 +199,13 @@ class Generator:
             for episode in self.turns.answered(waits=has_nothing_else):
                 self._pass_on(episode)
         if not (self._in_lockstep and self._is_busy):
-            self._submit_waiting()
+            self._submit(self._waiting)
         if self._running:
             self._receive(self.engine.collect())
 
-    def _submit_waiting(self) -> None:
-        """Neighbours of one group that have only their prompt so far become one request."""
-        ready = sorted(self._waiting, key=lambda episode: (episode.ticket, episode.position))
-        self._waiting = []
+    def _submit(self, episodes: Sequence[Episode]) -> None:
+        """Send some of those that wait. Neighbours of one group that have only their prompt become one request."""
+        ready = sorted(episodes, key=lambda episode: (episode.ticket, episode.position))
         requests: list[Request] = []
         for episode in ready:
             place, tokens = (episode.ticket, episode.position), episode.tokens()
@@ -210,6 +216,7 @@ class Generator:
             else:
                 requests.append(episode.request(tokens))
         if requests:
+            self._waiting = [one for one in self._waiting if (one.ticket, one.position) not in self._running]
             self.engine.submit(requests)
 
     def _receive(self, responses: Sequence[Response]) -> None:

@@ -102,20 +102,22 @@ class Replicas:
 
     def collect(self) -> list[Response]:
         """What has finished on any replica, after a short wait at most. The room that this leaves is filled first."""
+        self._move_a_group()
         self._poll()
         self._wait()
         self.submit([])
         return self._take_received()
 
     def withdraw(self) -> list[Response]:
-        """The samples that no replica has yet, as `paused`."""
-        withdrawn = self._dispatcher.withdraw()
-        return [Response.not_begun(request.group, position) for request in withdrawn for position in request.positions]
+        """The samples that no replica has, as `paused`; and any response that has come since the last `collect`."""
+        for request in self._dispatcher.withdraw():
+            self._received += [Response.not_begun(request.group, position) for position in request.positions]
+        return self._take_received()
 
     def pause(self) -> list[Response]:
         """Every response, as far as it has got."""
         self.call_all(Sampler.pause)
-        return self.withdraw() + self._take_received()
+        return self.withdraw()
 
     def rest(self) -> None:
         """With no request out, wait until every replica's loop rests."""
@@ -154,6 +156,13 @@ class Replicas:
         except WorkerError as error:  # from a rank in this process
             self._lose(peers, error)
 
+    def _move_a_group(self) -> None:
+        """Once all is dealt, a replica may still have a queue while another has room."""
+        if move := self._dispatcher.group_to_move():
+            replica, group = move
+            peers = next(peers for peers in self.serving if replica in peers.replicas)
+            self._send(peers, Sampler.pause_group, dict.fromkeys(peers.ranks, (group,)))
+
     def _poll(self) -> None:
         """See that a `sample` call is out to the first rank of each busy replica, and now and then to its peers."""
         polled, now = {call.polled for call in self._calls}, time.monotonic()
@@ -185,7 +194,7 @@ class Replicas:
             self._received.append(response)
             replica = self._places.pop((response.group, response.position), None)
             if replica is not None:  # the engine refuses any other
-                self._dispatcher.finish(replica)
+                self._dispatcher.finish(replica, response.group)
 
     def _first_cause(self, peers: PeerGroup, error: WorkerError) -> WorkerError:
         """The rank that was called may only have lost its connection to a peer, which then knows better."""
@@ -204,5 +213,5 @@ class Replicas:
         for place, replica in list(self._places.items()):
             if replica in peers.replicas:
                 del self._places[place]
-                self._dispatcher.finish(replica)
+                self._dispatcher.finish(replica, place[0])
                 self._received.append(Response.not_begun(*place))

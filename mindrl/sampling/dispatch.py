@@ -1,6 +1,7 @@
 """Which replica gets which request, and when. The driver decides that, or for `rollout.urls` the rank that has them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
 from mindrl.protocol.requests import Request
@@ -18,9 +19,14 @@ class Dispatcher:
     """
 
     def __init__(self, replicas: int, max_sequences: int | None) -> None:
-        self.capacity = max_sequences * (1 + _QUEUED_SHARE) if max_sequences else math.inf
+        self.max_sequences = max_sequences or math.inf
+        self.capacity = self.max_sequences * (1 + _QUEUED_SHARE)
         # The unfinished samples of each replica.
         self.loads = [0] * replicas
+        # The same by group, with the group that came last at the end.
+        self._held = [Counter[int]() for _ in range(replicas)]
+        # The replica and the group that it has been asked to give up.
+        self._moving: tuple[int, int] | None = None
         # The replicas that take requests.
         self.in_service = set(range(replicas))
         # The requests of each group that has no replica yet.
@@ -48,6 +54,7 @@ class Dispatcher:
 
     def _give(self, request: Request, replica: int) -> tuple[int, Request]:
         self.loads[replica] += request.count
+        self._held[replica][request.group] += request.count
         return replica, request
 
     def _remember(self, group: int, replica: int) -> None:
@@ -55,9 +62,34 @@ class Dispatcher:
         if len(self._replica_of_group) > _MOST_GROUPS_REMEMBERED:
             del self._replica_of_group[next(iter(self._replica_of_group))]
 
-    def finish(self, replica: int) -> None:
-        """Count one sample of a replica as ended."""
+    def finish(self, replica: int, group: int) -> None:
+        """Count one sample of a replica as ended, or paused."""
         self.loads[replica] -= 1
+        held = self._held[replica]
+        held[group] -= 1
+        if not held[group]:
+            del held[group]
+            if self._moving == (replica, group):
+                self._moving = None
+
+    def group_to_move(self) -> tuple[int, int] | None:
+        """A replica that has a queue, and its newest group, if another replica could run all of that at once.
+
+        The caller is to have that group paused there. When it is asked for again, it goes to the least loaded replica.
+        """
+        if self._moving or self._waiting or not self.in_service:
+            return None
+        least = min(self.loads[replica] for replica in self.in_service)
+        queueing = [replica for replica in self.in_service if self.loads[replica] > self.max_sequences]
+        for replica in sorted(queueing, key=self.loads.__getitem__, reverse=True):
+            held = self._held[replica]
+            group = next(reversed(held))
+            is_free_to_go = len(held) > 1 and self._replica_of_group.get(group) == replica
+            if is_free_to_go and (least == 0 or least + held[group] <= self.max_sequences):
+                del self._replica_of_group[group]
+                self._moving = replica, group
+                break
+        return self._moving
 
     def withdraw(self) -> list[Request]:
         """Take back the requests that have no replica yet."""

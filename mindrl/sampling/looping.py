@@ -37,6 +37,9 @@ class SteppedReplica(Protocol):
     def pause(self) -> None:
         """End every response as far as it has got."""
 
+    def pause_group(self, group: int) -> None:
+        """The same for one group, now or in one of the next steps. The replica may have none of its samples."""
+
 
 class LoopingSampler(Sampler):
     """A `Sampler` that runs by itself for as long as it has requests, whether or not anybody calls."""
@@ -133,6 +136,9 @@ class LoopingSampler(Sampler):
     def pause(self) -> list[Response]:
         self._post(self._stepped.pause)
         return self._take(lambda: False)
+
+    def pause_group(self, group: int) -> None:
+        self._post(partial(self._stepped.pause_group, group))
 
     def stop_sampling(self) -> None:
         """Wait for the loop, which may still have passes queued for sequences that have ended."""

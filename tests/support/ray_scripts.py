@@ -19,3 +19,32 @@ def print_visible_npus(devices):
         print(",".join(ray.get(asked.remote("NPU"))[2]))
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = ",".join(slot.device_ids)
     print(os.environ["ASCEND_RT_VISIBLE_DEVICES"], DoubleNpu().count(), sep="\n")
+
+
+def train_on_stored_routes(model):
+    """Routing replay from two replicas of the vLLM double. One dies before the update that needs its routes."""
+    # Ray sends an object below this size with its call's reply. A real sample's routes are a hundred times the default.
+    os.environ["RAY_max_direct_call_object_size"] = "64"  # noqa: SIM112
+    prepare_private_ray()
+    import pytest
+
+    from mindrl.cluster import connect, ray_routes
+    from mindrl.stages import ray_grpo
+    from tests.support import runs, vllm_double
+    from tests.support.deaths import plan_deaths
+
+    usual_cluster, compute_advantages, kinds = connect._cluster, ray_grpo.compute_advantages, []
+
+    def looking(step, samples):
+        kinds.extend(type(sample.routes) for sample in samples)
+        compute_advantages(step, samples)
+
+    with vllm_double.installed(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(connect, "_cluster", usual_cluster)
+        patch.setattr(ray_routes, "_fetch", lambda references: pytest.fail("the driver fetched routes"))
+        patch.setattr(ray_grpo, "compute_advantages", looking)
+        plan_deaths(patch, {(1, "update"): [1], (2, "sampling"): [0]})
+        rollout = {"rollout.engine": "vllm", "rollout.devices": 2, "rollout.replay_routes": True}
+        others = {"rollout.max_sequences": 4, "cluster.devices": 3, "run.max_restarts": 2}
+        runs.train("run", runs.sampling_settings(model, 3), rollout, others)
+    assert kinds == [ray_routes.StoredRoutes] * 36

@@ -113,6 +113,7 @@ class Server(ThreadingHTTPServer):
         self.url, self.calls, self.faults = f"http://127.0.0.1:{self.server_port}", Counter(), []
         self.received, self.asleep, self.groups, self.adapter = None, set(), {}, None
         self.running, self.aborts, self.cache_is_stale, self.lock = 0, 0, False, threading.Lock()
+        self.names, self.aborted = set(), set()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -127,7 +128,8 @@ class Server(ThreadingHTTPServer):
 
     def generate(self, request):
         assert not self.asleep and self.received is None and not self.cache_is_stale and request.return_logprob
-        assert request.lora_path == self.adapter
+        assert request.lora_path == self.adapter and request.rid not in self.names
+        self.names.add(request.rid)
         options = self.wheel.sampling(**request.sampling_params)
         options.verify(self.model.config.vocab_size)
         fault, aborts, drawn, finish = self.faults.pop(0) if self.faults else None, self.aborts, [], "length"
@@ -143,7 +145,9 @@ class Server(ThreadingHTTPServer):
             best = logprobs.topk(min(options.top_k, len(logprobs)))
             (token,) = chance.choices(best.indices.tolist(), best.values.exp().tolist())
             drawn.append((float(logprobs[token]), token, None))
-            finish = "stop" if token in (options.stop_token_ids or ()) else "abort" if self.aborts > aborts else finish
+            finish = "stop" if token in (options.stop_token_ids or ()) else finish
+            if finish == "length" and (self.aborts > aborts or request.rid in self.aborted):
+                finish = "abort"
         information = {"finish_reason": {"type": finish}, "output_token_logprobs": drawn}
         if request.return_routed_experts:
             information["routed_experts"] = base64.b64encode(routes.numpy().astype(np.int32).tobytes()).decode()
@@ -161,6 +165,8 @@ class Server(ThreadingHTTPServer):
 
     def abort_request(self, request):
         self.aborts += request.abort_all
+        if request.rid in self.names:  # the tokenizer manager drops that of a request that it does not know
+            self.aborted.add(request.rid)
 
     def begin_weight_update(self, request):
         assert self.received is None and "weights" not in self.asleep and not self.running

@@ -1,9 +1,11 @@
 """Generating with SGLang's servers."""
 
 import base64
+import uuid
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from mindrl.protocol.specs import EngineSpec
 from mindrl.sampling.dispatch import Dispatcher
 from mindrl.sampling.host_group import HostGroup
 from mindrl.sampling.looping import LoopingSampler
-from mindrl.sampling.sglang.client import Client, Transient
+from mindrl.sampling.sglang.client import Transient
 from mindrl.sampling.sglang.engine import SglangEngine
 from mindrl.sampling.sglang.server import Server
 from patches import Device
@@ -26,17 +28,28 @@ from patches import Device
 _STEP_SECONDS = 0.02
 
 
+@dataclass
+class _Sample:
+    """One HTTP request, with its further tries."""
+
+    # The index of its server.
+    server: int
+    request: Request
+    position: int
+    # SGLang's `rid` of the latest try. It would refuse a second request of that name.
+    name: str = ""
+    is_pausing: bool = False
+
+
 class _Servers:
     """A rank's servers, as the loop steps them: one HTTP request for each sample, to the server that has room."""
 
     def __init__(self, rank: SglangEngine) -> None:
         self.rank, self.clients = rank, rank.clients
-        self.dispatcher = Dispatcher(len(self.clients), rank.max_sequences)
+        self.dispatcher = Dispatcher(len(self.clients), rank.max_sequences if rank.config.urls else None)
         self.threads = DaemonThreads(2 * rank.max_sequences * len(self.clients))
-        # The index of each sample's server.
-        self.running: dict[Future[Response], int] = {}
+        self.running: dict[Future[Response], _Sample] = {}
         self.finished: list[Response] = []
-        self.pausing = False
 
     @property
     def is_busy(self) -> bool:
@@ -47,9 +60,11 @@ class _Servers:
             return
         for index, request in self.dispatcher.deal(requests):
             for position in request.positions:
-                self.running[self.threads.submit(self._generate, self.clients[index], request, position)] = index
+                sample = _Sample(index, request, position)
+                self.running[self.threads.submit(self._generate, sample)] = sample
 
-    def _generate(self, client: Client, request: Request, position: int) -> Response:
+    def _generate(self, sample: _Sample) -> Response:
+        client, request, position = self.clients[sample.server], sample.request, sample.position
         settings = request.settings
         options = {
             "max_new_tokens": request.budget,
@@ -65,13 +80,15 @@ class _Servers:
         body |= {"return_routed_experts": self.rank.config.replay_routes, "lora_path": self.rank.adapter}
 
         def attempt() -> Response:
-            if self.pausing:
+            sample.name = uuid.uuid4().hex
+            if sample.is_pausing:
                 return Response.not_begun(request.group, position)
-            return self._read(client.once("/generate", body), request, position)
+            return self._read(client.once("/generate", {**body, "rid": sample.name}), sample)
 
         return client.retrying("/generate", attempt)
 
-    def _read(self, reply: Any, request: Request, position: int) -> Response:
+    def _read(self, reply: Any, sample: _Sample) -> Response:
+        request, position = sample.request, sample.position
         try:
             information = reply["meta_info"]
             finish = information["finish_reason"]["type"]
@@ -80,7 +97,7 @@ class _Servers:
             logprobs = np.array([one[0] for one in drawn], np.float32)
         except (KeyError, TypeError, IndexError, ValueError):
             raise Transient(f"its answer is no sample: {str(reply)[:200]}") from None
-        if finish == "abort" and self.pausing:
+        if finish == "abort" and sample.is_pausing:
             return Response(request.group, position, ids, logprobs, "paused")
         if finish not in ("stop", "length") or not len(ids):
             raise Transient(f"it returned {len(ids)} tokens, for the reason {information['finish_reason']}")
@@ -91,28 +108,44 @@ class _Servers:
         self.rank.count_work(request, position, len(ids))
         return Response(request.group, position, ids, logprobs, finish, routes)
 
-    def step(self) -> None:
+    def _collect(self) -> None:
         done = wait(self.running, _STEP_SECONDS, FIRST_COMPLETED).done
         if self.rank.server:
             self.rank.server.check_alive()
         for future in done:
-            self.dispatcher.finish(self.running.pop(future))
+            sample = self.running.pop(future)
+            self.dispatcher.finish(sample.server, sample.request.group)
             self.finished.append(future.result())
+
+    def step(self) -> None:
+        for sample in self.running.values():
+            if sample.is_pausing and sample.name:  # in every step, since the request may have been on its way
+                self.clients[sample.server].post("/abort_request", rid=sample.name)
+        self._collect()
         self.submit([])
 
-    def abort(self) -> None:
+    def stop_trying(self) -> None:
+        """Send no request that has not been sent, nor any again."""
+        for sample in self.running.values():
+            sample.is_pausing = True
+
+    def abort_all(self) -> None:
         """Have the servers end all of their requests."""
         for client in self.clients:
             client.post("/abort_request", abort_all=True)
 
     def pause(self) -> None:
-        self.pausing = True
+        self.stop_trying()
         for request in self.dispatcher.withdraw():
             self.finished += [Response.not_begun(request.group, position) for position in request.positions]
         while self.running:
-            self.abort()  # again and again, since a request may have been on its way
-            self.step()
-        self.pausing = False
+            self.abort_all()  # again and again, for the same reason
+            self._collect()
+
+    def pause_group(self, group: int) -> None:
+        for sample in self.running.values():
+            if sample.request.group == group:
+                sample.is_pausing = True
 
 
 class SglangSampler(LoopingSampler, SglangEngine, ServerLauncher):
@@ -128,7 +161,7 @@ class SglangSampler(LoopingSampler, SglangEngine, ServerLauncher):
 
     def _end_serving(self) -> None:
         self.end_loop()
-        self.servers.pausing = True  # no request is tried again
+        self.servers.stop_trying()
 
     def stop_sampling(self) -> None:
         super().stop_sampling()
@@ -151,5 +184,5 @@ class SglangSampler(LoopingSampler, SglangEngine, ServerLauncher):
         self._end_serving()
         with suppress(WorkerError):  # the servers may be why the run is ending
             if self.servers.is_busy and not self.server:
-                self.servers.abort()
+                self.servers.abort_all()
         super().close()

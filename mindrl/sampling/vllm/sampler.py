@@ -107,10 +107,16 @@ class _Replica:
                 for output in self.engine.step():
                     self._take(output)
 
-    def pause(self) -> None:
-        self.engine.abort_request(list(self.sequences))
-        for name in list(self.sequences):
+    def _pause(self, names: list[str]) -> None:
+        self.engine.abort_request(names)
+        for name in names:
             self._finish(name, "paused")
+
+    def pause(self) -> None:
+        self._pause(list(self.sequences))
+
+    def pause_group(self, group: int) -> None:
+        self._pause([name for name, sequence in self.sequences.items() if sequence.request.group == group])
 
 
 class VllmSampler(LoopingSampler, VllmEngine):
