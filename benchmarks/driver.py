@@ -1,7 +1,7 @@
-"""The driver's own work in a step of 6,144 samples of 10k tokens over 256 simulated ranks.
+"""The driver's own work in a step of 6,144 samples of up to 10k tokens over 256 simulated ranks.
 
-The driver's code is the real one. Ranks answer at once, with arrays of the right sizes. What Ray
-would serialise is serialised, and the time that the stand-in ranks take is subtracted.
+The driver's code is the real one. In training, ranks answer at once, with arrays of the right sizes, and what Ray would
+serialise is serialised. In sampling they are 64 replicas on a simulated clock. The stand-ins' own time is subtracted.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measure import print_table
+from benchmarks.simulated_replicas import MODEL, SimulatedReplicas, generate, long_tailed_lengths
 from checkpoint_convert.model_config import parse_model_config
 from mindrl.checkpoints.state import RunState
 from mindrl.cluster.role_handle import RoleHandle
@@ -27,9 +28,6 @@ from mindrl.reporting.metrics import sample_metrics
 from mindrl.roles import Role
 from mindrl.stages import ray_grpo
 from mindrl.stages.step import Step
-
-MODEL = {"model_type": "llama", "hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 128}
-MODEL |= {"num_hidden_layers": 61, "vocab_size": 129280}
 
 
 class SimulatedRanks:
@@ -56,7 +54,8 @@ class SimulatedRanks:
 def _time_step(prompt_length: int, response_length: int) -> list[object]:
     actor = {"parallel": {"tp": 4, "pp": 8}}
     settings = {"model": {"path": "-"}, "rollout": {"engine": "replay"}, "algorithm": {"kl_coef": 0.2}, "actor": actor}
-    recipe, ranks, random = Recipe.model_validate(settings), SimulatedRanks(), np.random.default_rng(0)
+    recipe, random = Recipe.model_validate(settings), np.random.default_rng(0)
+    ranks: Any = SimulatedRanks()
     inputs: Any = SimpleNamespace(recipe=recipe, algorithm=load_algorithm(recipe))  # all that a step reads of them
     spec = EngineSpec(recipe.actor, parse_model_config(MODEL), None, "bfloat16", True, 1.0)
     roles = {name: RoleHandle(name, replace(spec, token_budget=10240), ranks) for name in recipe.roles()}
@@ -76,10 +75,23 @@ def _time_step(prompt_length: int, response_length: int) -> list[object]:
     return [f"{prompt_length} + {response_length}", time.perf_counter() - start - ranks.seconds, ranks.bytes / 1e9]
 
 
+def _time_sampling(max_sequences: int, by_room: bool) -> list[object]:
+    """The driver hears of a sample up to four passes after its end."""
+    ranks = SimulatedReplicas(64, max_sequences, long_tailed_lengths(384, 16, longest=9216, seed=0), period=4)
+    start = time.perf_counter()
+    generate(ranks, prompt_length=1024, by_room=by_room)
+    seconds = time.perf_counter() - start - ranks.seconds
+    return [max_sequences, "by room" if by_room else "all at once", ranks.now, ranks.idle_passes, ranks.calls, seconds]
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print_table(
         ["prompt + response", "driver's seconds", "GB through it"], [_time_step(8192, 2048), _time_step(1024, 9216)]
+    )
+    print_table(
+        ["max_sequences", "dealt", "passes", "idle while requests wait", "calls to ranks", "driver's seconds"],
+        [_time_sampling(max_sequences, by_room) for max_sequences in (32, 64) for by_room in (True, False)],
     )
 
 

@@ -103,6 +103,7 @@ class Server(ThreadingHTTPServer):
     """`faults` is a list of what to do with the next requests to generate."""
 
     daemon_threads, request_queue_size = True, 256
+    backs_up_weights = False
 
     def __init__(self, wheel, folder, tp_size=1, port=0, api_key=None, store=None, delay=0.0, ep_size=1):
         super().__init__(("127.0.0.1", port), _Handler)
@@ -239,7 +240,7 @@ class Server(ThreadingHTTPServer):
     def release_memory_occupation(self, request):
         assert not self.running and not self.asleep
         self.asleep = set(request.tags)
-        for parameter in self.model.parameters():
+        for parameter in () if self.backs_up_weights else self.model.parameters():
             parameter.detach().fill_(torch.nan)
 
     def resume_memory_occupation(self, request):
@@ -296,7 +297,9 @@ def serve(wheel, options):
         print(f"Scheduler hit an exception: {traceback.format_exc()}", file=sys.stderr)
         sys.exit("Received sigquit from a child process. It usually means the child failed.")
     address = options["port"], options["api_key"]
-    Server(wheel, options["model_path"], options["tp_size"], *address, ep_size=options["ep_size"]).serve_forever()
+    server = Server(wheel, options["model_path"], options["tp_size"], *address, ep_size=options["ep_size"])
+    server.backs_up_weights = options["enable_weights_cpu_backup"]
+    server.serve_forever()
 
 
 def serve_by_url(wheel, folder, store, connection):

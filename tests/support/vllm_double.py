@@ -10,6 +10,7 @@ As the vendors' do:
 - Sleep discards both memory pools. Level 1 brings back that of the weights, and level 2 only the named buffers.
 - A pass of more than `max_num_seqs` tokens sends them to their experts by a table, a plain attribute in that pool.
 - Waking turns the experts' weights into new, transposed parameters.
+- Replicas that share experts all-reduce in `has_unfinished_requests` and in `step`.
 - YaRN's `truncate` defaults to false, and `attention_factor` is not read.
 
 Planted faults are arguments of `installed`:
@@ -227,8 +228,17 @@ class LLMEngine:
         for name in request_ids:
             self.sequences.pop(name, None)
 
+    def _any_replica(self, collective, holds):
+        """Replicas that share experts must make the same collectives in the same order, or the real ones hang."""
+        if self.arguments.data_parallel_size == 1:
+            return holds
+        numbers = torch.tensor([collective, -collective, holds])
+        dist.all_reduce(numbers, dist.ReduceOp.MAX, self.runner.expert_group)
+        assert numbers[0] == -numbers[1], "the replicas are out of step"
+        return bool(numbers[2])
+
     def has_unfinished_requests(self):
-        return bool(self.sequences)
+        return self._any_replica(1, bool(self.sequences))
 
     def _cached_tokens(self, tokens):
         """Whole blocks of an earlier prompt. The double computes them again, but they take no room in a pass."""
@@ -241,6 +251,7 @@ class LLMEngine:
     @torch.no_grad()
     def step(self):
         assert not self.sleeping, "a pass over unmapped memory"
+        self._any_replica(2, True)  # the pass's own, which an idle replica makes as a dummy batch
         room, scheduled = self.batch_tokens, {}
         for name, sequence in list(self.sequences.items())[: self.arguments.max_num_seqs]:
             if room:

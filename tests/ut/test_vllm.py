@@ -12,6 +12,8 @@ from mindrl import InputError, RunError
 from mindrl.cli import main
 from mindrl.sampling.engine_config import engine_config
 from tests.support import ropes, runs
+from tests.support.deaths import plan_deaths
+from tests.support.moves import assert_moved_groups_went_on, move_every_group_once
 from tests.support.weight_faults import withhold
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="see shell_scripts/test_vllm.sh")
@@ -87,6 +89,23 @@ def test_vllm_samples_ahead_and_pauses_for_weights(tiny, tmp_path):
     rows = [row for path in run.glob("rollouts/*") for row in runs.read_jsonl(path)]
     assert any(len(set(row["weight_versions"])) > 1 for row in rows)
     assert all(min(row["weight_versions"]) >= row["step"] - 3 for row in rows)
+
+
+def test_a_dead_worker_is_replaced_and_groups_move_between_replicas_that_share_experts(tiny, tmp_path, monkeypatch):
+    paused, seen = move_every_group_once(monkeypatch), plan_deaths(monkeypatch, {(1, "update"): [1]})
+    pool = {"devices": 2, "parallel": {"ep": 2}, "max_new_tokens": 60, "max_sequences": 8}
+    settings = {"rollout": pool, "run.max_restarts": 1, "run.save_rollouts": True}
+    run = runs.train(tmp_path, runs.sampling_settings(tiny("qwen3_moe", **MOE)), VLLM, settings)
+    assert_moved_groups_went_on(run, paused)
+    assert_agrees(run)
+    assert set(seen[1]).isdisjoint(seen[2]) and "restarting from" not in (run / "train.log").read_text()
+
+
+def test_one_of_two_replicas_dies_while_it_samples(tiny, tmp_path, monkeypatch):
+    seen = plan_deaths(monkeypatch, {(1, "sampling"): [0]})
+    settings = {"rollout.devices": 2, "run.max_restarts": 1}
+    assert_agrees(runs.train(tmp_path, runs.sampling_settings(tiny("llama", **SIZES)), VLLM, settings))
+    assert seen[1][0] != seen[2][0] and seen[1][1] == seen[2][1]
 
 
 @pytest.mark.slow
