@@ -189,7 +189,7 @@ class Loop:
             self.generator.update_weights(self.state.actor_version, {})
             with naming(responses_file := self.folder.evaluation_file(number)):
                 metrics.update(evaluate_sets(self.generator, number, responses_file))
-            self.generator.engine.release()
+            self.generator.release()
         self.usage.reset()
         scores = {key: value for key, value in metrics.items() if key.endswith(("/accuracy", "/reward")) or "@" in key}
         log.info("step %d: %s", number, ", ".join(f"{key} {value:.3f}" for key, value in scores.items()))

@@ -205,8 +205,8 @@ def test_separate_nodes_fetch_each_others_slices_for_another_layout_and_for_a_ne
     # Each node has half of the master weights. No export gathers those of steps 1 and 2.
     train_both_ways("run", 3, {})
     assert sorted(map(sorted, (rank_files(folder, 1) for folder in folders))) == [["rank_00000"], ["rank_00001"]]
-    train_both_ways("resumed", 3, {"run.resume": "run/checkpoints/step_0000001", "actor.parallel.tp": 2})
-    train_both_ways("new", 1, {"model.path": "run/checkpoints/step_0000002", "actor.parallel.pp": 2})
+    train_both_ways("resumed", 3, {"run.resume": "run/checkpoints/step_0000001", "actor.parallel.pp": 2})
+    train_both_ways("new", 1, {"model.path": "run/checkpoints/step_0000002"})
 
 
 @pytest.mark.slow

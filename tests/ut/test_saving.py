@@ -21,6 +21,7 @@ from mindrl.cli import main
 from mindrl.config.loading import load_recipe
 from mindrl.errors import WorkerError
 from mindrl.planning.checkpoint_size import checkpoint_bytes
+from mindrl.rollout.generator import Generator
 from mindrl.stages.loop import Loop
 from mindrl.training import engine, host_memory
 from tests.support import runs
@@ -145,6 +146,32 @@ def test_a_failed_write_is_named_and_leaves_the_last_checkpoint(tmp_path, settin
     assert list(run.glob("checkpoints/*")) == [checkpoint(run, 1)]
     runs.assert_same_results(runs.train(run, settings(4), one), runs.train(tmp_path / "unbroken", settings(4)))
     assert finished(run) == [4]
+
+
+@pytest.mark.slow
+def test_async_sampling_goes_on_while_a_save_stalls_training(tmp_path, tiny, monkeypatch):
+    in_save, drawn_in_save, advance, save = threading.Event(), [], Generator._advance, Loop._save_if_due
+
+    def only_in_a_save(generator):
+        if threading.current_thread() is threading.main_thread() or in_save.wait(0.01):
+            advance(generator)
+
+    def stalled_save(loop):
+        def stall(*arguments):
+            drawn_in_save.append(len(loop.generator._running))
+            in_save.set()
+            wait_until(lambda: not loop.generator._running, 60)
+            return start(*arguments)
+
+        start, loop.saver.ranks.start = loop.saver.ranks.start, stall
+        save(loop)
+        loop.saver.ranks.start = start
+
+    monkeypatch.setattr(Generator, "_advance", only_in_a_save)
+    monkeypatch.setattr(Loop, "_save_if_due", stalled_save)
+    ahead = {"cluster.devices": 2, "rollout.devices": 1, "rollout.max_staleness": 1, "rollout.max_sequences": 4}
+    runs.train(tmp_path, runs.sampling_settings(tiny(), 2), EVERY, ahead)
+    assert drawn_in_save[0] > 0 and finished(tmp_path) == [1, 2]
 
 
 def test_without_memory_for_a_copy_training_waits_and_says_so_once(tmp_path, settings, monkeypatch):
