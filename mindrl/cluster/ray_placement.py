@@ -14,8 +14,8 @@ from mindrl.config.schema import Cluster
 from mindrl.errors import InputError, RunError
 
 _PATIENCE_SECONDS = 600
-# For Ray to move the bundles of a lost node to a spare one.
-_MOVING_SECONDS = 20
+# For Ray to find that a node is lost, and to move its bundles to a spare one.
+_MOVING_SECONDS = 60
 
 
 @dataclass

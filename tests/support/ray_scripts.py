@@ -1,6 +1,7 @@
 """Run in a process of their own, since Ray reads its environment once."""
 
 import os
+import signal
 
 from mindrl.cluster.ray_runtime import prepare_private_ray, private_ray
 from mindrl.config.placement import Pool
@@ -48,3 +49,28 @@ def train_on_stored_routes(model):
         others = {"rollout.max_sequences": 4, "cluster.devices": 3, "run.max_restarts": 2}
         runs.train("run", runs.sampling_settings(model, 3), rollout, others)
     assert kinds == [ray_routes.StoredRoutes] * 36
+
+
+def train_with_a_stopped_replica(model):
+    """One of two replicas of the vLLM double gets SIGSTOP while it samples. It prints the run's error."""
+    prepare_private_ray()
+    import pytest
+
+    from mindrl import RunError
+    from mindrl.cluster import connect, ray_workers
+    from tests.support import deaths, runs, vllm_double
+
+    usual_cluster, wait_any = connect._cluster, ray_workers.RayGroup.wait_any
+
+    def impatient(group, calls, timeout):  # on a busy machine, the start could miss a short limit too
+        group.hang_timeout = 6.0
+        return wait_any(group, calls, timeout)
+
+    with vllm_double.installed(), pytest.MonkeyPatch.context() as patch, pytest.raises(RunError) as raised:
+        patch.setattr(connect, "_cluster", usual_cluster)
+        patch.setattr(ray_workers.RayGroup, "wait_any", impatient)
+        patch.setattr(deaths, "_kill", lambda process_id: os.kill(process_id, signal.SIGSTOP))
+        deaths.plan_deaths(patch, {(1, "sampling"): [1]})
+        rollout = {"rollout.engine": "vllm", "rollout.devices": 2, "rollout.max_sequences": 4}
+        runs.train("run", runs.sampling_settings(model, 1), rollout, {"cluster.devices": 3})
+    print(raised.value)

@@ -1,13 +1,18 @@
 """A replica of vLLM or SGLang that dies is started again, while the run goes on. Real processes are killed."""
 
+import re
+import secrets
+import socket
 import sys
+from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 
 from mindrl import RunError
 from tests.support import runs, sglang_double, vllm_double
 from tests.support.deaths import plan_deaths
-from tests.support.processes import Command
+from tests.support.processes import Command, wait_until
 from tests.support.wheels import wheel_path
 
 SMALL = {"rollout.max_sequences": 12, "rollout.max_new_tokens": 12, "run.save_rollouts": True}
@@ -119,3 +124,38 @@ def test_on_ray_routes_stay_off_the_driver_and_outlive_the_worker_that_drew_them
     assert_went_on(tmp_path / "run", restarts=2)
     log = (tmp_path / "run/worker_logs/sampler/rank_1.log").read_text()
     assert log.count(": rank 1 is process ") == 2
+
+
+@pytest.mark.slow
+def test_on_ray_a_replica_that_hangs_is_named_though_the_other_works(tiny, tmp_path):
+    output = on_ray("train_with_a_stopped_replica", tmp_path, tiny(num_hidden_layers=1))
+    assert re.search(r"sampler rank 1 hung during \w+: it does not answer", output)
+
+
+@pytest.mark.slow
+def test_the_replica_of_a_lost_node_starts_again_on_a_spare_one(tiny, tmp_path):
+    """Four Ray nodes on loopback: the driver's, which has no room for a worker, the actor's, the sampler's, a spare."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    variables = {"NNODES": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "MINDRL_VENV": sys.prefix}
+    variables |= {"RAY_AUTH_TOKEN": secrets.token_hex(32), "OMP_NUM_THREADS": "1"}
+    # Sampling is nearly all of a step, so the death is unlikely to fall in a weight sync, which would end the run.
+    pool = {"cluster.devices": 2, "rollout.devices": 1, "run.max_restarts": 1, "rollout.max_new_tokens": 100}
+    arguments = runs.as_arguments("run", runs.sampling_settings(tiny(num_hidden_layers=1), 3), VLLM, pool)
+    launch = "bash", runs.ROOT / "shell_scripts/launch_cluster.sh", "train", *arguments
+    with vllm_double.installed(), ExitStack() as stack:
+        head, *others = (
+            stack.enter_context(
+                Command(*launch, folder=tmp_path, NODE_RANK=str(rank), NODE_CPUS=str(min(rank, 1)), **variables)
+            )
+            for rank in range(4)
+        )
+        head.wait_for("iteration: 1 /")
+        sampler = int(re.findall(r"is process (\d+)", (tmp_path / "run/worker_logs/sampler/rank_0.log").read_text())[0])
+        (lost,) = [family for family in map(Command.family, others) if psutil.Process(sampler) in family]
+        wait_until(lambda: psutil.Process(sampler).cpu_percent(0.3) > 10)
+        for process in lost:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        assert head.process.wait(400) == 0, head.output
+    assert head.output.count(AGAIN) == 1 and "restarting from" not in head.output and len(drawn(tmp_path / "run")) == 36

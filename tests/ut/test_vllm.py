@@ -93,8 +93,8 @@ def test_vllm_samples_ahead_and_pauses_for_weights(tiny, tmp_path):
 
 def test_a_dead_worker_is_replaced_and_groups_move_between_replicas_that_share_experts(tiny, tmp_path, monkeypatch):
     paused, seen = move_every_group_once(monkeypatch), plan_deaths(monkeypatch, {(1, "update"): [1]})
-    pool = {"devices": 2, "parallel": {"ep": 2}, "max_new_tokens": 60, "max_sequences": 8}
-    settings = {"rollout": pool, "run.max_restarts": 1, "run.save_rollouts": True}
+    settings = {"rollout.devices": 2, "rollout.parallel.ep": 2, "rollout.max_new_tokens": 60}
+    settings |= {"rollout.max_sequences": 8, "run.max_restarts": 1, "run.save_rollouts": True}
     run = runs.train(tmp_path, runs.sampling_settings(tiny("qwen3_moe", **MOE)), VLLM, settings)
     assert_moved_groups_went_on(run, paused)
     assert_agrees(run)
