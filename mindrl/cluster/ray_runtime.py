@@ -181,7 +181,10 @@ def ray_node(head_host: str, port: int, is_head: bool, cpus: int | None, is_alon
     gcs_options = {"gcs_server_port": port, "no_monitor": True} if is_head else {"gcs_address": address}
     own_ip = head_ip if is_head else services.get_node_ip_address(address)
     settings = parameter.RayParams(node_ip_address=own_ip, num_cpus=cpus, include_dashboard=False, **gcs_options)
-    with _without_dashboard(), children_deaf_to_sigterm():
+    # Ray and its agents would each look for that address again, towards a public DNS server, only to label messages.
+    knowing_our_address = mock.patch.object(services, "get_node_ip_address", return_value=own_ip)
+    agents_do_not_look = mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    with _without_dashboard(), children_deaf_to_sigterm(), knowing_our_address, agents_do_not_look:
         started = node.Node(settings, head=is_head, shutdown_at_exit=False, spawn_reaper=True)
     try:
         yield
