@@ -1,6 +1,6 @@
 """Typed calls from the driver to the ranks.
 
-A call names a method of an interface, as in `actor.engine.call(TrainingEngine.save, folder, step)`, so mypy checks its
+A call names a method of an interface, as in `actor.engine.call(TrainingEngine.write_status, waits)`, so mypy checks its
 arguments and its result. Each rank runs its own implementation of that method.
 """
 
