@@ -2,19 +2,29 @@
 
 import importlib.util
 import shutil
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import mindrl
 from mindrl import InputError, RunError
 from mindrl.cli import main
+from mindrl.config.schema import RoleConfig, Rollout, Sync
+from mindrl.planning.sync_blocks import engine_blocks
+from mindrl.protocol.weight_sync import WeightReceiver
+from mindrl.roles import Role
+from mindrl.rollout.weight_sync import WeightSync
 from mindrl.sampling.engine_config import engine_config
 from tests.support import ropes, runs
 from tests.support.deaths import plan_deaths
+from tests.support.forked_cluster import ForkedGroup, _set_environment
 from tests.support.moves import assert_moved_groups_went_on, move_every_group_once
 from tests.support.weight_faults import withhold
+from tests.support.weight_syncs import Files, add_engine, role, spec_for
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="see shell_scripts/test_vllm.sh")
 # vLLM's attention has kernels for some head sizes only.
@@ -55,6 +65,69 @@ def assert_agrees(run):
 )
 def test_every_update_reaches_vllm(tiny, tmp_path, family, sizes, settings):
     assert_agrees(runs.train(tmp_path, runs.sampling_settings(tiny(family, **sizes), 3), VLLM, settings))
+
+
+def note_parameters_before_packing(worker):
+    """The CPU backend packs a linear layer's weight and empties its parameter, so this keeps a copy."""
+    sampler = worker.engines[Role.SAMPLER]
+    sampler.unpacked = {}
+    names = {module: name for name, module in sampler.model.named_modules()}
+
+    def noting(process):
+        def note_and_process(layer):
+            for name, parameter in layer.named_parameters(names[layer], recurse=False):
+                sampler.unpacked[name] = parameter.detach().clone()
+            process(layer)
+
+        return note_and_process
+
+    for method in {module.quant_method for module in names if getattr(module, "quant_method", None)}:
+        method.process_weights_after_loading = noting(method.process_weights_after_loading)
+
+
+def take_parameters(worker):
+    sampler = worker.engines[Role.SAMPLER]
+    found = {name: one.detach().clone() for name, one in sampler.model.named_parameters()} | sampler.unpacked
+    sampler.unpacked = {}
+    assert all(one.numel() for one in found.values())
+    return found
+
+
+def reload_from_file(worker, folder):
+    worker.engines[Role.SAMPLER]._reload(iter([load_file(folder / "model.safetensors")]))
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "actor_config", "parallel"),
+    [
+        ("qwen3_moe", MOE, role(tp=2, pp=2, ep=2), {"tp": 2, "ep": 4}),
+        ("llama", SIZES, role(tp=4), {"tp": 2, "pp": 2}),
+        ("mistral", SIZES, role(pp=2, cp=2), {"tp": 4}),
+        ("qwen2", {**SIZES, "hidden_size": 128}, role("fsdp2"), {"tp": 2}),
+        ("qwen3", {**SIZES, "num_hidden_layers": 5}, role(tp=2, pp=2, vpp=2), {"pp": 4}),
+        ("mixtral", SIZES, role(tp=2, ep=2, etp=2), {"pp": 2, "ep": 2}),
+        ("deepseek_v3", LATENT, role("fsdp2", ep=2), {"tp": 2, "ep": 2}),
+    ],
+)
+@pytest.mark.slow_after(1)
+def test_synced_weights_are_bit_equal_to_those_that_vllm_loads_from_the_file(
+    tiny, tmp_path, family, sizes, actor_config, parallel
+):
+    folder = tiny(family, **sizes)
+    spec = spec_for(folder, actor_config, "float32", True)
+    rollout = Rollout(engine="vllm", parallel=parallel, max_model_len=64, max_sequences=2)
+    served = replace(spec, role_config=RoleConfig(parallel=rollout.parallel), weights=None, rollout=rollout)
+    with closing(ForkedGroup(4, actor_config.parallel)) as ranks:
+        ranks.run(_set_environment, {"VLLM_MLA_DISABLE": "1"})
+        sampler, actor = add_engine(Role.SAMPLER, served, ranks), add_engine(Role.ACTOR, spec, ranks)
+        wants = sampler.engine.call(WeightReceiver.wanted_blocks, "merged").result()
+        assert wants == engine_blocks(spec.model, rollout, 4)  # as `mindrl plan` has it
+
+        ranks.run(note_parameters_before_packing)
+        WeightSync(Sync(bucket_mb=0.05), actor, sampler, Files(tmp_path)).send(0, sampler_has_weights=False)
+        synced = ranks.run(take_parameters)
+        ranks.run(reload_from_file, folder)
+        torch.testing.assert_close(synced, ranks.run(take_parameters), rtol=0, atol=0)
 
 
 def test_vllm_starts_from_a_megatron_checkpoint_with_another_rope(tiny, tmp_path):

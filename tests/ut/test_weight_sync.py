@@ -14,28 +14,16 @@ from checkpoint_convert.regions import full, within
 from mindrl.cluster.role_handle import RoleHandle
 from mindrl.config.schema import Parallel, RoleConfig, Rollout, Sync
 from mindrl.planning.sync_blocks import engine_blocks, trainer_blocks
-from mindrl.protocol.calls import on_workers, wait_for_all
-from mindrl.protocol.specs import EngineSpec, Weights
-from mindrl.protocol.worker import WorkerInterface
 from mindrl.roles import Role
 from mindrl.rollout.weight_sync import WeightSync
 from mindrl.sampling.weight_transports import AllToAll, Messages
 from tests.support.forked_cluster import ForkedGroup
 from tests.support.tiny_models import FAMILIES
+from tests.support.weight_syncs import Files, add_engine, role, spec_for
 
 # Each layer is several buckets, and each matrix several pieces.
 SMALL_BUCKETS = Sync(bucket_mb=0.02)
 LAYERS = {"num_hidden_layers": 2}
-
-
-class Files:
-    """A cluster, as far as `WeightSync` needs one."""
-
-    def __init__(self, folder):
-        self.paths = (str(folder / f"store-{index}") for index in range(1000))
-
-    def rendezvous(self, workers):
-        return next(self.paths)
 
 
 class Recorder:
@@ -70,6 +58,10 @@ def sync(actor, sampler, cluster, transport):
     weight_sync.send(0, sampler_has_weights=False)
 
 
+def remove_sampler(worker):
+    del worker.engines[Role.SAMPLER]
+
+
 def recorded(worker):
     return worker.engines[Role.SAMPLER].tensors
 
@@ -97,18 +89,6 @@ def set_adapters(worker):
         one.tensor.detach().copy_(whole_numbers(name, one.tensor.shape))
 
 
-def spec_for(folder, config, dtype, is_actor):
-    model = read_model_config(folder)
-    if not model.shape.experts:  # so that the same processes serve every family
-        config = config.model_copy(update={"parallel": config.parallel.model_copy(update={"ep": 1, "etp": 1})})
-    return EngineSpec(config, model, Weights(str(folder), model) if is_actor else None, dtype, False, 1.0)
-
-
-def add_engine(role, spec, workers):
-    wait_for_all([on_workers(workers).call(WorkerInterface.add_engine, role, spec)])
-    return RoleHandle(role, spec, workers)
-
-
 def stored(folder, dtype):
     tensors = load_file(folder / "model.safetensors")
     return {name: one if "correction_bias" in name else one.to(getattr(torch, dtype)) for name, one in tensors.items()}
@@ -125,10 +105,6 @@ def assert_holds(by_rank, expected):
 def assert_predicted(by_rank, handle):
     predicted = trainer_blocks(handle.spec.model, handle.spec.role_config, handle.workers.size)
     assert [{block[:2] for block in blocks} for blocks in by_rank] == list(map(set, predicted))
-
-
-def role(backend="megatron", **sizes):
-    return RoleConfig(backend=backend, parallel=Parallel(**sizes))
 
 
 @pytest.mark.parametrize(
@@ -176,10 +152,6 @@ def test_every_family_arrives_bit_equal_under_mixed_layouts(
             for wanted, tensors in zip(wants, senders.run(recorded), strict=True):
                 torch.testing.assert_close(tensors, {name: expected[name] for name, _ in wanted}, rtol=0, atol=0)
             senders.run(remove_sampler)
-
-
-def remove_sampler(worker):
-    del worker.engines[Role.SAMPLER]
 
 
 @pytest.mark.parametrize("actor_config", [role(tp=2, ep=2), role("fsdp2")])
