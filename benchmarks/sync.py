@@ -54,10 +54,11 @@ def _plain_copy(host: Any) -> None:
         local = sum(piece.size for pieces in plan.local.values() for piece in pieces)
         sizes = sum(host.received) + local, sum(host.sent) + local
         host.buffers = [torch.ones(size, dtype=torch.uint8, device=stream.device) for size in sizes]
+    incoming, outgoing = host.buffers
     if stream.group:
-        dist.all_to_all_single(*host.buffers, host.received, host.sent, group=stream.group)
+        dist.all_to_all_single(incoming, outgoing, host.received, host.sent, group=stream.group)
     else:
-        host.buffers[0].copy_(host.buffers[1])
+        incoming.copy_(outgoing)
     host.worker.device.api.synchronize()
 
 

@@ -4,13 +4,15 @@ In a run the ranks report their own. These predict them for `mindrl plan`, and t
 """
 
 import re
+from dataclasses import replace
 from functools import cache
 
 from checkpoint_convert.dialect import Dialect
 from checkpoint_convert.layout import Rank
 from checkpoint_convert.model_config import ModelConfig
 from checkpoint_convert.regions import Region, full, share
-from checkpoint_convert.shards import stage_shards
+from checkpoint_convert.shards import Shard, stage_shards
+from checkpoint_convert.weights import Weight
 from mindrl.config.schema import Parallel, RoleConfig, Rollout
 from mindrl.planning.sync_routes import BlockList
 
@@ -52,7 +54,7 @@ class WholeTensors:
         Those outside the layers are always among them: some of vLLM's models have an embedding on every stage.
         """
         experts = share(range(self.shape.experts.count), ep_rank, ep) if self.shape.experts and ep > 1 else None
-        blocks = []
+        blocks: list[tuple[str, Region]] = []
         for layer, by_expert in self.layers.items():
             if layers is None or isinstance(layer, str) or layer in layers:
                 for expert in by_expert if experts is None else (None, *experts):
@@ -91,13 +93,32 @@ def engine_blocks(model: ModelConfig, rollout: Rollout, devices: int) -> list[Bl
     return blocks
 
 
+def _for_experts(name: str, weight: Weight, experts: range) -> list[str]:
+    """The names that a tensor of expert 0 has for each of `experts`."""
+    pattern = next(part.name for part in weight.parts if name.endswith(part.name.format(expert=0)))
+    prefix = name.removesuffix(pattern.format(expert=0))
+    return [prefix + pattern.format(expert=expert) for expert in experts]
+
+
 def _megatron_blocks(model: ModelConfig, parallel: Parallel, devices: int) -> list[BlockList]:
     layout = parallel.layout
+    experts = range(model.shape.experts.count if model.shape.experts else 1)
+    # Expert 0 stands for all, since walking the weight map for each takes seconds in a large model.
+    one_each = replace(layout, ep=len(experts))
+
+    @cache
+    def with_expert_zero(rank: Rank) -> list[Shard]:
+        return [one for chunk in range(layout.vpp) for one in stage_shards(model, one_each, rank, chunk, Dialect())]
 
     @cache
     def of_rank(rank: Rank) -> BlockList:
-        shards = (one for chunk in range(layout.vpp) for one in stage_shards(model, layout, rank, chunk, Dialect()))
-        return [(block.name, block.region) for shard in shards for block in shard.blocks]
+        own = share(experts, rank.ep, layout.ep)
+        blocks = []
+        for shard in with_expert_zero(Rank(rank.tp, rank.pp)):
+            for block in shard.blocks:
+                names = _for_experts(block.name, shard.weight, own) if shard.weight.per_expert else [block.name]
+                blocks += [(name, block.region) for name in names]
+        return blocks
 
     places = (divmod(rank, devices // layout.pp) for rank in range(devices))
     return [of_rank(Rank(index % layout.tp, stage, index // layout.etp % layout.ep)) for stage, index in places]
@@ -111,7 +132,7 @@ def _fsdp_shard(rows: range, index: int, count: int) -> range:
 
 def _fsdp_blocks(model: ModelConfig, ep: int, devices: int) -> list[BlockList]:
     """FSDP2 cuts the first axis of each parameter, which in stacked experts counts the experts."""
-    holder_of_expert = {}
+    holder_of_expert: dict[int | None, int] = {}
     if model.shape.experts:
         for rank in range(devices):
             of_ep_rank = share(range(model.shape.experts.count), rank % ep, ep)
@@ -119,12 +140,14 @@ def _fsdp_blocks(model: ModelConfig, ep: int, devices: int) -> list[BlockList]:
     blocks: list[list[tuple[str, Region]]] = [[] for _ in range(devices)]
     for name, shape in model.tensor_shapes.items():
         whole = full(shape)
-        if (expert := expert_of(name)) is not None:
+        if (expert := expert_of(name)) in holder_of_expert:
             blocks[holder_of_expert[expert]].append((name, whole))
             continue
-        is_buffer = name in model.fp32_tensors
+        is_buffer = name in model.fp32_tensors or not shape
         for rank, own in enumerate(blocks):
-            if rows := whole[0] if is_buffer else _fsdp_shard(whole[0], rank, devices):
+            if is_buffer:
+                own.append((name, whole))
+            elif rows := _fsdp_shard(whole[0], rank, devices):
                 own.append((name, (rows, *whole[1:])))
     return list(blocks)
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from checkpoint_convert.model_config import ModelConfig
@@ -79,35 +80,38 @@ class _Catalog:
             for block in dict.fromkeys(blocks):
                 ranks_of_block[block].append(rank)
         self.holders: dict[Holders, int] = {}
-        # By tensor name, its blocks, each after the index of its holders.
-        self.offered: dict[str, list[tuple[int, Region]]] = defaultdict(list)
+        offered: dict[str, list[tuple[int, Region]]] = defaultdict(list)
         for (name, region), ranks in ranks_of_block.items():
             index = self.holders.setdefault(tuple(ranks), len(self.holders))
-            self.offered[name].append((index, region))
+            offered[name].append((index, region))
+        # A sharding is a tensor's blocks, each after the index of its holders. Most layers share theirs with others.
+        shardings: dict[tuple[tuple[int, Region], ...], int] = {(): 0}
+        self.sharding_of = {name: shardings.setdefault(tuple(own), len(shardings)) for name, own in offered.items()}
+        self.shardings = list(shardings)
+        self.cuts = cache(self._cuts)
         self.known: dict[tuple[str, Region], list[tuple[int, Piece]]] = {}
 
-    def _cut(self, name: str, region: Region) -> list[Piece]:
-        """A region as pieces of whole rows, each within the limit unless one row is larger."""
-        width = 4 if name in self.fp32_tensors else self.width
-        if (size := area(region) * width) <= self.piece_limit or not region:
-            return [Piece(name, region, round_up(size, ALIGNMENT))]
+    def _cut(self, region: Region, width: int) -> list[Region]:
+        """A region as runs of whole rows, each within the limit unless one row is larger."""
+        if area(region) * width <= self.piece_limit:
+            return [region]
         rows, rest = region[0], region[1:]
-        row_size = area(rest) * width
-        step = max(self.piece_limit // row_size, 1)
-        spans = (rows[start : start + step] for start in range(0, len(rows), step))
-        return [Piece(name, (span, *rest), round_up(len(span) * row_size, ALIGNMENT)) for span in spans]
+        step = max(self.piece_limit // (area(rest) * width), 1)
+        return [(rows[start : start + step], *rest) for start in range(0, len(rows), step)]
+
+    def _cuts(self, sharding: int, wanted: Region, width: int) -> list[tuple[int, Region, int]] | None:
+        """The holders, region and bytes of each piece of `wanted`, or None if they do not add up to it."""
+        cuts = []
+        for index, region in self.shardings[sharding]:
+            if area(common := overlap(region, wanted)):
+                cuts += [(index, cut, round_up(area(cut) * width, ALIGNMENT)) for cut in self._cut(common, width)]
+        return cuts if sum(area(cut) for _, cut, _ in cuts) == area(wanted) else None
 
     def _pieces(self, name: str, wanted: Region) -> list[tuple[int, Piece]]:
-        pieces = []
-        covered = 0
-        for index, region in self.offered[name]:
-            common = region if region == wanted else overlap(region, wanted)
-            if elements := area(common):
-                covered += elements
-                pieces += [(index, piece) for piece in self._cut(name, common)]
-        if covered != area(wanted):
+        cuts = self.cuts(self.sharding_of.get(name, 0), wanted, 4 if name in self.fp32_tensors else self.width)
+        if cuts is None:
             raise RunError(f"the actor's ranks do not hold {name} exactly once")
-        return pieces
+        return [(index, Piece(name, region, size)) for index, region, size in cuts]
 
     def order(self, wanted: BlockList) -> Order:
         order = Order()

@@ -115,7 +115,7 @@ def test_synced_weights_are_bit_equal_to_those_that_vllm_loads_from_the_file(
 ):
     folder = tiny(family, **sizes)
     spec = spec_for(folder, actor_config, "float32", True)
-    rollout = Rollout(engine="vllm", parallel=parallel, max_model_len=64, max_sequences=2)
+    rollout = Rollout(engine="vllm", parallel=parallel, max_model_len=64, max_sequences=16)
     served = replace(spec, role_config=RoleConfig(parallel=rollout.parallel), weights=None, rollout=rollout)
     with closing(ForkedGroup(4, actor_config.parallel)) as ranks:
         ranks.run(_set_environment, {"VLLM_MLA_DISABLE": "1"})

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+import mindrl
 from checkpoint_convert.adapters import choose_adapters, factor_names
 from checkpoint_convert.model_config import read_model_config
 from checkpoint_convert.regions import full, within
@@ -17,6 +18,7 @@ from mindrl.planning.sync_blocks import engine_blocks, trainer_blocks
 from mindrl.roles import Role
 from mindrl.rollout.weight_sync import WeightSync
 from mindrl.sampling.weight_transports import AllToAll, Messages
+from tests.support import other_models, runs
 from tests.support.forked_cluster import ForkedGroup
 from tests.support.tiny_models import FAMILIES
 from tests.support.weight_syncs import Files, add_engine, role, spec_for
@@ -178,3 +180,15 @@ def test_adapters_arrive_merged_or_apart_and_again_at_a_sampler_that_was_replace
                 sync(actor, sampler, cluster, Messages if own else AllToAll)
                 for payload, tensors in expected.items():
                     assert_holds(receivers.run(held_blocks, Role.SAMPLER, payload), tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "ep"), [("gpt2", 1), ("olmoe", 2)])
+def test_a_model_with_no_family_is_planned_and_synced(tmp_path, forked, kind, ep):
+    settings = runs.sampling_settings(other_models.save(tmp_path / kind, kind))
+    settings |= {"actor.backend": "fsdp2", "cluster.devices": 4, "rollout.devices": 2, "rollout.parallel.ep": ep}
+    settings |= {"model.dtype": "float32", "rollout.sync.bucket_mb": 0.01}
+    plan = mindrl.plan(runs.EMPTY_RECIPE, **settings)
+    assert sum(plan["sync"]["received"]) == pytest.approx(4 * plan["parameters"], rel=0.01)
+    rows = runs.metrics(runs.train(tmp_path / "run", settings))
+    assert all(row["actor/grad_norm"] > 0 and row["token_mult_prob_error"] < 1.0001 for row in rows)

@@ -54,8 +54,8 @@ def send_from_replica(bucket: Bucket, client: Client | None, replica: dist.Proce
         content = _pickled_values(bucket)
     else:
         torch.multiprocessing.set_sharing_strategy("file_system")  # a descriptor can only pass to a relative
-        # Lending a host tensor moves its storage, which may be the actor's own.
-        lent = [(name, tensor.clone() if tensor.is_cpu else tensor) for name, tensor in bucket.items()]
+        # Views are of the actor's own storage, which lending would move on the host, or tie to SGLang on a device.
+        lent = [(name, tensor.clone() if tensor._is_view() else tensor) for name, tensor in bucket.items()]
         content = bytes(ForkingPickler.dumps(lent))
     by_rank: list[Any] = [None] * replica.size()
     dist.gather_object(content, by_rank if client else None, group=replica, group_dst=0)
