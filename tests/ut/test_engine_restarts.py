@@ -144,12 +144,13 @@ def test_the_replica_of_a_lost_node_starts_again_on_a_spare_one(tiny, tmp_path):
     arguments = runs.as_arguments("run", runs.sampling_settings(tiny(num_hidden_layers=1), 3), VLLM, pool)
     launch = "bash", runs.ROOT / "shell_scripts/launch_cluster.sh", "train", *arguments
     with vllm_double.installed(), ExitStack() as stack:
-        head, *others = (
-            stack.enter_context(
-                Command(*launch, folder=tmp_path, NODE_RANK=str(rank), NODE_CPUS=str(min(rank, 1)), **variables)
-            )
-            for rank in range(4)
-        )
+        nodes = []
+        for rank in range(4):
+            own = {"NODE_RANK": str(rank), "NODE_CPUS": str(min(rank, 1))}
+            nodes.append(stack.enter_context(Command(*launch, folder=tmp_path, **own, **variables)))
+            # Nodes that start at once on one machine would choose the same names for their sockets.
+            wait_until(lambda: any(one.name() == "raylet" and one.children() for one in nodes[-1].family()))
+        head, *others = nodes
         head.wait_for("iteration: 1 /")
         sampler = int(re.findall(r"is process (\d+)", (tmp_path / "run/worker_logs/sampler/rank_0.log").read_text())[0])
         (lost,) = [family for family in map(Command.family, others) if psutil.Process(sampler) in family]

@@ -28,7 +28,7 @@ class Sync(Section):
     interval: Count = 1
     """Steps between weight syncs. Above 1, the samples of the steps in between are off-policy."""
     bucket_mb: Positive = 256.0
-    """The most MiB of weights in one transfer, unless one layer is larger."""
+    """MiB of a rank's transfer buffers, and of the whole tensors that vLLM or SGLang loads at a time."""
     transport: Literal["device", "host"] = "device"
     """`host` goes through the CPU's memory and gloo, which is slower and works anywhere."""
     merge_lora: bool = True
