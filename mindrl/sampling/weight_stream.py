@@ -93,7 +93,12 @@ class Transfer(Arrivals):
         for shapes in self.plan.buckets:
             bucket: Bucket = {}
             while part := next(self.deliveries):
-                self._put(bucket, shapes[part[0]], part)
+                name, region, values = part
+                if region == full(shapes[name]) and not values._is_view():  # it came whole, in memory of its own
+                    bucket[name] = values
+                else:
+                    self._put(bucket, shapes[name], part)
+                del values
             for name, shape in shapes.items():
                 if name in self.plan.local:
                     self._put_local(bucket, name, shape)
