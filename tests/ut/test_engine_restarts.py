@@ -132,6 +132,24 @@ def test_on_ray_a_replica_that_hangs_is_named_though_the_other_works(tiny, tmp_p
     assert re.search(r"sampler rank 1 hung during \w+: it does not answer", output)
 
 
+# A verifier that holds step 1 up, so that a death cannot fall in a weight sync, which would restart the run.
+GATE = """
+import pathlib, time
+
+def gate(response):
+    folder = pathlib.Path(__file__).parent
+    (folder / "waiting").touch()
+    while not (folder / "open").exists():
+        time.sleep(0.1)
+    return len(response)
+"""
+
+
+def has_a_raylet(node):
+    with suppress(psutil.NoSuchProcess):
+        return any(process.name() == "raylet" and process.children() for process in node.family())
+
+
 @pytest.mark.slow
 def test_the_replica_of_a_lost_node_starts_again_on_a_spare_one(tiny, tmp_path):
     """Four Ray nodes on loopback: the driver's, which has no room for a worker, the actor's, the sampler's, a spare."""
@@ -139,8 +157,9 @@ def test_the_replica_of_a_lost_node_starts_again_on_a_spare_one(tiny, tmp_path):
         port = str(free.getsockname()[1])
     variables = {"NNODES": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "MINDRL_VENV": sys.prefix}
     variables |= {"RAY_AUTH_TOKEN": secrets.token_hex(32), "OMP_NUM_THREADS": "1"}
-    # Sampling is nearly all of a step, so the death is unlikely to fall in a weight sync, which would end the run.
-    pool = {"cluster.devices": 2, "rollout.devices": 1, "run.max_restarts": 1, "rollout.max_new_tokens": 100}
+    (tmp_path / "gate.py").write_text(GATE)
+    pool = {"cluster.devices": 2, "rollout.devices": 1, "run.max_restarts": 1}
+    pool |= {"reward.verifiers": [f"{tmp_path}/gate.py:gate"], "reward.timeout": 300}
     arguments = runs.as_arguments("run", runs.sampling_settings(tiny(num_hidden_layers=1), 3), VLLM, pool)
     launch = "bash", runs.ROOT / "shell_scripts/launch_cluster.sh", "train", *arguments
     with vllm_double.installed(), ExitStack() as stack:
@@ -149,14 +168,14 @@ def test_the_replica_of_a_lost_node_starts_again_on_a_spare_one(tiny, tmp_path):
             own = {"NODE_RANK": str(rank), "NODE_CPUS": str(min(rank, 1))}
             nodes.append(stack.enter_context(Command(*launch, folder=tmp_path, **own, **variables)))
             # Nodes that start at once on one machine would choose the same names for their sockets.
-            wait_until(lambda: any(one.name() == "raylet" and one.children() for one in nodes[-1].family()))
+            wait_until(lambda: has_a_raylet(nodes[-1]))
         head, *others = nodes
-        head.wait_for("iteration: 1 /")
+        wait_until((tmp_path / "waiting").exists, 400)
         sampler = int(re.findall(r"is process (\d+)", (tmp_path / "run/worker_logs/sampler/rank_0.log").read_text())[0])
         (lost,) = [family for family in map(Command.family, others) if psutil.Process(sampler) in family]
-        wait_until(lambda: psutil.Process(sampler).cpu_percent(0.3) > 10)
         for process in lost:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+        (tmp_path / "open").touch()
         assert head.process.wait(400) == 0, head.output
     assert head.output.count(AGAIN) == 1 and "restarting from" not in head.output and len(drawn(tmp_path / "run")) == 36
