@@ -257,14 +257,17 @@ def test_twenty_kills_never_lose_the_last_checkpoint(tmp_path, tiny, monkeypatch
         return is_writing and (run / "metrics.jsonl").read_text().count("\n") > step
 
     for kill in range(20):
-        hold = tmp_path / f"hold_{chance.randrange(2)}"
+        rank = chance.randrange(2)
+        hold = tmp_path / f"hold_{rank}"
         with train(tmp_path, "run", *settings, saving) as command:
             command.wait_for(f"iteration: {saved + 3} /")
-            victim = chance.choice(command.workers()) if kill % 2 else psutil.Process(command.process.pid)
+            worker_id = int(worker_log(run, rank).rpartition(" is process ")[2].split()[0])
+            (worker,) = [process for process in command.workers() if process.pid == worker_id]
+            victim = worker if kill % 2 else psutil.Process(command.process.pid)
             time.sleep(chance.uniform(0, 0.4))
             is_in_a_write = kill % 4 < 2
             if is_in_a_write:
-                hold.touch()  # one rank's write stalls, and the other's ends
+                hold.touch()  # this rank's write stalls, and the other's ends
                 wait_until(training_has_overtaken_a_write)
             finished = finished_step()
             victim.kill()
