@@ -18,7 +18,6 @@ from checkpoint_convert.formats.blocks import BLOCKS_FILE, has_blocks
 from checkpoint_convert.formats.hf import has_hf_weights, stored_tensors
 from checkpoint_convert.formats.megatron_folder import iteration_folder
 from checkpoint_convert.formats.mp_rank_files import rank_folders, read_rank_file
-from checkpoint_convert.formats.run_index import has_index
 from checkpoint_convert.formats.torch_dist import stored_chunks
 from checkpoint_convert.model_config import ModelConfig
 
@@ -45,12 +44,13 @@ def windows_per_tensor(model: ModelConfig) -> int:
 def _tensors(folder: Path) -> Iterator[tuple[str, StoredTensor]]:
     """Each stored tensor, under a name that no other has, for every format but torch_dist."""
     iteration = iteration_folder(folder)
-    if iteration is None:
+    # Of a run's checkpoint, a node may hold only its ranks' files, without those that name the iteration.
+    if rank_files := [*folder.glob("rank_*.safetensors"), *folder.glob("iter_*/rank_*.safetensors")]:
+        for path in rank_files:
+            yield from read_safetensors(path).items()
+    elif iteration is None:
         if has_hf_weights(folder):
             yield from stored_tensors(folder, whole=False).items()
-    elif has_index(iteration):
-        for path in iteration.glob("rank_*.safetensors"):
-            yield from read_safetensors(path).items()
     elif has_blocks(iteration):
         for path in iteration.glob(f"rank_*/{BLOCKS_FILE}"):
             yield from read_safetensors(path).items()

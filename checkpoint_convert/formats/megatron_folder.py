@@ -9,7 +9,7 @@ from checkpoint_convert.errors import CheckpointError
 from checkpoint_convert.formats.run_index import RUN_FORMAT_VERSION
 from checkpoint_convert.model_config import read_json
 
-_TRACKER = "latest_checkpointed_iteration.txt"
+TRACKER_FILE = "latest_checkpointed_iteration.txt"
 _STAMP = "mindrl_format.json"
 # Of a converted model. A run's checkpoint has `RUN_FORMAT_VERSION`.
 FORMAT_VERSION = 1
@@ -30,14 +30,14 @@ def iteration_folder(folder: Path) -> Path | None:
             raise CheckpointError(
                 f"{folder} has format version {version}; this release reads up to {RUN_FORMAT_VERSION}: upgrade mindrl"
             )
-    if not (folder / _TRACKER).exists():
+    if not (folder / TRACKER_FILE).exists():
         return folder if (folder / ".metadata").exists() or any(folder.glob("*rank_[0-9]*")) else None
-    text = (folder / _TRACKER).read_text(encoding="utf-8-sig", errors="replace").strip()
+    text = (folder / TRACKER_FILE).read_text(encoding="utf-8-sig", errors="replace").strip()
     if text != "release" and not (text.isascii() and text.isdigit()):
-        raise CheckpointError(f"{folder / _TRACKER} must hold a number or 'release', not {text[:40]!r}")
+        raise CheckpointError(f"{folder / TRACKER_FILE} must hold a number or 'release', not {text[:40]!r}")
     iteration = folder / (text if text == "release" else iteration_name(int(text)))
     if not iteration.is_dir():
-        raise CheckpointError(f"{iteration} is missing, though {_TRACKER} names it")
+        raise CheckpointError(f"{iteration} is missing, though {TRACKER_FILE} names it")
     return iteration
 
 
@@ -45,7 +45,7 @@ def new_iteration_folder(folder: Path, iteration: int, version: int = FORMAT_VER
     """Make `iter_N` in `folder` and return it, and write the files that name it the latest and give its format."""
     path = folder / iteration_name(iteration)
     path.mkdir(parents=True, exist_ok=True)
-    (folder / _TRACKER).write_text(str(iteration))
+    (folder / TRACKER_FILE).write_text(str(iteration))
     (folder / _STAMP).write_text(json.dumps({"version": version}))
     return path
 

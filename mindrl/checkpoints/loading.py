@@ -5,7 +5,7 @@ from pathlib import Path
 
 from checkpoint_convert.dialect import Dialect
 from checkpoint_convert.formats.blocks import block_folder_name
-from checkpoint_convert.formats.megatron_folder import iteration_folder, iteration_name
+from checkpoint_convert.formats.megatron_folder import TRACKER_FILE, iteration_folder, iteration_name
 from checkpoint_convert.formats.mp_rank_writer import rank_folder_name
 from checkpoint_convert.formats.run_index import INDEX_FILE, RunIndex, has_index, rank_file, read_index
 from checkpoint_convert.layout import Rank
@@ -43,7 +43,8 @@ def _provide_model(handle: RoleHandle, cluster: Cluster) -> None:
     """If a role's path is a run's checkpoint, bring each rank's files of its weights to the rank's node."""
     if not handle.spec.weights:
         return
-    iteration = iteration_folder(Path(handle.spec.weights.location).expanduser())
+    folder = Path(handle.spec.weights.location).expanduser()
+    iteration = iteration_folder(folder)
     if not (iteration and has_index(iteration)):
         return
     patterns = [
@@ -51,6 +52,7 @@ def _provide_model(handle: RoleHandle, cluster: Cluster) -> None:
         for writers in _weights_writers(handle, read_index(iteration))
     ]
     cluster.provide(iteration, handle.workers, patterns)
+    cluster.provide(folder, handle.workers, [[TRACKER_FILE]] * handle.workers.size)
 
 
 def _files_to_resume(handle: RoleHandle, iteration: Path, saved_layout: str) -> list[list[str]]:

@@ -207,6 +207,8 @@ def test_separate_nodes_fetch_each_others_slices_for_another_layout_and_for_a_ne
     assert sorted(map(sorted, (rank_files(folder, 1) for folder in folders))) == [["rank_00000"], ["rank_00001"]]
     train_both_ways("resumed", 3, {"run.resume": "run/checkpoints/step_0000001", "actor.parallel.pp": 2})
     train_both_ways("new", 1, {"model.path": "run/checkpoints/step_0000002"})
+    fingerprints = [runs.read_state(folder / "new")["model_fingerprints"] for folder in (folders[0], tmp_path)]
+    assert fingerprints[0] == fingerprints[1]
 
 
 @pytest.mark.slow
