@@ -87,10 +87,11 @@ def note_parameters_before_packing(worker):
 
 def take_parameters(worker):
     sampler = worker.engines[Role.SAMPLER]
-    found = {name: one.detach().clone() for name, one in sampler.model.named_parameters()} | sampler.unpacked
-    sampler.unpacked = {}
-    assert all(one.numel() for one in found.values())
-    return found
+    unpacked, sampler.unpacked = sampler.unpacked, {}
+    return {
+        name: parameter.detach().clone() if parameter.numel() else unpacked[name]
+        for name, parameter in sampler.model.named_parameters()
+    }
 
 
 def reload_from_file(worker, folder):
