@@ -134,7 +134,8 @@ def test_replicas_share_experts_and_other_processes_make_room_before_waking(tiny
     calls, submit = [], ForkedGroup.submit
 
     def recording(group, role, method, arguments):
-        calls.append((group, method))
+        if method != "stop_sampling":  # the check that the replicas are alive
+            calls.append((group, method))
         return submit(group, role, method, arguments)
 
     monkeypatch.setattr(ForkedGroup, "submit", recording)
