@@ -178,7 +178,7 @@ def test_loading_runs_no_code(tmp_path, source):
 
 def test_a_newer_format_is_refused(source, refused):
     folder = converted(source)
-    (folder / "mindrl_format.json").write_text(json.dumps({"version": 2}))
+    (folder / "mindrl_format.json").write_text(json.dumps({"version": 3}))
     refused("upgrade mindrl", folder)
 
 
