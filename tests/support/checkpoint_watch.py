@@ -72,7 +72,8 @@ def listed(folder, what, rank):
 
 
 def _flush_when_let(path, recursive):
-    while Path(os.environ["MINDRL_TEST_HOLDS"], f"hold_{dist.get_rank()}").exists():
+    hold = Path(os.environ["MINDRL_TEST_HOLDS"], f"hold_{dist.get_rank()}")
+    while path.suffix == run_files.UNFINISHED_SUFFIX and hold.exists():
         time.sleep(0.02)
     _USUAL_FLUSH(path, recursive)
 
