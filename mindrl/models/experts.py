@@ -94,7 +94,24 @@ class ExpertLayer(MoELayer):
         return compute(hidden_states), None
 
     def _compute(self, hidden: Tensor) -> Tensor:
-        return super().forward(hidden)[0]
+        config = self.config
+        is_local = config.expert_model_parallel_size == config.expert_tensor_parallel_size == 1
+        if not (is_local and "permute" in config.device.kernels):
+            return super().forward(hidden)[0]
+        # Megatron's dispatcher would wait for the counts, and sort the copies twice more, with nothing to send.
+        weights, chosen = self.route(hidden)
+        experts = chosen.float().topk(config.moe_router_topk).indices
+        routed = self.through_own_experts(hidden.flatten(0, -2), experts, chosen, weights).view_as(hidden)
+        shared = self.shared_experts_compute(hidden)
+        return routed if shared is None else routed + shared
+
+    def through_own_experts(self, tokens: Tensor, experts: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Send [tokens, hidden] through experts that are all on this rank, as a `Routing` says, with no host sync."""
+        device = self.config.device
+        copies, places = device.permute(tokens, experts)
+        weights = weights.gather(1, experts).flatten()
+        ordered = torch.empty_like(weights).scatter_(0, places.flatten(), weights)
+        return device.unpermute(self.experts(copies, chosen.sum(0), ordered)[0], places)
 
 
 def pass_routes_to_router(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:

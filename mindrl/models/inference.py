@@ -103,12 +103,8 @@ def _mlp(module: Any, hidden: Tensor) -> Tensor:
 
 def _routed(layer: ExpertLayer, hidden: Tensor) -> Tensor:
     """Route [tokens, hidden] through experts that are all on this rank, with no host sync for their counts."""
-    device = layer.config.device
-    routing = layer.router.choose(device.wide_linear(hidden, layer.router.weight))
-    copies, places = device.permute(hidden, routing.experts)
-    weights = routing.weights.gather(1, routing.experts).flatten()
-    ordered = torch.empty_like(weights).scatter_(0, places.flatten(), weights)
-    return device.unpermute(layer.experts(copies, routing.chosen.sum(0), ordered)[0], places)
+    routing = layer.router.choose(layer.config.device.wide_linear(hidden, layer.router.weight))
+    return layer.through_own_experts(hidden, routing.experts, routing.chosen, routing.weights)
 
 
 def _local_experts(layer: ExpertLayer, hidden: Tensor) -> Tensor:

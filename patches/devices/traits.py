@@ -25,7 +25,7 @@ class Traits:
     idle_switches: tuple[tuple[str, str], ...] = ()
 
 
-_OF_ASCEND = (("use_mc2", "it is an operator of Ascend's"), ("use_fused_moe_permute", "it is an operator of Ascend's"))
+_OF_ASCEND = (("use_mc2", "it is an operator of Ascend's"),)
 _BUILT_IN = {
     "cpu": Traits(
         is_host=True,

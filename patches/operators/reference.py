@@ -69,16 +69,21 @@ def accumulate_grouped_product(total: Tensor, inputs: Tensor, grads: Tensor, cou
         accumulate_product(own, left.T, right)
 
 
+def sort_by_expert(experts: Tensor) -> tuple[Tensor, Tensor]:
+    """The stable order [tokens x k] of the flattened `experts` [tokens, k], and each one's place in it [tokens, k]."""
+    # Ascend sorts integers on AI CPU, and scatters and divides int64 there.
+    order = experts.flatten().float().argsort(stable=True)
+    rows = torch.arange(len(order), dtype=torch.int32, device=order.device)
+    return order, torch.empty_like(rows).scatter_(0, order, rows).long().view_as(experts)
+
+
 def permute(tokens: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
     """Copy each of `tokens` [tokens, hidden] for each of its `experts` [tokens, k], and sort the copies by expert.
 
     Returns the copies [tokens x k, hidden], and their places [tokens, k]: the row that each copy went to.
     """
-    # Ascend sorts integers on AI CPU, and scatters and divides int64 there.
-    order = experts.flatten().float().argsort(stable=True)
-    rows = torch.arange(len(order), dtype=torch.int32, device=order.device)
-    places = torch.empty_like(rows).scatter_(0, order, rows).long()
-    return tokens.index_select(0, order.int() // experts.shape[1]), places.view_as(experts)
+    order, places = sort_by_expert(experts)
+    return tokens.index_select(0, order.int() // experts.shape[1]), places
 
 
 def unpermute(copies: Tensor, places: Tensor) -> Tensor:

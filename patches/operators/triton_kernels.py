@@ -52,6 +52,8 @@ _TABLE: list[tuple[str, str, Callable[..., Limits]]] = [
     ("logits", "softmax_statistics", _holds_a_row),
     ("logits", "logit_gradients", _holds_a_row),
     ("grouped_wgrad", "accumulate_grouped_product", _any_size),
+    ("permute", "permute", _any_size),
+    ("permute", "unpermute", _any_size),
     ("add_rms_norm", "add_rms_norm", _holds_a_row),
     ("kv_write", "write_cache", _holds_a_token),
     ("kv_write", "rotate_and_cache", _holds_a_row),

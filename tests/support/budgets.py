@@ -168,10 +168,10 @@ def _samples(count):
     ]
 
 
-def costs_of_updates(worker, dtype, role, counts):
+def costs_of_updates(worker, dtype, role, counts, fields=()):
     """(launches, waits) of an update of each number of micro-batches; and the waits of scoring as many."""
     layers = role.parallel.pp * role.parallel.vpp
-    engine = _add_actor(worker, dtype, role, num_hidden_layers=layers, tie_word_embeddings=True)
+    engine = _add_actor(worker, dtype, role, num_hidden_layers=layers, tie_word_embeddings=True, **dict(fields))
     algorithm = Algorithm(
         policy_loss="gspo", entropy_coef=0.1, importance={"correction": "truncate", "level": "sequence"}
     )

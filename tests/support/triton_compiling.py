@@ -54,10 +54,10 @@ def compile_all():
     for operator, kernel in triton_kernels().items():
         for case in (operator, *VARIANTS.get(operator, ())):
             arguments = getattr(cases, case)()
-            has_backward = operator in ("rms_norm", "swiglu", "rotate")
+            has_backward = operator in ("rms_norm", "swiglu", "rotate", "permute")
             output = kernel.run(arguments[0].requires_grad_(has_backward), *arguments[1:])
             if has_backward:
-                output.backward(output.detach())
+                (output[0] if operator == "permute" else output).sum().backward()
     # The branches for a model without QK-norm, and for a draw without filters.
     qkv, _, _, *others = cases.rotate_and_cache()
     triton_kernels()["rotate_and_cache"].run(qkv, None, None, *others)

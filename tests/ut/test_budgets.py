@@ -77,6 +77,16 @@ def test_an_update_neither_waits_between_micro_batches_nor_rounds_a_weights_grad
     assert by_rank[-1][0][2] == ["a blocking cpu"]
 
 
+@pytest.mark.parametrize(("permutes", "waits_in_each"), [(True, False), (False, True)])
+def test_experts_that_are_all_on_the_rank_need_no_wait(permutes, waits_in_each):
+    experts = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    with closing(ForkedGroup(1, Parallel(), DoubleNpu(Switches(use_fused_moe_permute=permutes)))) as rank:
+        (((_, of_two, _), (_, of_four, _)),) = rank.run(
+            budgets.costs_of_updates, "bfloat16", RoleConfig(), (2, 4), experts
+        )
+    assert (len(of_four) > len(of_two)) == waits_in_each
+
+
 def test_the_count_of_rounded_gradients_sees_them():
     with closing(ForkedGroup(1, Parallel(), DoubleNpu(Switches(use_fused_wgrad=False)))) as rank:
         (((rounded, _, _),),) = rank.run(budgets.costs_of_updates, "bfloat16", RoleConfig(), (2,))

@@ -76,6 +76,7 @@ def compare(tmp_path, settings, on_device, tolerance=1e-4):
             {"parallel": {"tp": 2, "ep": 2, "etp": 2}, "recompute": {"granularity": "selective", "modules": ["moe"]}},
             DENSE | EXPERTS | MC2,
         ),
+        ("deepseek_v3", 2, {"recompute": {"granularity": "selective", "modules": ["moe"]}}, DENSE | EXPERTS),
     ],
 )
 @pytest.mark.slow_after(4)
@@ -271,13 +272,19 @@ def test_with_unbounded_prompts_only_a_long_sample_frees_the_cache(tiny, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("dtype", "devices", "tolerance", "kernels"),
-    [("float32", 2, 1e-4, TRITON), ("float16", 1, 2e-2, TRITON | HALF_PRODUCTS | {"tree_attention"})],
+    ("family", "dtype", "devices", "tolerance", "kernels"),
+    [
+        ("qwen3_moe", "float32", 2, 1e-4, TRITON | EXPERTS),
+        ("qwen3", "float32", 2, 1e-4, TRITON),
+        ("qwen3", "float16", 1, 2e-2, TRITON | HALF_PRODUCTS | {"tree_attention"}),
+    ],
 )
 @pytest.mark.slow_after(1)
-def test_the_cuda_path_gives_the_cpus_gradient(tiny, rollouts, tmp_path, used, dtype, devices, tolerance, kernels):
+def test_the_cuda_path_gives_the_cpus_gradient(
+    tiny, rollouts, tmp_path, used, family, dtype, devices, tolerance, kernels
+):
     pytest.importorskip("triton")
-    settings = {**runs.replay_settings(tiny("qwen3", num_hidden_layers=1), rollouts), **LEARNING}
+    settings = {**runs.replay_settings(tiny(family, num_hidden_layers=1), rollouts), **LEARNING}
     on_device = {"cluster.device": "cuda_double", "cluster.devices": devices, "actor.parallel.tp": devices}
     scale = {"actor.optimizer.initial_loss_scale": 256} if dtype == "float16" else {}
     compare(tmp_path, settings, {**on_device, "model.dtype": dtype, **scale}, tolerance)

@@ -103,7 +103,7 @@ def test_tritons_logprobs_and_entropy(triton, rows, vocab, temperature, with_ent
     assert_agree(joined(tiled), joined(plain), [normal(rows, 5), normal(vocab, 5, seed=1)], *type_)
 
 
-@pytest.mark.parametrize(("check", "interpreted", "says"), [("compiling", "0", "15 kernels"), ("far_rows", "1", "")])
+@pytest.mark.parametrize(("check", "interpreted", "says"), [("compiling", "0", "17 kernels"), ("far_rows", "1", "")])
 def test_triton_kernels_compile_and_reach_past_2_to_the_31(triton, tmp_path, check, interpreted, says):
     environment = {**os.environ, "TRITON_INTERPRET": interpreted, "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", f"tests.support.triton_{check}"]
@@ -200,6 +200,18 @@ def test_tree_attention_copies_none_of_a_prompts_keys(begin_alike, calls):
     assert len(seen) == calls and len(copies) == begin_alike
     # A segment with nothing to gather is lent one key, whose result is unused.
     assert all(int((keys[:, 0, 0] < 100).sum()) <= len(prompts) and len(keys) < 200 for keys in copies)
+
+
+@QUICK
+@given(st.integers(1, 9), st.integers(1, 3), st.sampled_from([5, 1030]), TYPES)
+def test_tritons_copies_for_experts_and_their_sum(triton, tokens, k, width, type_):
+    experts = normal(tokens, 4).argsort()[:, :k]
+
+    def through_experts(x):
+        copies, places = triton.permute(x, experts)
+        return triton.unpermute(copies * (1 + experts.flatten().sort().values[:, None]), places)
+
+    assert_agree(through_experts, lambda x: x * (1 + experts).sum(1, keepdim=True), [normal(tokens, width)], *type_)
 
 
 def test_a_plugins_kernel_still_gets_the_tree_as_sequences():

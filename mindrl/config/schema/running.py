@@ -32,7 +32,7 @@ class Kernels(Section):
     use_fused_experts: bool = True
     """The kernel for the experts' grouped GEMM."""
     use_fused_moe_permute: bool = True
-    """The kernel that sorts tokens by expert, on Ascend."""
+    """The kernel that sorts tokens by expert."""
     use_fused_logprobs: bool = True
     """The kernel for the output layer, log-probs and entropy."""
     use_fused_wgrad: bool = True
