@@ -6,9 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support import tiny_models
-from tests.support.forked_cluster import ForkedCluster
-from tests.support.runs import random_rollouts, write_jsonl
+# The fixtures import what they need, since transformers imports Triton, which must come after `pytest_configure`.
 
 
 def pytest_addoption(parser):
@@ -53,6 +51,7 @@ def pytest_unconfigure():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny model, made once. Tests that change it copy it first."""
+    from tests.support import tiny_models
 
     @functools.cache
     def saved(family, options):
@@ -63,6 +62,8 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def rollouts(tmp_path_factory):
+    from tests.support.runs import random_rollouts, write_jsonl
+
     return write_jsonl(tmp_path_factory.mktemp("rollouts") / "saved.jsonl", random_rollouts(steps=4))
 
 
@@ -70,6 +71,7 @@ def rollouts(tmp_path_factory):
 def forked(monkeypatch):
     """Runs of several devices use forked ranks instead of Ray."""
     from mindrl.cluster import connect
+    from tests.support.forked_cluster import ForkedCluster
 
     usual = connect._cluster
 
