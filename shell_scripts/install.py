@@ -181,9 +181,14 @@ def main() -> None:
             create_environment(Python(sys.executable), venv)
         # Listing the folder, unlike opening one name, makes NFS forget that a file was absent.
         stamps = [path for path in venv.glob(".mindrl-*") if not extras or path.name == f".mindrl-{args.extras}"]
-        if not any(path.read_bytes() == os.fsencode(f"{args.stamp}\n") for path in stamps):
+        stamp = os.fsencode(f"{args.stamp}\n")
+        if not any(path.read_bytes() == stamp for path in stamps):
+            # This install undoes any for another checkout or release of Megatron, whatever extras that had.
+            for path in list(venv.glob(".mindrl-*")):
+                if path.read_bytes() != stamp:
+                    path.unlink()
             install(venv, extras)
-            (venv / f".mindrl-{args.extras or 'base'}").write_bytes(os.fsencode(f"{args.stamp}\n"))
+            (venv / f".mindrl-{args.extras or 'base'}").write_bytes(stamp)
 
 
 if __name__ == "__main__":

@@ -174,6 +174,13 @@ def test_a_failed_install_shows_pips_error_and_is_tried_again(checkout, requirem
     assert sum(requirement in arguments for arguments in checkout.arguments("pip")) == 2
 
 
+def test_an_environment_that_another_checkout_took_over_is_installed_again(checkout):
+    other = shutil.copytree(checkout.root, checkout.folder / "other")
+    for root, own_extras in ((checkout.root, "dev"), (other, ""), (checkout.root, "dev"), (checkout.root, "")):
+        checkout.run(root / "shell_scripts/environment.sh", MINDRL_VENV=checkout.venv, MINDRL_EXTRAS=own_extras)
+    assert extras(checkout) == ["dev", str(other), "dev"]
+
+
 def test_two_nodes_at_once_build_one_environment(checkout):
     (gate := checkout.folder / "gate").touch()
     common = {"GATE": gate, "NNODES": 2, "MASTER_ADDR": "127.0.0.1"}
