@@ -184,3 +184,10 @@ def test_a_plan_counts_a_model_with_no_family(tmp_path, capsys):
     folder = other_models.save(tmp_path / "model", "gpt2")
     assert main(["plan", *runs.as_arguments(tmp_path, runs.sampling_settings(folder), FSDP), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["parameters"] == other_models.load(folder).num_parameters()
+
+
+@pytest.mark.slow
+def test_a_real_model_packs_in_bfloat16(rollouts, tmp_path):
+    settings = {"actor.backend": "fsdp2", "model.dtype": "bfloat16", "actor.lora.rank": 2}
+    run = runs.train(tmp_path, runs.replay_settings(runs.SMOLLM, rollouts), settings)
+    assert "pads its samples" not in (run / "train.log").read_text()

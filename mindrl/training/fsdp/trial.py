@@ -14,11 +14,14 @@ from mindrl.training.fsdp.network import TransformersNetwork
 
 # Two that branch, and one on its own, whose positions start again.
 _SEQUENCES = [np.array(ids) for ids in ([5, 9, 4, 7, 11, 6], [5, 9, 4, 12, 8, 10, 13], [14, 8, 6, 15, 9])]
+# Past the special tokens that begin some vocabularies. On a run of those, bfloat16's rounding alone fails the trial.
+_FIRST_ID = 1000
 
 
 def _logits(network: TransformersNetwork) -> Tensor:
     """The [tokens, vocabulary] logits of the trial's sequences, end to end, as the network is now set."""
-    packed = network.pack([ids % network.model.shape.vocab_size for ids in _SEQUENCES], context_parallel=False)
+    sequences = [(_FIRST_ID + ids) % network.model.shape.vocab_size for ids in _SEQUENCES]
+    packed = network.pack(sequences, context_parallel=False)
     stream = TreeStream(network.config, packed, context_parallel=False)
     return network.logits(stream, stream.to_device(np.concatenate(packed.paths)))
 
