@@ -31,8 +31,9 @@ from mindrl.roles import Role
 log = logging.getLogger("mindrl")
 _DEFAULT_INTERVAL_SECONDS = 30 * 60
 _LONGEST_POLL_SECONDS = 2.0
-# After a rank's failure no rank can be asked. The files of a write in the background get this long to appear.
+# After a failure, a write is given up once its files have not grown for these seconds, plus those of a slow flush.
 _GRACE_SECONDS = 5.0
+_FLUSHED_BYTES_A_SECOND = 200e6
 
 
 @dataclass
@@ -147,8 +148,8 @@ class Saver:
         try:
             yield
         except (WorkerError, InputError):  # either may come from a rank, whose peers are then stuck
-            if self._unfinished and self._unfinished.finishing:
-                wait([self._unfinished.finishing], _GRACE_SECONDS)
+            with suppress(WorkerError, OSError):
+                self._wait_while_files_grow()
             raise
         except Exception:
             try:
@@ -158,6 +159,19 @@ class Saver:
             raise
         finally:
             self._stop_finishing()
+
+    def _wait_while_files_grow(self) -> None:
+        """No rank can be asked how its write stands, but the writers may all be alive."""
+        save = self._unfinished
+        if not (save and save.finishing) or save.finishing.done():
+            return
+        log.info("waiting for the ranks to finish writing %s, if they can", save.checkpoint)
+        files = self.ranks.files(save.checkpoint, save.state.step)
+        patience = _GRACE_SECONDS + self.ranks.largest_share / _FLUSHED_BYTES_A_SECOND
+        before = None
+        while not save.finishing.done() and (now := self.ranks.progress(files)) != before:
+            before = now
+            wait([save.finishing], patience)
 
     def _stop_finishing(self) -> None:
         save, self._unfinished = self._unfinished, None

@@ -4,9 +4,11 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from checkpoint_convert.formats.megatron_folder import iteration_name
+from checkpoint_convert.formats.run_files import UNFINISHED_SUFFIX
 from mindrl.checkpoints.ownership import plan_checkpoint
 from mindrl.checkpoints.state import role_folder
 from mindrl.cluster.interface import Cluster
@@ -22,6 +24,15 @@ _MEMORY_FOR_COPIES = 0.5
 
 def _existing(paths: Sequence[Path]) -> list[Path]:
     return [path for path in paths if os.path.exists(path)]
+
+
+def _bytes_so_far(paths: Sequence[Path]) -> int:
+    total = 0
+    for path in paths:
+        for name in (f"{path}{UNFINISHED_SUFFIX}", path):
+            with suppress(FileNotFoundError):
+                total += os.path.getsize(name)
+    return total
 
 
 class RankWrites:
@@ -93,6 +104,15 @@ class RankWrites:
         """The files that the ranks write. Each gets its name only once it is whole and on disk."""
         names = {role: plan.index.files(iteration_name(step)) for role, plan in self.plans.items()}
         return [role_folder(checkpoint, role) / name for role in names for name in names[role]]
+
+    @property
+    def largest_share(self) -> int:
+        """The most bytes that one rank writes of a role."""
+        return max(size for plan in self.plans.values() for size in plan.own_bytes)
+
+    def progress(self, files: Sequence[Path]) -> list[int]:
+        """The bytes of `files` that each node has so far. It calls no rank."""
+        return self.cluster.on_every_node(_bytes_so_far, files)
 
     def missing(self, files: Sequence[Path]) -> list[Path]:
         """Those of `files` that no node has yet. It calls no rank, so any thread may ask while they train."""

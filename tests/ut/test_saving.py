@@ -16,7 +16,9 @@ from checkpoint_convert.formats import hf, run_files
 from checkpoint_convert.formats.detect import open_checkpoint
 from checkpoint_convert.model_config import read_model_config
 from mindrl import RunError, Stopped
+from mindrl.checkpoints import saving
 from mindrl.checkpoints.files import tensor_files
+from mindrl.checkpoints.writing import RankWrites
 from mindrl.cli import main
 from mindrl.config.loading import load_recipe
 from mindrl.errors import WorkerError
@@ -125,6 +127,37 @@ def test_a_step_that_fails_lets_the_write_before_it_finish(tmp_path, settings, d
     with pytest.raises(error, match="the step failed"):
         runs.train(tmp_path, settings(4))
     assert finished(tmp_path) == [1]
+
+
+@pytest.mark.parametrize(("is_stuck", "kept"), [(False, [1]), (True, [])])
+def test_after_a_workers_failure_a_write_is_awaited_while_its_files_grow(
+    tmp_path, settings, monkeypatch, is_stuck, kept
+):
+    """One of the three files is written at each of the driver's looks, so one wait of any length is too few."""
+    looks, usual_look, usual_write = threading.Semaphore(0), RankWrites.progress, run_files.write_safetensors
+    written = threading.Semaphore(0)
+
+    def look(ranks, files):
+        if not is_stuck:
+            looks.release()
+            written.acquire(timeout=2)
+        return usual_look(ranks, files)
+
+    def write(*arguments, **options):
+        looks.acquire(timeout=3 if is_stuck else 60)
+        usual_write(*arguments, **options)
+        written.release()
+
+    def fail():
+        raise WorkerError("the sampler died")
+
+    monkeypatch.setattr(saving, "_GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(RankWrites, "progress", look)
+    monkeypatch.setattr(run_files, "write_safetensors", write)
+    after_step(monkeypatch, 2, fail)
+    with pytest.raises(WorkerError, match="the sampler died"):
+        runs.train(tmp_path, settings(4))
+    assert finished(tmp_path) == kept
 
 
 @pytest.mark.parametrize("steps", [2, 4], ids=["the last save", "in the background"])
