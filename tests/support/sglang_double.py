@@ -147,7 +147,7 @@ class Server(ThreadingHTTPServer):
             (token,) = chance.choices(best.indices.tolist(), best.values.exp().tolist())
             drawn.append((float(logprobs[token]), token, None))
             finish = "stop" if token in (options.stop_token_ids or ()) else finish
-            if finish == "length" and (self.aborts > aborts or request.rid in self.aborted):
+            if self.aborts > aborts or request.rid in self.aborted:  # `Req.update_finish_state` asks this first
                 finish = "abort"
         information = {"finish_reason": {"type": finish}, "output_token_logprobs": drawn}
         if request.return_routed_experts:

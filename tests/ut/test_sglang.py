@@ -13,7 +13,7 @@ from checkpoint_convert.model_config import read_model_config
 from mindrl import InputError, RunError
 from mindrl.config.schema import RoleConfig, Rollout
 from mindrl.protocol.specs import EngineSpec
-from mindrl.sampling.sglang.sampler import SglangSampler
+from mindrl.sampling.sglang.sampler import SglangSampler, _Servers
 from mindrl.sampling.sglang.server import sglang_options
 from patches.devices.traits import traits_of
 from tests.support import runs, sglang_double
@@ -180,6 +180,14 @@ def test_a_fault_is_retried_and_then_named(wheel, tiny, tmp_path, monkeypatch, f
             shorten_the_timeout_after_a_sync(monkeypatch)
         with pytest.raises(RunError, match=rf"failed on /generate in 2 attempt\(s\): .*{message}"):
             runs.train(tmp_path / "failed", *settings)
+
+
+def test_a_stop_token_that_an_abort_hides_is_not_generated_past():
+    drawn = [[-0.5, token, None] for token in (5, 6, 2)]
+    reply = {"meta_info": {"finish_reason": {"type": "abort"}, "output_token_logprobs": drawn}}
+    sample = SimpleNamespace(request=SimpleNamespace(group=0), position=0, is_pausing=True)
+    response = _Servers._read(None, reply, sample)
+    assert (response.ids.tolist(), response.logprobs.tolist(), response.finish) == ([5, 6], [-0.5, -0.5], "paused")
 
 
 def test_partial_rollouts_are_aborted_and_go_on_under_new_weights(wheel, tiny, tmp_path):

@@ -98,7 +98,8 @@ class _Servers:
         except (KeyError, TypeError, IndexError, ValueError):
             raise Transient(f"its answer is no sample: {str(reply)[:200]}") from None
         if finish == "abort" and sample.is_pausing:
-            return Response(request.group, position, ids, logprobs, "paused")
+            # SGLang does not check an aborted request's last token for a stop, so that one is drawn again.
+            return Response(request.group, position, ids[:-1], logprobs[:-1], "paused")
         if finish not in ("stop", "length") or not len(ids):
             raise Transient(f"it returned {len(ids)} tokens, for the reason {information['finish_reason']}")
         routes = None
