@@ -135,7 +135,8 @@ class RolloutEngine:
         start = time.monotonic()
         responses = self._receive(self._replicas.collect())
         self._waited = 0.0 if responses else self._waited + time.monotonic() - start
-        if self.config.uses_server and self._waited > self.config.timeout:
+        # With `urls` the call may be queued behind an update, and each HTTP request has this timeout of its own.
+        if self.config.uses_server and not self.config.urls and self._waited > self.config.timeout:
             raise self._fault(
                 f"finished none of {len(self.outstanding)} samples in {self.config.timeout:g} s (rollout.timeout)"
             )
