@@ -78,7 +78,9 @@ class PlannedTensor(NamedTuple):
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """A tensor's bytes in row-major order, with no copy if it is contiguous and on the CPU."""
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    # One element counts as contiguous at any stride, but can be viewed as bytes only at a stride of 1.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
 def damaged(path: Path, detail: object) -> CheckpointError:

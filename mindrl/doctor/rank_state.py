@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from checkpoint_convert.files.stored import raw_bytes
 from checkpoint_convert.regions import Region
 from mindrl.doctor.saved_weights import SavedWeights
 from mindrl.doctor.sketches import sketch
@@ -45,7 +46,7 @@ def _all_state(engine: Any) -> Iterator[tuple[str, Region, Tensor]]:
 def checksums(worker: "Worker", role: Role) -> dict[Block, int]:
     """The CRC-32 of each block of a role's weights and optimizer state on this rank. Under LoRA, of its adapters'."""
     return {
-        (name, region): zlib.crc32(block.to("cpu", copy=True).contiguous().view(torch.uint8).numpy().data)
+        (name, region): zlib.crc32(raw_bytes(block.to("cpu", copy=True)))
         for name, region, block in _all_state(worker.engines[role])
     }
 

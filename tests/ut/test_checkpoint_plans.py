@@ -1,6 +1,7 @@
 """Who writes and reads what in a checkpoint, counted from real recipes with no tensors."""
 
 import math
+import struct
 from collections import Counter, defaultdict
 from functools import cache
 
@@ -13,7 +14,7 @@ from checkpoint_convert import Layout
 from checkpoint_convert.dialect import Dialect
 from checkpoint_convert.files import safetensors
 from checkpoint_convert.files.checksums import checksums_length
-from checkpoint_convert.files.stored import PlannedTensor
+from checkpoint_convert.files.stored import PlannedTensor, raw_bytes
 from checkpoint_convert.flat_slices import flat_blocks
 from checkpoint_convert.formats.run_index import block_key, kinds_of, stored_dtype
 from checkpoint_convert.layout import Rank
@@ -157,3 +158,8 @@ def test_state_that_no_rank_holds_is_named(tiny):
     model = read_model_config(tiny())
     with pytest.raises(RunError, match=r"do not hold model\.embed_tokens\.weight exactly once"):
         plan_checkpoint(model, ranks_parts(model, Layout(tp=2), 2)[:1])
+
+
+def test_a_block_of_one_element_is_written_whatever_its_strides():
+    block = torch.arange(9.0).as_strided((1, 1), (1, 4), 2)
+    assert bytes(raw_bytes(block)) == struct.pack("f", 2)
