@@ -240,6 +240,7 @@ def test_npus_are_found_in_whatever_order_ray_names_them(tmp_path):
 @pytest.mark.slow
 def test_twenty_kills_never_lose_the_last_checkpoint(tmp_path, tiny, monkeypatch):
     monkeypatch.setenv("MINDRL_TEST_HOLDS", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(runs.ROOT))  # the file of the loss imports the tests' support
     slow_disk = f"{runs.ROOT}/tests/support/checkpoint_watch.py:loss_on_a_slow_disk"
     settings = (
         runs.sampling_settings(tiny("qwen3_moe"), 150),
