@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -56,6 +56,17 @@ def importing(module: str) -> Iterator[None]:
         gc.freeze()
         atexit.register(gc.unfreeze)  # Triton reports what is never collected as leaked
         gc.enable()
+
+
+def start_thread(name: str, function: Callable[[], None]) -> Future[None]:
+    """Run `function` on a thread that the process waits for at its exit.
+
+    The thread ends with the function, and takes with it an OpenMP team that would slow the trainer's down.
+    """
+    thread = ThreadPoolExecutor(1, thread_name_prefix=name)
+    future = thread.submit(function)
+    thread.shutdown(wait=False)
+    return future
 
 
 class DaemonThreads:

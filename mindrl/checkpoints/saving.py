@@ -7,9 +7,10 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from checkpoint_convert.files.checksums import write_checksums
@@ -25,6 +26,7 @@ from mindrl.checkpoints.writing import RankWrites
 from mindrl.cluster.interface import Cluster
 from mindrl.cluster.role_handle import RoleHandle
 from mindrl.errors import InputError, WorkerError
+from mindrl.host import start_thread
 from mindrl.inputs.inputs import Inputs
 from mindrl.roles import Role
 
@@ -117,9 +119,7 @@ class Saver:
         self.last_saved = time.monotonic()
         self._unfinished = save
         if in_background:
-            thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-            save.finishing = thread.submit(self._commit_once_written, save)
-            thread.shutdown(wait=False)
+            save.finishing = start_thread("checkpoint", partial(self._commit_once_written, save))
         else:
             self.finish()
         return checkpoint

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, wait
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -14,19 +14,12 @@ from checkpoint_convert.files.stored import PlannedTensor
 from checkpoint_convert.formats.run_files import write_run_file
 from checkpoint_convert.formats.run_index import KINDS, Kind, block_key, kinds_of, rank_file, stored_dtype
 from checkpoint_convert.written import naming
+from mindrl.host import start_thread
 from mindrl.protocol.checkpoints import WriteStatus
 from mindrl.training.held_state import HeldState
 
 # Gives the part of this number and kind as a contiguous tensor on the host.
 _OnHost = Callable[[int, Kind], Tensor]
-
-
-def _in_new_thread(function: Callable[[], None]) -> Future[None]:
-    """The thread ends with the function, and takes with it an OpenMP team that would slow the trainer's down."""
-    thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-    future = thread.submit(function)
-    thread.shutdown(wait=False)
-    return future
 
 
 def _dtype(held: HeldState) -> torch.dtype:
@@ -61,7 +54,7 @@ class StateWriter:
                 array.fill(0)
                 self.on_progress()
 
-        self._work = _in_new_thread(touch)
+        self._work = start_thread("checkpoint", touch)
 
     @torch.no_grad()
     def start(self, iteration: Path, in_background: bool) -> None:
@@ -77,7 +70,7 @@ class StateWriter:
             for (number, kind), copy in self._copies.items():
                 copy.copy_(self.own[number].tensor(kind))
                 self.on_progress()
-            self._work = _in_new_thread(partial(self._write, iteration, lambda *key: self._copies[key]))
+            self._work = start_thread("checkpoint", partial(self._write, iteration, lambda *key: self._copies[key]))
             return
 
         @lru_cache(maxsize=1)
