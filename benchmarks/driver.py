@@ -22,6 +22,7 @@ from mindrl.cluster.role_handle import RoleHandle
 from mindrl.config.schema import Recipe
 from mindrl.data.sample import Sample
 from mindrl.inputs.code import load_algorithm
+from mindrl.inputs.run_length import RunLength
 from mindrl.protocol.results import UpdateResult
 from mindrl.protocol.specs import EngineSpec
 from mindrl.reporting.metrics import sample_metrics
@@ -51,16 +52,18 @@ class SimulatedRanks:
         return SimpleNamespace(result=lambda: results)
 
 
-def _time_step(prompt_length: int, response_length: int) -> list[object]:
+def time_step(prompt_length: int, response_length: int, groups: int = 384) -> tuple[float, int]:
+    """The driver's seconds, and the bytes that go through it."""
     actor = {"parallel": {"tp": 4, "pp": 8}}
     settings = {"model": {"path": "-"}, "rollout": {"engine": "replay"}, "algorithm": {"kl_coef": 0.2}, "actor": actor}
     recipe, random = Recipe.model_validate(settings), np.random.default_rng(0)
     ranks: Any = SimulatedRanks()
-    inputs: Any = SimpleNamespace(recipe=recipe, algorithm=load_algorithm(recipe))  # all that a step reads of them
+    # All that a step reads of its inputs.
+    inputs: Any = SimpleNamespace(recipe=recipe, algorithm=load_algorithm(recipe), length=RunLength(steps=1))
     spec = EngineSpec(recipe.actor, parse_model_config(MODEL), None, "bfloat16", True, 1.0)
     roles = {name: RoleHandle(name, replace(spec, token_budget=10240), ranks) for name in recipe.roles()}
     samples = []
-    for group in range(384):
+    for group in range(groups):
         prompt = random.integers(0, 129280, prompt_length, dtype=np.int32)
         for _ in range(16):
             response = random.integers(0, 129280, response_length, dtype=np.int32)
@@ -72,7 +75,7 @@ def _time_step(prompt_length: int, response_length: int) -> list[object]:
     sample_metrics(samples)
     rollouts: Any = SimpleNamespace(update_weights=lambda step: None, generate=lambda step: samples)
     ray_grpo.train_step(step, rollouts)
-    return [f"{prompt_length} + {response_length}", time.perf_counter() - start - ranks.seconds, ranks.bytes / 1e9]
+    return time.perf_counter() - start - ranks.seconds, ranks.bytes
 
 
 def _time_sampling(max_sequences: int, by_room: bool) -> list[object]:
@@ -86,9 +89,11 @@ def _time_sampling(max_sequences: int, by_room: bool) -> list[object]:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print_table(
-        ["prompt + response", "driver's seconds", "GB through it"], [_time_step(8192, 2048), _time_step(1024, 9216)]
-    )
+    rows = []
+    for prompt_length, response_length in ((8192, 2048), (1024, 9216)):
+        seconds, size = time_step(prompt_length, response_length)
+        rows.append([f"{prompt_length} + {response_length}", seconds, size / 1e9])
+    print_table(["prompt + response", "driver's seconds", "GB through it"], rows)
     print_table(
         ["max_sequences", "dealt", "passes", "idle while requests wait", "calls to ranks", "driver's seconds"],
         [_time_sampling(max_sequences, by_room) for max_sequences in (32, 64) for by_room in (True, False)],

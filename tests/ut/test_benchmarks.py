@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks import agent
+from benchmarks import agent, driver
 from benchmarks.roofline import Ceilings, Group, limits
 from benchmarks.synthetic import SIZES
 from checkpoint_convert.model_config import parse_model_config
@@ -41,6 +41,12 @@ def test_a_lone_row_reads_only_its_own_experts():
     found = limits(EXPERTS, 2, [Group(1, [2])], Ceilings(1e30, 1.0))
     a_layer = 2 * 2048 * (32 + 4) * 128 + 128 * 2048 + 8 * 3 * 2048 * 768
     assert found["sampling"].seconds == pytest.approx(2 * (3 * a_layer + 151936 * 2048), rel=1e-3)
+
+
+def test_a_response_token_costs_the_driver_seven_words():
+    """Its id goes to two roles, each returns a log-prob and an entropy, and the actor gets the reference's log-prob."""
+    (_, short), (_, long) = (driver.time_step(8, length, groups=8) for length in (100, 200))
+    assert (long - short) / (8 * 16 * 100) == pytest.approx(7 * 4, rel=0.01)
 
 
 @pytest.mark.parametrize("rewrites", [True, False])
