@@ -37,15 +37,15 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
 
 
-def pytest_runtest_setup():
-    # A run ends with a collection, which need not walk through all that has been imported.
-    if not gc.get_freeze_count():
-        gc.collect()
-        gc.freeze()
-
-
 def pytest_unconfigure():
     gc.unfreeze()  # Triton reports what is never collected as leaked
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """A run ends with a collection, which need not walk through all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

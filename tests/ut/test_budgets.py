@@ -52,7 +52,7 @@ ATTENTION_LAYERS = {
 
 
 @pytest.mark.parametrize("name", ATTENTION_LAYERS)
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(1)
 def test_launches_of_other_families_attention_layers(double, name):
     (kind, rank), (fields, layer_type, further) = double, ATTENTION_LAYERS[name]
     # The first pass also makes constants that later ones reuse.

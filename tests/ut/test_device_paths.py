@@ -80,7 +80,7 @@ def compare(tmp_path, settings, on_device, tolerance=1e-4):
         ("deepseek_v3", 2, {"recompute": {"granularity": "selective", "modules": ["moe"]}}, DENSE | EXPERTS),
     ],
 )
-@pytest.mark.slow_after(4)
+@pytest.mark.slow_after(3)
 def test_the_npu_path_gives_the_cpus_gradient(tiny, rollouts, tmp_path, used, family, devices, actor, kernels):
     settings = {**runs.replay_settings(tiny(family), rollouts, steps=2), **LEARNING, **SMALL_STEPS}
     on_device = {"cluster.device": "lenient", "cluster.devices": devices, "kernels.use_mc2": kernels >= MC2}

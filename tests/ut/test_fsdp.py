@@ -44,7 +44,7 @@ def on_megatron(tiny, rollouts, tmp_path_factory):
         ("deepseek_v3", 4, {"parallel": {"cp": 2, "ep": 4}, "recompute": {"granularity": "full"}}),
     ],
 )
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(2)
 def test_two_updates_match_the_megatron_backend(tiny, rollouts, tmp_path, forked, on_megatron, family, devices, actor):
     layout = {"cluster.devices": devices, **{f"actor.{key}": value for key, value in actor.items()}}
     run = runs.train(tmp_path, runs.replay_settings(tiny(family), rollouts, 2), LEARNING, FSDP, layout)
@@ -102,7 +102,7 @@ def test_each_step_on_other_ranks_or_the_other_backend(tiny, rollouts, tmp_path,
         ("lfm2", {}, 1, "other means than attention"),
     ],
 )
-@pytest.mark.slow_after(4)
+@pytest.mark.slow_after(2)
 def test_a_model_with_no_family_trains_as_in_transformers(tmp_path, forked, kind, changes, devices, obstacle):
     folder = other_models.save(tmp_path / "model", kind, **changes)
     layout = {"cluster.devices": devices, "actor.parallel.ep": devices if kind == "olmoe" else 1}

@@ -1,6 +1,7 @@
 """The imports keep to the layers of docs/architecture.md, which is read here."""
 
 import ast
+import functools
 import re
 
 import pytest
@@ -17,15 +18,25 @@ LAYERS = {
 }
 
 
+@functools.cache
+def nodes(folder):
+    """(path, node) for the modules, their imports and their comparisons."""
+    return [
+        (path.relative_to(runs.ROOT).as_posix(), node)
+        for path in (runs.ROOT / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Module | ast.Import | ast.ImportFrom | ast.Compare)
+    ]
+
+
 def imports(folder):
     """(importing module, imported name), those inside functions too."""
-    for path in (runs.ROOT / folder).rglob("*.py"):
-        module = ".".join(path.relative_to(runs.ROOT).with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not getattr(node, "level", 0), f"{module} has a relative import"
-                start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((module, start + alias.name) for alias in node.names)
+    for path, node in nodes(folder):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module = path.removesuffix(".py").replace("/", ".")
+            assert not getattr(node, "level", 0), f"{module} has a relative import"
+            start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from ((module, start + alias.name) for alias in node.names)
 
 
 def part_of(name):
@@ -69,11 +80,6 @@ def test_who_may_import_what(library, users):
     every = (pair for folder in ("mindrl", "patches", "checkpoint_convert") for pair in imports(folder))
     found = {module for module, name in every if name.split(".")[0] == library}
     assert found and not {module for module in found if not f"{module}.".startswith(tuple(f"{one}." for one in users))}
-
-
-def nodes(folder):
-    for path in (runs.ROOT / folder).rglob("*.py"):
-        yield from ((path.relative_to(runs.ROOT).as_posix(), node) for node in ast.walk(ast.parse(path.read_text())))
 
 
 def texts_in(node):

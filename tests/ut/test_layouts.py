@@ -129,7 +129,7 @@ ALGORITHMS = [
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS, ids=["ppo", "gspo-rloo", "cispo-reinforce++", "dual_clip-dr_grpo"])
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_algorithms_under_dp_and_cp(tmp_path, tiny, on_one_rank, algorithm):
     rows = [{**row, "logprobs": [-4.4] * len(row["response_ids"])} for row in runs.random_rollouts(2)]
     shared = {
@@ -180,7 +180,7 @@ def test_sampling_draws_the_same_tokens(tmp_path, tiny, on_one_rank, case):
 
 
 @pytest.mark.parametrize("case", [SAMPLING[0], SAMPLING[4], *SAMPLING[1:4], SAMPLING[5]], ids=name_of)
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 def test_ranks_preempt_alike(tmp_path, tiny, on_one_rank, case):
     family, devices, parallel = case
     settings = *sampled(tiny(family)), {"rollout.max_new_tokens": 30, "rollout.samples_per_prompt": 8}

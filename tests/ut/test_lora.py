@@ -48,7 +48,7 @@ def adapter_tensors(run):
         ("glm4_moe_lite", ["q_b_proj", "kv_b_proj"], 1, {}),
     ],
 )
-@pytest.mark.slow_after(4)
+@pytest.mark.slow_after(3)
 def test_an_imported_adapter_gets_pefts_gradient_and_exports(tiny, tmp_path, forked, family, targets, devices, actor):
     folder = other_models.save(tmp_path / "base", family) if family == "gpt2" else tiny(family)
     load = other_models.load if family == "gpt2" else tiny_models.load

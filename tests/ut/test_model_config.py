@@ -34,7 +34,7 @@ def test_rope_in_both_config_forms_equals_transformers(scaling):
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 @pytest.mark.parametrize("scaling", SCALINGS, ids=lambda scaling: scaling["rope_type"])
-@pytest.mark.slow_after(10)
+@pytest.mark.slow_after(8)
 def test_rope_scaling_reaches_the_sampler_and_the_export(tmp_path, tiny, family, scaling):
     settings = {"model.rope_scaling": scaling, "actor.optimizer.lr": 0.0, "run.save_rollouts": True}
     run = runs.train(tmp_path, runs.sampling_settings(tiny(family), 1), settings)

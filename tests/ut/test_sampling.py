@@ -184,7 +184,7 @@ TIGHT = {
 
 
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(1)
 def test_a_preempted_sequence_keeps_its_tokens_and_agrees_with_the_trainer(tmp_path, tiny, preempted, family):
     settings = runs.sampling_settings(tiny(family, num_hidden_layers=2), 1), SAVE, TIGHT
     roomy = runs.train(tmp_path / "roomy", *settings, {"rollout.kv_cache_tokens": "auto"})

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 import transformers
+from packaging.version import Version
 
 from checkpoint_convert.model_config import read_model_config
 from mindrl import InputError, RunError
@@ -73,6 +74,7 @@ def test_a_quantised_server_is_refused_before_it_gets_weights(wheel, tiny, tmp_p
 
 
 @pytest.mark.parametrize("merge", [True, False])
+@pytest.mark.slow_after(1)
 def test_adapters_from_fsdp2_arrive_merged_or_alone(wheel, tiny, tmp_path, merge):
     model = tiny(num_hidden_layers=2)
     with sglang_double.Server(wheel, model) as server:
@@ -135,6 +137,10 @@ def test_a_launched_server_runs_a_newer_family(tiny, tmp_path, installed, forked
     assert_agrees(runs.train(tmp_path / "run", *settings))
 
 
+@pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.19"),
+    reason="SGLang's classes are built on the transformers that it pins, 5.19, and read another rope on older ones",
+)
 @pytest.mark.parametrize("kind", ["qwen3_next", "qwen3_5"])
 def test_sglangs_own_config_classes_read_a_hybrid_models_layers_and_rope(wheel, tiny, kind):
     rope = {**tiny_models.YARN, "rope_theta": 5e5, "partial_rotary_factor": 0.5}

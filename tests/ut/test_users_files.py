@@ -95,7 +95,7 @@ class User:
         assert set(self.somewhere) <= set(contents(self.run).values())
 
 
-@pytest.mark.slow_after(4)
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("seed", range(40))
 def test_whatever_a_user_puts_in_a_runs_folder_stays(tmp_path, train, seed):
     user, steps = User(tmp_path / "run", seed), 2
