@@ -1,5 +1,6 @@
 """Tells host tensors from device tensors where both are on the CPU, and refuses to mix them as an accelerator would."""
 
+import inspect
 import traceback
 from itertools import islice
 from unittest import mock
@@ -37,7 +38,8 @@ def _tensors(items):
 
 def _sends_objects():
     """torch pickles them into tensors on the backend's own device, which for gloo is the host."""
-    return any("object" in frame.f_code.co_name for frame, _ in islice(traceback.walk_stack(None), 8))
+    callers = traceback.walk_stack(inspect.currentframe().f_back)
+    return any("object" in frame.f_code.co_name for frame, _ in islice(callers, 9))
 
 
 class PlacementGuard(TorchFunctionMode):
