@@ -10,7 +10,6 @@ import psutil
 import pytest
 import torch.distributed as dist
 import transformers
-from packaging.version import Version
 
 from checkpoint_convert.model_config import read_model_config
 from mindrl import InputError, RunError
@@ -138,8 +137,8 @@ def test_a_launched_server_runs_a_newer_family(tiny, tmp_path, installed, forked
 
 
 @pytest.mark.skipif(
-    Version(transformers.__version__) < Version("5.19"),
-    reason="SGLang's classes are built on the transformers that it pins, 5.19, and read another rope on older ones",
+    tiny_models.IS_TRANSFORMERS_5_5,
+    reason="SGLang's classes are built on the transformers that it pins, 5.19, and read another rope on 5.5",
 )
 @pytest.mark.parametrize("kind", ["qwen3_next", "qwen3_5"])
 def test_sglangs_own_config_classes_read_a_hybrid_models_layers_and_rope(wheel, tiny, kind):
