@@ -55,6 +55,11 @@ def _requests(groups, samples, budget, stop_ids=(), seed=0):
     return [Request(group, prompts[group], samples, settings, (seed, group), budget) for group in range(groups)]
 
 
+def _short(requests):
+    """Triton's interpreter is slow on each token of a prompt."""
+    return [replace(one, prompt_ids=one.prompt_ids[:4]) for one in requests]
+
+
 def _counted(work):
     ledger.LAUNCHES.clear()
     ledger.WAITS.clear()
@@ -74,8 +79,7 @@ def launches_of_a_pass(worker, dtype, layers, fields=(), layer_type=None):
             return experts(*arguments)
 
     with worker.engines["actor"].for_sampling(), mock.patch.object(inference, "_local_experts", uncounted):
-        # Triton's interpreter is slow on each token of a prompt.
-        replica.submit([replace(one, prompt_ids=one.prompt_ids[:4]) for one in _requests(2, 2, budget=2)])
+        replica.submit(_short(_requests(2, 2, budget=2)))
         replica.step()
         sequences = replica.scheduler.next_decode(1)
         return _counted(lambda: replica.runner.decode(sequences))
@@ -85,7 +89,7 @@ def steps_of_a_replica(worker, dtype, budget):
     """(launches, waits) of each step, in the second of two rounds."""
     replica = _replica(worker, dtype, graphs=True, num_hidden_layers=1)
     for seed in range(2):
-        replica.submit(_requests(1, 2, budget, seed=seed))
+        replica.submit(_short(_requests(1, 2, budget, seed=seed)))
         steps = []
         while replica.is_busy:
             steps.append(_counted(replica.step))

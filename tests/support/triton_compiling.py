@@ -1,8 +1,10 @@
-"""Compiles every Triton kernel for real GPUs, with the arguments of a real layer's launch. It needs its own process."""
+"""Compiles every Triton kernel for a real GPU, as a real layer launches it. It needs its own process."""
 
 import importlib
 import pkgutil
 import re
+import sys
+from functools import partialmethod
 
 import torch
 import triton
@@ -20,7 +22,7 @@ _SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 compiled = set()
 
 
-def _compile(kernel, *args, grid, warmup, **kwargs):
+def _compile(kernel, capability, *args, grid, warmup, **kwargs):
     options = {name: kwargs.pop(name) for name in ("num_warps", "num_stages") if name in kwargs}
     signature, constants, hints = {}, {}, {}
     for place, (name, value) in enumerate(kernel.signature.bind(*args, **kwargs).arguments.items()):
@@ -33,14 +35,11 @@ def _compile(kernel, *args, grid, warmup, **kwargs):
             # As at a real launch. Without it, loads are neither vectorised nor pipelined through shared memory.
             if (value.data_ptr() if torch.is_tensor(value) else value) % 16 == 0 and signature[name] != "fp32":
                 hints[place,] = [["tt.divisibility", 16]]
-    for capability, most in _SHARED_MEMORY.items():
-        built = triton.compile(
-            ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32), options
-        )
-        assert built.asm["cubin"] and f"sm_{capability}" in built.asm["ptx"]
-        assert built.metadata.shared <= most, (kernel, capability, built.metadata.shared)
-        # Every offset is a product, so none may be taken in 32 bits.
-        assert not re.search(r"arith\.muli.*i32", built.asm["ttir"]), kernel
+    built = triton.compile(ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32), options)
+    assert built.asm["cubin"] and f"sm_{capability}" in built.asm["ptx"]
+    assert built.metadata.shared <= _SHARED_MEMORY[capability], (kernel, built.metadata.shared)
+    # Every offset is a product, so none may be taken in 32 bits.
+    assert not re.search(r"arith\.muli.*i32", built.asm["ttir"]), kernel
     compiled.add(kernel)
 
 
@@ -48,8 +47,8 @@ class _Host(Device):
     torch_device = torch.device("cpu")
 
 
-def compile_all():
-    triton.JITFunction.run = _compile
+def compile_all(capability):
+    triton.JITFunction.run = partialmethod(_compile, capability)
     cases = Cases(_Host(), torch.bfloat16, large=True, group=None)
     for operator, kernel in triton_kernels().items():
         for case in (operator, *VARIANTS.get(operator, ())):
@@ -82,4 +81,4 @@ def compile_all():
 
 
 if __name__ == "__main__":
-    compile_all()
+    compile_all(int(sys.argv[1]))

@@ -121,8 +121,8 @@ def test_experts_that_are_all_on_the_rank_need_no_wait(permutes, waits_in_each):
     assert (len(of_four) > len(of_two)) == waits_in_each
 
 
-@pytest.mark.parametrize("kind", DTYPES)
 @pytest.mark.parametrize("name", ["gpt_oss-window", "qwen3_5", "gemma3-window", "glm4_moe"])
+@pytest.mark.parametrize("kind", [DoubleNpu, DoubleCuda])
 @pytest.mark.slow_after(2)
 def test_other_families_updates_do_not_wait_between_micro_batches(kind, name):
     fields, layer_type, _ = ATTENTION_LAYERS[name]

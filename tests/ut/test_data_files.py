@@ -184,6 +184,7 @@ for path in sorted(pathlib.Path(sys.argv[1]).glob("*.*")):
 """
 
 
+@pytest.mark.slow
 def test_what_is_beyond_a_limit_is_refused_under_a_memory_cap(tmp_path):
     for name, start in (("row.jsonl", '{"prompt": "'), ("row.json", '[{"prompt": "'), ("row.csv", 'prompt\n"')):
         with open(tmp_path / name, "w") as file:

@@ -155,6 +155,7 @@ def test_a_right_engine_passes(doctor, tiny):
     assert "sleep and wake, weight sync" in verdict.rows("ok")["training"]
 
 
+@pytest.mark.slow
 def test_a_table_lost_in_sleep_is_named(doctor, tiny):
     with vllm_double.installed(lost_table=True):
         verdict = doctor(tiny("qwen3_moe"), {"rollout.engine": "vllm"})

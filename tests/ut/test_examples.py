@@ -98,6 +98,7 @@ def test_family(tmp_path, forked, monkeypatch, request):
     assert torch.equal(runs.tensors(tmp_path / "phi-tp2")["lm_head.weight"], before["lm_head.weight"])
 
 
+@pytest.mark.slow
 def test_sweep(tmp_path, tiny, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["sweep.py", str(tiny(num_hidden_layers=1))])
     runpy.run_path(str(EXAMPLES / "sweep.py"), run_name="__main__")

@@ -56,6 +56,7 @@ def test_two_updates_match_the_megatron_backend(tiny, rollouts, tmp_path, forked
         assert runs.metrics(run)[1][key] == pytest.approx(runs.metrics(expected)[1][key], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_ppo_with_every_role_matches_the_megatron_backend(tiny, tmp_path, forked):
     settings = {
         **runs.sampling_settings(tiny("qwen3_moe")),

@@ -145,12 +145,21 @@ def test_tritons_logprobs_and_entropy(triton, rows, vocab, temperature, with_ent
     assert_agree(joined(tiled), joined(plain), [normal(rows, 5), normal(vocab, 5, seed=1)], *type_)
 
 
-@pytest.mark.parametrize(("check", "interpreted", "says"), [("compiling", "0", " kernels"), ("far_rows", "1", "")])
-def test_triton_kernels_compile_and_reach_past_2_to_the_31(triton, tmp_path, check, interpreted, says):
-    environment = {**os.environ, "TRITON_INTERPRET": interpreted, "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", f"tests.support.triton_{check}"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=runs.ROOT, env=environment)
-    assert result.returncode == 0 and says in result.stdout, result.stderr
+def run_alone(module, *arguments, **environment):
+    command = [sys.executable, "-m", f"tests.support.{module}", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, cwd=runs.ROOT, env=os.environ | environment)
+
+
+@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.slow_after(1)
+def test_triton_kernels_compile(triton, tmp_path, capability):
+    result = run_alone("triton_compiling", capability, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+    assert result.returncode == 0 and " kernels" in result.stdout, result.stderr
+
+
+def test_triton_kernels_reach_past_2_to_the_31(triton):
+    result = run_alone("triton_far_rows", TRITON_INTERPRET="1")
+    assert result.returncode == 0, result.stderr
 
 
 @QUICK

@@ -1,5 +1,6 @@
 """The bundled recipes, and the system tests that guard them."""
 
+import functools
 import json
 import re
 import subprocess
@@ -25,15 +26,20 @@ PARAMETERS = {"llama3.2-1b": 1.24, "qwen2.5-7b": 7.62, "qwen2.5-32b": 32.8, "qwe
 PARAMETERS["qwen3.5-35b-a3b"] = 34.66
 
 
+@functools.cache
+def plan_of(path):
+    # Its own teacher is the result of another run.
+    teacher = {"teacher.path": runs.SMOLLM} if path.stem == "distill-sums" else {}
+    return mindrl.plan(path.stem, **teacher)
+
+
 def script_name(path):
     return path.stem.replace("-", "_")
 
 
 @pytest.mark.parametrize("path", sorted(BUNDLED.rglob("*.yaml")), ids=lambda path: path.stem)
 def test_a_recipe_is_valid_and_has_a_launcher_and_a_system_test(path):
-    # Its own teacher is the result of another run.
-    teacher = {"teacher.path": runs.SMOLLM} if path.stem == "distill-sums" else {}
-    plan, name = mindrl.plan(path.stem, **teacher), script_name(path)
+    plan, name = plan_of(path), script_name(path)
     assert not (plan["problems"] or plan["no_effect"] or plan["unsupported"] or plan["warnings"])
     assert path.stem in (runs.ROOT / f"shell_scripts/{name}.sh").read_text()
     assert (ST / f"shell_scripts/{name}.sh").exists()
@@ -42,7 +48,7 @@ def test_a_recipe_is_valid_and_has_a_launcher_and_a_system_test(path):
 
 @pytest.mark.parametrize("path", LIBRARY, ids=lambda path: path.stem)
 def test_a_library_recipe_is_what_its_name_says(path):
-    name, recipe, plan = NAME.fullmatch(path.stem), load_recipe(path, {}), mindrl.plan(path)
+    name, recipe, plan = NAME.fullmatch(path.stem), load_recipe(path, {}), plan_of(path)
     assert name, "algorithm-task-model-context-NnGg-strategy"
     algorithm = (
         "ppo" if recipe.stage == "ray_ppo" else "dapo" if recipe.algorithm.dynamic_sampling_rounds > 1 else "grpo"
@@ -70,7 +76,7 @@ def test_a_library_recipe_reads_and_grades_public_data(tmp_path, monkeypatch, pa
 
 @pytest.mark.parametrize("path", LIBRARY, ids=lambda path: path.stem)
 def test_a_library_recipe_fits_with_its_engine_awake(path):
-    plan = mindrl.plan(path)
+    plan = plan_of(path)
     [pool], engine = plan["memory"], plan["sampler"]["memory"]
     assert pool["phases"]["probe"]["total"] > engine["allowed"] and engine["sequences"] >= 8
     assert max(phase["total"] for phase in pool["phases"].values()) < 0.9 * plan["hardware"]["memory"]

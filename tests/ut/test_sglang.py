@@ -48,6 +48,7 @@ def assert_agrees(run):
     assert all(row["actor/grad_norm"] > 0 and 1 <= row["token_mult_prob_error"] < 1.0001 for row in rows)
 
 
+@pytest.mark.slow
 def test_two_servers_by_url_get_every_update_and_report_routes(wheel, tiny, tmp_path, monkeypatch):
     model = tiny("qwen3_moe", num_hidden_layers=2)
     monkeypatch.setenv("SGLANG_API_KEY", "secret")
