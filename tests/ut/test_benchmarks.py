@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from benchmarks import agent, driver
+from benchmarks import agent, conversations, driver
 from benchmarks.roofline import Ceilings, Group, limits
 from benchmarks.synthetic import SIZES
 from checkpoint_convert.model_config import parse_model_config
 from mindrl.planning.flops import parameter_count
-from tests.support import runs
+from tests.support import chat_formats, runs
 from tests.support.processes import Command
 
 DENSE, EXPERTS = map(parse_model_config, SIZES["full"].models.values())
@@ -57,6 +57,12 @@ def test_an_agents_common_prefixes_are_computed_once(tmp_path, rewrites):
     assert counts.distinct <= min(counts.sampled, counts.trained)
     assert max(counts.sampled, counts.trained) <= 1.1 * counts.distinct
     assert counts.trained_by_call > 3 * counts.distinct
+
+
+@pytest.mark.parametrize(("template", "sequences"), [("qwen2_5", 1), ("qwen3", 3)])
+def test_a_conversation_is_one_sequence_unless_its_template_rewrites_earlier_turns(tmp_path, template, sequences):
+    folder = chat_formats.save_tokenizer(tmp_path, template)
+    assert conversations.measure(folder, turns=3, seconds=0.01)[:2] == [3, sequences]
 
 
 @pytest.mark.parametrize(
