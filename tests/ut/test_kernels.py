@@ -1,7 +1,5 @@
 """Kernels, one at a time."""
 
-import os
-import subprocess
 import sys
 from functools import partial
 
@@ -18,6 +16,7 @@ from patches.operators import reference, varlen_plan
 from patches.operators.triton_kernels import triton_kernels
 from patches.operators.varlen_attention import VarlenKernel, varlen_tree_attention
 from tests.support import runs, varlen_double
+from tests.support.processes import Command
 
 CPU = torch.device("cpu")
 QUICK = settings(max_examples=12, deadline=None, derandomize=True)
@@ -145,21 +144,20 @@ def test_tritons_logprobs_and_entropy(triton, rows, vocab, temperature, with_ent
     assert_agree(joined(tiled), joined(plain), [normal(rows, 5), normal(vocab, 5, seed=1)], *type_)
 
 
-def run_alone(module, *arguments, **environment):
-    command = [sys.executable, "-m", f"tests.support.{module}", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, cwd=runs.ROOT, env=os.environ | environment)
+def run_alone(folder, module, *arguments, interpreted):
+    variables = {"PYTHONPATH": str(runs.ROOT), "TRITON_INTERPRET": interpreted, "TRITON_CACHE_DIR": str(folder)}
+    with Command(sys.executable, "-m", f"tests.support.{module}", *arguments, folder=folder, **variables) as command:
+        return command.finish(0)
 
 
-@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.slow_after(1)
 def test_triton_kernels_compile(triton, tmp_path, capability):
-    result = run_alone("triton_compiling", capability, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
-    assert result.returncode == 0 and " kernels" in result.stdout, result.stderr
+    assert " kernels" in run_alone(tmp_path, "triton_compiling", capability, interpreted="0")
 
 
-def test_triton_kernels_reach_past_2_to_the_31(triton):
-    result = run_alone("triton_far_rows", TRITON_INTERPRET="1")
-    assert result.returncode == 0, result.stderr
+def test_triton_kernels_reach_past_2_to_the_31(triton, tmp_path):
+    run_alone(tmp_path, "triton_far_rows", interpreted="1")
 
 
 @QUICK
